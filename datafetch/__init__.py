@@ -1,0 +1,64 @@
+"""See what a PyTorch or Lightning input pipeline does to its data.
+
+Names load on first use, as Lightning takes seconds to import and workers have no need of it.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from datafetch.capture import Capture as Capture
+    from datafetch.hooks.callback import FlashCallback as FlashCallback
+    from datafetch.hooks.control_flow import ControlFlow as ControlFlow
+    from datafetch.hooks.fetcher import BaseDataFetcher as BaseDataFetcher
+    from datafetch.pipeline.datamodule import DataModule as DataModule
+    from datafetch.pipeline.input import DatasetInput as DatasetInput
+    from datafetch.pipeline.input import Input as Input
+    from datafetch.pipeline.input import IterableInput as IterableInput
+    from datafetch.pipeline.keys import ApplyToKeys as ApplyToKeys
+    from datafetch.pipeline.keys import DataKeys as DataKeys
+    from datafetch.pipeline.transform import InputTransform as InputTransform
+    from datafetch.records.record import Record as Record
+    from datafetch.records.stages import RunningStage as RunningStage
+    from datafetch.tap.current import op as op
+    from datafetch.values.describe import describe as describe
+    from datafetch.verbs.peek import peek as peek
+    from datafetch.verbs.wrap import fetcher_of as fetcher_of
+    from datafetch.verbs.wrap import wrap as wrap
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "ApplyToKeys": "pipeline.keys",
+    "BaseDataFetcher": "hooks.fetcher",
+    "Capture": "capture",
+    "ControlFlow": "hooks.control_flow",
+    "DataKeys": "pipeline.keys",
+    "DataModule": "pipeline.datamodule",
+    "DatasetInput": "pipeline.input",
+    "FlashCallback": "hooks.callback",
+    "Input": "pipeline.input",
+    "InputTransform": "pipeline.transform",
+    "IterableInput": "pipeline.input",
+    "Record": "records.record",
+    "RunningStage": "records.stages",
+    "describe": "values.describe",
+    "fetcher_of": "verbs.wrap",
+    "op": "tap.current",
+    "peek": "verbs.peek",
+    "wrap": "verbs.wrap",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'datafetch' has no attribute {name!r}")
+    found = globals()[name] = getattr(importlib.import_module(f"datafetch.{_HOMES[name]}"), name)
+    return found
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

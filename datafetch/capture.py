@@ -1,0 +1,80 @@
+"""The records of a run, and everything that can be asked of them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from datafetch.records.record import Record
+from datafetch.records.selection import Filters, Selection
+from datafetch.records.stages import checked_stage, split_of
+from datafetch.records.store import Store
+
+_ANY: Any = object()
+
+
+class Capture:
+    """The records of a run. `peek` returns one, and so does `fetcher.capture`."""
+
+    def __init__(self, store: Store, filters: Filters = ()) -> None:
+        self._selection = Selection(store, filters)
+
+    @property
+    def records(self) -> Sequence[Record]:
+        return self._selection.records
+
+    @property
+    def notes(self) -> list[str]:
+        """What could not be seen or kept."""
+        return self._selection.notes()
+
+    def select(
+        self,
+        *,
+        split: str = _ANY,
+        loader: int | None = _ANY,
+        stage: str = _ANY,
+        op: str | None = _ANY,
+        index: Any = _ANY,
+        epoch: int = _ANY,
+        batch: int = _ANY,
+        rank: int = _ANY,
+    ) -> Capture:
+        """The records that match every filter given.
+
+        `op` is an op's name or its whole `Record.op`; `op=None` matches the stages' own outputs.
+        """
+        split = split if split is _ANY else split_of(split)
+        stage = stage if stage is _ANY else checked_stage(stage)
+        given = {"split": split, "loader": loader, "stage": stage, "op": op, "index": index}
+        given |= {"epoch": epoch, "batch": batch, "rank": rank}
+        filters = tuple((key, wanted) for key, wanted in given.items() if wanted is not _ANY)
+        return Capture(self._selection.store, self._selection.filters + filters)
+
+    def show(self) -> None:
+        """Print the stage table."""
+        from datafetch.render.terminal import show
+
+        show(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything but the values, as strict JSON types."""
+        return {"notes": self.notes, "records": [record.to_dict() for record in self.records]}
+
+    def __rich__(self) -> Any:
+        from datafetch.render.table import StageTables
+
+        return StageTables(self._selection)
+
+    def _repr_html_(self) -> str:
+        from datafetch.render.terminal import as_html
+
+        return as_html(self)
+
+    def __str__(self) -> str:
+        from datafetch.render.terminal import as_text
+
+        return as_text(self)
+
+    def __repr__(self) -> str:
+        return f"<Capture of {len(self.records):,} records>"

@@ -1,0 +1,83 @@
+"""Turn `path.py:Name` or `package.module:Name` into a source."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from datafetch.records.stages import unknown
+
+
+class UsageError(Exception):
+    """Something that the user typed is wrong. The message is all that they need."""
+
+
+def load_target(target: str) -> Any:
+    where, _, name = target.rpartition(":")
+    if not where or not name or not name.replace(".", "_").isidentifier():
+        raise UsageError(f"{target!r} is not a target. Write path.py:Name or package.module:Name.")
+    found: Any = _import_file(Path(where)) if where.endswith(".py") or os.sep in where else _import_module(where)
+    for part in name.split("."):
+        if not hasattr(found, part):
+            public = [
+                known for known in vars(found) if not known.startswith("_") and not inspect.ismodule(vars(found)[known])
+            ]
+            raise UsageError(f"In {where}: {unknown('name', part, public[:40])}")
+        found = getattr(found, part)
+    return _instance(found, target)
+
+
+def _instance(found: Any, target: str) -> Any:
+    is_source = not isinstance(found, type) and (hasattr(found, "__getitem__") or hasattr(found, "__iter__"))
+    if is_source or not callable(found):
+        return found
+    try:
+        inspect.signature(found).bind()
+    except TypeError as error:
+        raise UsageError(
+            f"{target} cannot be called without arguments: {error}. Name a function that builds it."
+        ) from None
+    except ValueError:
+        pass
+    return found()
+
+
+def _import_file(path: Path) -> ModuleType:
+    """By its real name and folder, so that its own imports work and spawned workers find its classes."""
+    if not path.is_file():
+        raise UsageError(f"There is no file {path}.")
+    path = path.resolve()
+    folder, name = path.parent, path.stem
+    sys.path[:0] = [str(folder), os.getcwd()]
+    while (folder / "__init__.py").is_file():
+        folder, name = folder.parent, f"{folder.name}.{name}"
+        sys.path.insert(0, str(folder))
+    spec = None if "." in path.stem or name in sys.modules else importlib.util.find_spec(name)
+    if spec and spec.origin and Path(spec.origin).resolve() == path:
+        return importlib.import_module(name)
+    # The name is taken, as by a user's code.py or data.v2.py.
+    name = "_datafetch_target"
+    spec = importlib.util.spec_from_file_location(name, path)
+    if spec is None or spec.loader is None:
+        raise UsageError(f"{path} is not a Python file.")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _import_module(name: str) -> ModuleType:
+    sys.path.insert(0, os.getcwd())
+    if name.startswith("."):
+        raise UsageError(f"{name!r} is relative. Give the module's full name, or its file.")
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if error.name and f"{name}.".startswith(f"{error.name}."):
+            raise UsageError(f"There is no module {name!r} here or installed. For a file, write {name}.py.") from None
+        raise

@@ -1,0 +1,1 @@
+"""Hand records and values to observers, in the consuming process."""

@@ -1,0 +1,36 @@
+"""The base class of callbacks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lightning.pytorch import Callback
+
+from datafetch.records.stages import RunningStage
+from datafetch.tap.order import starting_workers
+
+
+class FlashCallback(Callback):
+    """A Lightning callback that also sees a copy of each stage's output, in the consuming process."""
+
+    def on_load_sample(self, sample: Any, running_stage: RunningStage) -> None:
+        """A sample was loaded."""
+
+    def on_per_sample_transform(self, sample: Any, running_stage: RunningStage) -> None:
+        """A sample was transformed."""
+
+    def on_collate(self, batch: Any, running_stage: RunningStage) -> None:
+        """Samples were collated."""
+
+    def on_per_batch_transform(self, batch: Any, running_stage: RunningStage) -> None:
+        """A batch is ready to move to the device."""
+
+    def on_per_sample_transform_on_device(self, sample: Any, running_stage: RunningStage) -> None:
+        """A sample was transformed on the device."""
+
+    def on_per_batch_transform_on_device(self, batch: Any, running_stage: RunningStage) -> None:
+        """A batch is ready for the model."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # A dataset or collate function may refer to its datamodule, and so to us.
+        return (type(None), ()) if starting_workers.get() else super().__reduce_ex__(protocol)

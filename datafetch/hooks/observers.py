@@ -1,0 +1,121 @@
+"""The control flow of one source: it asks the tap for what its callbacks need, and hands it to them."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from datafetch.hooks.callback import FlashCallback
+from datafetch.hooks.control_flow import ControlFlow
+from datafetch.hooks.fetcher import BaseDataFetcher, dispatching
+from datafetch.hooks.names import STAGE_HOOKS, hook_of, without_repeats
+from datafetch.records.log import BatchLog, Entry
+from datafetch.records.stages import COLLATE, PER_SAMPLE_ON_DEVICE, STAGES, running_stage_of
+from datafetch.tap.order import Order, reason_for
+from datafetch.values.frozen import Uncopied
+
+_STOCK = {vars(cls)[name] for cls in (FlashCallback, BaseDataFetcher, ControlFlow) for name in STAGE_HOOKS}
+
+
+class Observers(ControlFlow):
+    def __init__(self, fetcher: BaseDataFetcher, callbacks: Iterable[Any] = (), transform: Any = None) -> None:
+        super().__init__(callbacks)
+        self._fetcher, self._given, self._transform = fetcher, self._callbacks, transform
+        self._failed = False
+        self._begin()
+
+    def joined_by(self, fetcher: BaseDataFetcher | None, callbacks: Iterable[Any]) -> Observers:
+        """These observers and some more, so that wrapping twice records once for each."""
+        given = [self._fetcher, *self._given, *callbacks]
+        return Observers(fetcher or self._fetcher, given, self._transform)
+
+    def _with(self, other: Observers) -> Observers:
+        return self.joined_by(None, other._callbacks)
+
+    def connect(self, fetcher: BaseDataFetcher, transform: Any) -> None:
+        self._fetcher, self._transform = fetcher, transform
+        self._begin()
+
+    def _begin(self) -> None:
+        self._attached = list(self._transform.callbacks) if self._transform else []
+        self._callbacks = without_repeats([self._fetcher, *self._given, *self._attached])
+        everyone = without_repeats(_flattened(self._callbacks))
+        self._fetchers = [one for one in everyone if isinstance(one, BaseDataFetcher)]
+        hooks = frozenset(stage for name, stage in STAGE_HOOKS.items() if any(_wrote(one, name) for one in everyone))
+        self._for_hooks = Order(hooks=hooks) if hooks else None
+
+    def _order(self, batch: int) -> Order | None:
+        if self._transform and len(self._transform.callbacks) != len(self._attached):
+            self._begin()
+        order = self._for_hooks
+        for fetcher in self._fetchers:
+            if fetcher.enabled:
+                order = fetcher._order(batch) if order is None else _merged(order, fetcher._order(batch))
+        return None if self._failed else order
+
+    def _deliver(self, log: BatchLog) -> None:
+        try:
+            for fetcher in self._fetchers:
+                if fetcher.enabled and log.depth and not self._failed:
+                    fetcher._receive(log)
+            outputs = _outputs(log, self._for_hooks.hooks) if self._for_hooks else []
+        except Exception as error:
+            self._fail(reason_for(error))
+            return
+        token = dispatching.set(True)
+        try:
+            for entry in outputs:
+                frozen = log.values.get(entry.slot) if entry.slot is not None else None
+                value = frozen.thaw() if frozen else Uncopied("value", entry.note or "not copied")
+                self.run_for_all_callbacks(value, running_stage_of(log.origin.split), method_name=f"on_{entry.stage}")
+        finally:
+            dispatching.reset(token)
+
+    def _note(self, note: str) -> None:
+        for fetcher in self._fetchers:
+            fetcher._store.notes[note] = None
+
+    def _fail(self, reason: str) -> None:
+        if self._failed:
+            return
+        self._failed = True
+        message = f"datafetch stopped recording after a fault of its own, and the run goes on: {reason}"
+        self._note(message)
+        try:
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        except RuntimeWarning:
+            # Warnings are errors in this program, and ours must not end it.
+            logging.getLogger("datafetch").warning(message)
+
+
+def _flattened(callbacks: Iterable[Any]) -> Iterator[Any]:
+    for callback in callbacks:
+        yield callback
+        if isinstance(callback, ControlFlow):
+            yield from _flattened(callback._callbacks)
+
+
+def _wrote(callback: Any, name: str) -> bool:
+    if (
+        isinstance(callback, ControlFlow)
+        and type(callback).run_for_all_callbacks is not ControlFlow.run_for_all_callbacks
+    ):
+        return True
+    hook = hook_of(callback, name)
+    return hook is not None and getattr(hook, "__func__", None) not in _STOCK
+
+
+def _merged(one: Order, other: Order) -> Order:
+    depth, room = max(one.depth, other.depth), max(one.room, other.room)
+    return Order(depth, room, one.hooks | other.hooks, one.tolerant or other.tolerant)
+
+
+def _outputs(log: BatchLog, stages: frozenset[str]) -> list[Entry]:
+    """Stage by stage, whereas a dataset runs sample by sample."""
+    ranks: dict[str, float] = {stage: rank for rank, stage in enumerate(STAGES)}
+    if log.follows:
+        ranks[COLLATE] = ranks[PER_SAMPLE_ON_DEVICE] + 0.5
+    outputs = [entry for entry in log.entries if entry.op is None and not entry.error and entry.stage in stages]
+    return sorted(outputs, key=lambda entry: ranks[entry.stage])

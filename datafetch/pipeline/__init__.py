@@ -1,0 +1,1 @@
+"""A declared input pipeline: the successor of Lightning Flash's data API."""

@@ -1,0 +1,64 @@
+"""The keys of a sample, and the two things that treat samples by key."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from enum import StrEnum
+from typing import Any
+
+from torch import nn
+from torch.utils.data import default_collate
+
+
+class DataKeys(StrEnum):
+    INPUT = "input"
+    TARGET = "target"
+    METADATA = "metadata"
+    PREDS = "preds"
+
+
+class ApplyToKeys(nn.Module):
+    """Apply ops to some keys of a mapping, and give a new dict. Keys that a sample lacks are passed over.
+
+    With several keys, the ops get one list of the values, and return as many.
+    """
+
+    def __init__(self, keys: str | Iterable[str], *ops: Callable[[Any], Any]) -> None:
+        super().__init__()
+        self.keys = [keys] if isinstance(keys, str) else list(keys)
+        self.transforms = list(ops)
+        for position, op in enumerate(ops):
+            if not callable(op):
+                raise TypeError(f"ApplyToKeys takes its ops one by one, as callables, but got {op!r}.")
+            if isinstance(op, nn.Module):
+                self.add_module(str(position), op)
+
+    def forward(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        if not isinstance(sample, Mapping):
+            raise TypeError(
+                f"ApplyToKeys needs a mapping with the keys {list(map(str, self.keys))}, but got a "
+                f"{type(sample).__name__}. Return a dict from load_sample, or use DatasetInput."
+            )
+        keys = [key for key in self.keys if key in sample]
+        if not keys:
+            return dict(sample)
+        value = sample[keys[0]] if len(keys) == 1 else [sample[key] for key in keys]
+        for op in self.transforms:
+            value = op(value)
+        outputs = [value] if len(keys) == 1 else value
+        if not hasattr(outputs, "__len__") or len(outputs) != len(keys):
+            raise ValueError(f"The ops of ApplyToKeys must return one value for each of {list(map(str, keys))}.")
+        return {**sample, **dict(zip(keys, outputs, strict=True))}
+
+    def extra_repr(self) -> str:
+        return f"keys={list(map(str, self.keys))}"
+
+
+def collate_with_metadata(samples: list[Any]) -> Any:
+    """torch's collation, except that `metadata` stays a list with an item for each sample."""
+    key = DataKeys.METADATA.value
+    if not isinstance(samples[0], Mapping) or not any(key in sample for sample in samples):
+        return default_collate(samples)
+    batch = default_collate([{name: item for name, item in sample.items() if name != key} for sample in samples])
+    batch[key] = [sample.get(key) for sample in samples]
+    return batch

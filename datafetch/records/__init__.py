@@ -1,0 +1,1 @@
+"""Records, and the budgeted store that holds them."""

@@ -1,0 +1,92 @@
+"""What was seen of one batch. It travels from the worker, and the store holds it, in this form."""
+
+from __future__ import annotations
+
+import pickle
+import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from datafetch.values.frozen import Frozen
+from datafetch.values.summary import Summary
+
+
+class OpInfo(NamedTuple):
+    name: str
+    place: str
+    settings: dict[str, Any]
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} ({self.place})"
+
+
+class Entry(NamedTuple):
+    """One record, without what it shares with the rest of its batch. Times are in seconds."""
+
+    stage: str
+    op: OpInfo | None = None
+    sample: int | None = None  # the position in the batch
+    depth: int = 0  # how many recorded ops enclose this one
+    start: float = 0.0
+    duration: float = 0.0
+    own: float = 0.0  # the duration, less that of the ops recorded inside
+    given: Summary | None = None
+    summary: Summary | None = None
+    given_slot: int | None = None  # keys into BatchLog.values
+    slot: int | None = None
+    params: dict[str, Any] | None = None
+    error: str | None = None
+    note: str | None = None
+
+
+class Origin(NamedTuple):
+    """Where in the run a batch stands."""
+
+    split: str = "train"
+    loader: int | None = 0
+    epoch: int = 0
+    batch: int = 0
+    sanity: bool = False
+    rank: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class BatchLog:
+    """The loader's stages of a batch, or one transfer hook's: those arrive later, in a log of their own."""
+
+    packed: bytes
+    size: int
+    origin: Origin = field(default_factory=Origin)
+    depth: int = 0  # how closely it was looked at; 0 if only hooks wanted it
+    follows: bool = False  # whether an earlier log began this batch
+    worker: int | None = None
+    indices: list[Any] = field(default_factory=list)
+    sources: list[str | None] = field(default_factory=list)
+    prints: list[int | None] = field(default_factory=list)  # the strided fingerprint of each final sample
+    generators: dict[str, bytes] = field(default_factory=dict)  # their states before the batch
+    values: dict[int, Frozen] = field(default_factory=dict)
+    out_of_room: bool = False  # whether a value was left uncopied for the budget's sake
+    finite: bool | None = None
+    failures: tuple[int, ...] = ()  # the entries whose exceptions nobody caught
+    notes: tuple[str, ...] = ()
+
+    @property
+    def entries(self) -> tuple[Entry, ...]:
+        return _unpack(self.packed)
+
+    @property
+    def faulty(self) -> bool:
+        return bool(self.failures) or self.finite is False
+
+
+def pack(entries: Iterable[tuple[Any, ...]]) -> bytes:
+    """Entries as bytes: a tenth of their size as objects, and a size that is known exactly."""
+    return zlib.compress(pickle.dumps(list(map(tuple, entries)), protocol=5), 1)
+
+
+@lru_cache(maxsize=8)
+def _unpack(packed: bytes) -> tuple[Entry, ...]:
+    return tuple(map(Entry._make, pickle.loads(zlib.decompress(packed))))

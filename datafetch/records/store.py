@@ -1,0 +1,105 @@
+"""Hold batch logs within a budget of bytes."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+import sys
+
+from datafetch.records.log import BatchLog
+from datafetch.records.totals import Totals
+from datafetch.values.frozen import Frozen
+
+# Values would fill any budget within a few batches, so a part is held back for the records after them.
+_VALUE_SHARE = 0.75
+# What a log, a sample's index and fingerprint, and a frozen value cost as Python objects.
+_LOG_BYTES, _SAMPLE_BYTES, _VALUE_BYTES = 900, 90, 250
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+def parse_budget(budget: int | float | str) -> int:
+    """Bytes, from a number or from text such as "256MiB" or "1.5 GB"."""
+    if isinstance(budget, int | float) and not isinstance(budget, bool) and 0 <= budget < float("inf"):
+        return int(budget)
+    match = re.fullmatch(r"\s*(\d+(?:\.\d*)?|\.\d+)\s*([kmgt]i?)?b?\s*", str(budget).lower())
+    if not match:
+        raise ValueError(f"budget={budget!r} is not a size. Give a number of bytes, or text such as '256MiB'.")
+    return int(float(match[1]) * _UNITS[match[2] or ""])
+
+
+class Store:
+    """Keeps the earliest batches, and any faulty one in place of an ordinary one. The rest is totalled."""
+
+    def __init__(self, budget: int) -> None:
+        self.budget = budget
+        self.logs: list[BatchLog] = []
+        self.used = self.version = 0
+        self.dropped = Totals()
+        self.values_spent = False
+        self.notes: dict[str, None] = {}  # an ordered set
+        self._costs: list[int] = []
+        self._ordinary = 0  # the bytes that eviction could free
+        self._last_states: dict[tuple[int | None, str], bytes] = {}
+
+    def set_budget(self, budget: int) -> None:
+        self.values_spent &= budget <= self.budget
+        self.budget = budget
+
+    @property
+    def room_for_values(self) -> int:
+        return 0 if self.values_spent else max(0, int(self.budget * _VALUE_SHARE) - self.used)
+
+    def add(self, log: BatchLog, *, with_values: bool) -> None:
+        self.version += 1
+        values, log = log.values, dataclasses.replace(log, values={})
+        cost = _LOG_BYTES + len(log.packed) + _SAMPLE_BYTES * len(log.indices)
+        cost += sum(map(sys.getsizeof, filter(None, log.sources))) + self._share_states(log)
+        if log.faulty and self.used - self._ordinary + cost <= self.budget:
+            self._evict(cost)
+        if self.used + cost > self.budget:
+            self.dropped.add(log)
+            self._last_states.clear()
+            self.values_spent |= with_values
+            return
+        if with_values:
+            cost += self._admit(log, values, self.room_for_values - cost)
+        self.logs.append(log)
+        self._costs.append(cost)
+        self.used += cost
+        self._ordinary += 0 if log.faulty else cost
+
+    def _share_states(self, log: BatchLog) -> int:
+        """Most generators stand still from batch to batch, so their states are held once."""
+        cost, log.generators = 0, dict(log.generators)
+        for name, state in log.generators.items():
+            last = self._last_states.get((log.worker, name))
+            if last == state:
+                log.generators[name] = last
+            else:
+                self._last_states[log.worker, name] = state
+                cost += len(state)
+        return cost
+
+    def _admit(self, log: BatchLog, values: dict[int, Frozen], room: int) -> int:
+        cost, counted = 0, set[int]()
+        for slot, frozen in values.items():
+            fresh = {id(buffer): len(buffer) for buffer in frozen.buffers if id(buffer) not in counted}
+            more = _VALUE_BYTES + len(frozen.skeleton) + sum(fresh.values())
+            if cost + more > room:
+                self.values_spent = True
+                break
+            log.values[slot] = frozen
+            counted.update(fresh)
+            cost += more
+        self.values_spent |= log.out_of_room
+        return cost
+
+    def _evict(self, needed: int) -> None:
+        at = len(self.logs)
+        while self.used + needed > self.budget:
+            at -= 1
+            if not self.logs[at].faulty:
+                self.dropped.add(self.logs.pop(at))
+                cost = self._costs.pop(at)
+                self.used -= cost
+                self._ordinary -= cost

@@ -1,0 +1,166 @@
+"""Running totals for each stage and op: the numbers of the stage table."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from datafetch.records.log import BatchLog, Entry, OpInfo
+from datafetch.values.summary import Field, Summary
+from datafetch.values.walk import Path
+
+# A list with more items than this holds samples, patches or boxes: its items are totalled as one field.
+_LONGEST_RECORD = 4
+# Keys that differ from sample to sample must not grow the totals without end.
+_MOST_FIELDS, _MOST_VARIANTS = 128, 4
+
+
+@dataclass
+class FieldTotal:
+    seen: int = 0
+    types: dict[str, None] = field(default_factory=dict)  # the dicts are ordered sets
+    dtypes: dict[str, None] = field(default_factory=dict)
+    devices: dict[str, None] = field(default_factory=dict)
+    notes: dict[str, None] = field(default_factory=dict)
+    shapes: dict[int, list[tuple[int, int]]] = field(default_factory=dict)  # by rank, each axis's range
+    nbytes: int | None = None
+    min: float | None = None
+    max: float | None = None
+    finite: int = 0
+    mean: float = 0.0
+    squares: float = 0.0  # the sum of squared distances from the mean
+    nan: int = 0
+    inf: int = 0
+    text: str | None = None
+
+    @property
+    def std(self) -> float:
+        return math.sqrt(self.squares / self.finite)
+
+    def add(self, one: Field) -> None:
+        self.seen += 1
+        labels = (self.types, one.type), (self.dtypes, one.dtype), (self.devices, one.device), (self.notes, one.note)
+        for known, label in labels:
+            if label and len(known) < _MOST_VARIANTS:
+                known[label] = None
+        if one.shape is not None:
+            axes = self.shapes.get(len(one.shape)) or [(size, size) for size in one.shape]
+            self.shapes[len(one.shape)] = [
+                (min(low, size), max(high, size)) for (low, high), size in zip(axes, one.shape, strict=True)
+            ]
+        if one.nbytes is not None:
+            self.nbytes = (self.nbytes or 0) + one.nbytes
+        if self.text is None:
+            self.text = one.text
+        self.nan += one.nan or 0
+        self.inf += one.inf or 0
+        if one.finite and one.min is not None and one.max is not None and one.mean is not None:
+            self.min = one.min if self.min is None else min(self.min, one.min)
+            self.max = one.max if self.max is None else max(self.max, one.max)
+            count, step, std = self.finite + one.finite, one.mean - self.mean, one.std or 0.0
+            self.squares += std * std * one.finite + step * self.finite * step * one.finite / count
+            self.mean += step * one.finite / count
+            self.finite = count
+
+
+@dataclass
+class RowTotal:
+    stage: str
+    op: OpInfo | None
+    depth: int
+    calls: int = 0
+    duration: float = 0.0
+    fired: int | None = None
+    changed: int | None = None  # the calls whose output differs from their input
+    errors: int = 0
+    first_error: str | None = None
+    fields: dict[Path, FieldTotal] = field(default_factory=dict)
+    given: dict[Path, FieldTotal] = field(default_factory=dict)
+    notes: dict[str, None] = field(default_factory=dict)
+
+    def add(self, entry: Entry) -> None:
+        self.calls += 1
+        self.duration += entry.duration
+        if entry.params and "fired" in entry.params:
+            self.fired = (self.fired or 0) + bool(entry.params["fired"])
+        if entry.error:
+            self.errors += 1
+            self.first_error = self.first_error or entry.error
+        if entry.note and len(self.notes) < _MOST_VARIANTS:
+            self.notes[entry.note] = None
+        if entry.summary:
+            _add_fields(self.fields, entry.summary)
+            if entry.given:
+                _add_fields(self.given, entry.given)
+                if any(one.fingerprint is not None for one in entry.summary.fields):
+                    self.changed = (self.changed or 0) + (entry.given != entry.summary)
+
+
+def _add_fields(totals: dict[Path, FieldTotal], summary: Summary) -> None:
+    long = {
+        one.path[:at]
+        for one in summary.fields
+        for at, key in enumerate(one.path)
+        if isinstance(key, int) and key >= _LONGEST_RECORD
+    }
+    for one in summary.fields:
+        path = one.path
+        if long:
+            path = tuple("*" if isinstance(key, int) and path[:at] in long else key for at, key in enumerate(path))
+        if path not in totals and len(totals) >= _MOST_FIELDS:
+            path, one = ("...",), Field((), "...", note="cut short: more fields")
+        (totals.get(path) or totals.setdefault(path, FieldTotal())).add(one)
+
+
+@dataclass
+class LoaderTotal:
+    batches: int = 0
+    samples: int = 0
+    records: int = 0
+    rows: list[RowTotal] = field(default_factory=list)  # in running order
+    notes: dict[str, None] = field(default_factory=dict)
+    _by_key: dict[tuple[str, str | None], RowTotal] = field(default_factory=dict)
+
+    def add(self, log: BatchLog, entries: list[Entry]) -> None:
+        self.records += len(entries)
+        self.notes.update(dict.fromkeys(log.notes))
+        if not log.follows:
+            self.batches += 1
+            self.samples += len({entry.sample for entry in entries} - {None})
+        before: RowTotal | None = None
+        for entry in entries:
+            key = (entry.stage, entry.op.label if entry.op else None)
+            if key not in self._by_key:
+                self._by_key[key] = RowTotal(entry.stage, entry.op, entry.depth)
+                self._insert(self._by_key[key], before)
+            before = self._by_key[key]
+            before.add(entry)
+
+    def _insert(self, row: RowTotal, before: RowTotal | None) -> None:
+        """Behind the row that ran before it, and behind any branches that its container lists first."""
+        if before is None:
+            self.rows.append(row)
+            return
+        at = next(at for at, known in enumerate(self.rows) if known is before) + 1
+        while at < len(self.rows) and _listed_earlier(self.rows[at], row):
+            at += 1
+        self.rows.insert(at, row)
+
+
+def _listed_earlier(one: RowTotal, other: RowTotal) -> bool:
+    if not (one.op and other.op and one.stage == other.stage):
+        return False
+    for mine, theirs in zip(one.op.place.split("."), other.op.place.split("."), strict=False):
+        if mine != theirs:
+            return mine.isdigit() and theirs.isdigit() and int(mine) < int(theirs)
+    return False
+
+
+class Totals(dict[tuple[str, int | None], LoaderTotal]):
+    """By split and loader."""
+
+    def add(self, log: BatchLog, positions: Iterable[int] | None = None) -> None:
+        entries = log.entries
+        chosen = list(entries) if positions is None else [entries[position] for position in positions]
+        self.setdefault((log.origin.split, log.origin.loader), LoaderTotal()).add(log, chosen)

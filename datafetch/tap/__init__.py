@@ -1,0 +1,1 @@
+"""See inside loaders, datamodules and ops. Workers import this layer, so it never imports Lightning."""

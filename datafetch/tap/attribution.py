@@ -1,0 +1,59 @@
+"""Tell whose samples the ops worked on, where a dataset loads a whole batch in one call."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+from datafetch.records.log import Entry
+from datafetch.records.stages import LOAD
+from datafetch.tap.recorder import Call, Recorder
+from datafetch.values.arrays import is_array
+from datafetch.values.walk import leaves
+
+
+def attribute_ops(recorder: Recorder, samples: Any, count: int, then: str) -> list[str]:
+    """Rewrite the entries of a `__getitems__` call as those of its samples, and give any notes."""
+    whole, calls = recorder.entries[-1], recorder.calls or []
+    if not isinstance(samples, list) or len(samples) != count:
+        if then:
+            recorder.entries.insert(len(recorder.entries) - 1, whole._replace(stage=LOAD, own=0.0))
+        return ["The dataset's __getitems__ returns a whole batch, so there are no records of single samples."]
+    owners = _owners(calls, samples)
+    ops, share = recorder.entries[:-1], whole.own / max(count, 1)
+    entries = [entry for call, owner in zip(calls, owners, strict=True) if owner is None for entry in ops[call.entries]]
+    for sample, value in enumerate(samples):
+        mine = [call for call, owner in zip(calls, owners, strict=True) if owner == sample]
+        inside = [entry._replace(sample=sample) for call in mine for entry in ops[call.entries]]
+        look = recorder.looker.look(value, LOAD, then)
+        output = Entry(
+            LOAD, None, sample, 0, whole.start, share, share, None, look.summary, None, look.slot, note=look.note
+        )
+        if not then:
+            entries += [*inside, output]
+            continue
+        first = mine[0].given if mine else look
+        duration = sum(entry.duration for entry in inside if not entry.depth)
+        loaded = output._replace(summary=first.summary, slot=first.slot, note=first.note)
+        entries += [loaded, *inside, output._replace(stage=then, duration=duration, own=0.0)]
+    recorder.entries[:] = entries
+    if None in owners:
+        return ["Some ops ran on a whole batch inside __getitems__, before load_sample could be seen."]
+    return []
+
+
+def _owners(calls: list[Call], samples: list[Any]) -> list[int | None]:
+    """By the arrays that a call returned, or else by its turn, where an op ran once for each sample."""
+    holders: dict[int, set[int]] = {}
+    for sample, value in enumerate(samples):
+        for _, leaf in leaves(value):
+            if is_array(leaf):
+                holders.setdefault(id(leaf), set()).add(sample)
+    found = [set[int]().union(*(holders.get(id(leaf), ()) for _, leaf in leaves(call.output))) for call in calls]
+    by_identity = [min(owners) if len(owners) == 1 else None for owners in found]
+    totals, turns, by_turn = Counter(call.label for call in calls), Counter[str](), list[int | None]()
+    for call in calls:
+        by_turn.append(turns[call.label] if totals[call.label] == len(samples) else None)
+        turns[call.label] += 1
+    agree = all(known in (None, turn) for known, turn in zip(by_identity, by_turn, strict=True) if turn is not None)
+    return [turn if known is None and agree else known for known, turn in zip(by_identity, by_turn, strict=True)]

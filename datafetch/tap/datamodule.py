@@ -1,0 +1,156 @@
+"""Tap a datamodule's loaders and transfer hooks."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from datafetch.records.stages import SPLITS
+from datafetch.tap.iterables import tap_iterable
+from datafetch.tap.iterator import tap_of
+from datafetch.tap.loader import tap_loader, torch_loader
+from datafetch.tap.order import Sink, starting_workers
+from datafetch.tap.passes import LoaderTap
+from datafetch.tap.subclass import lookalike, reduced_as, same, twin_namespace, twin_of
+from datafetch.tap.transfer import AFTER, BEFORE, MOVE, Transfers, is_default
+
+_LOADER_HOOKS = {f"{split}_dataloader": split for split in SPLITS}
+_HOOKS = frozenset((*_LOADER_HOOKS, BEFORE, MOVE, AFTER, "setup", "teardown"))
+
+
+class ModuleTap:
+    def __init__(self, sink: Sink, driver: Any = None) -> None:
+        self.sink, self.driver = sink, driver
+        self.transfers = Transfers(sink)
+        self._loaders: dict[tuple[str, int], LoaderTap] = {}
+        self._transferring = False
+
+    def __reduce__(self) -> Any:
+        return ModuleTap, (self.sink,)
+
+    def hook(self, datamodule: Any, name: str, own: Any) -> Any:
+        """What stands for one of the datamodule's hooks."""
+        if name in _LOADER_HOOKS and is_default(own):
+            return own
+
+        def tapped(*args: Any, **kwargs: Any) -> Any:
+            if name in (BEFORE, MOVE, AFTER):
+                return self._transfer(datamodule, name, own, args, kwargs)
+            self._prepare(datamodule)
+            if name == "teardown":
+                self.transfers.end()
+            result = own(*args, **kwargs)
+            return self._tap_loaders(result, _LOADER_HOOKS[name]) if name in _LOADER_HOOKS else result
+
+        return tapped
+
+    def _transfer(self, datamodule: Any, name: str, own: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # A hook that calls another one, or a model's that calls the datamodule's, gets the plain hook.
+        if self._transferring or not args:
+            return own(*args, **kwargs)
+        self._transferring = True
+        try:
+            return self.transfers.run(datamodule, name, own, *args, **kwargs)
+        finally:
+            self._transferring = False
+
+    def _prepare(self, datamodule: Any) -> None:
+        self.transfers.own_before = not is_default(own_hook(datamodule, BEFORE))
+        # All three hooks come through us and we call the model's, so Lightning must not warn that they are ignored.
+        selector = getattr(getattr(datamodule.trainer, "_data_connector", None), "_datahook_selector", None)
+        if getattr(selector, "datamodule", None) is datamodule:
+            vars(selector)["model"] = None
+
+    def _tap_loaders(self, loaders: Any, split: str) -> Any:
+        combined = type(loaders).__name__ == "CombinedLoader"
+        nested = loaders.iterables if combined else loaders
+        paths = [path for path, _ in each_loader(nested)]
+        together = loaders._mode != "sequential" if combined else split == "train"
+        self.transfers.paths.pop(split, None)
+        if together and paths and paths != [()]:
+            self.transfers.paths[split] = paths
+        numbers = iter(range(len(paths)))
+        tapped = map_loaders(nested, lambda loader: self._tap_one(loader, split, next(numbers)))
+        if not combined:
+            return tapped
+        loaders = copy.copy(loaders)
+        loaders.flattened = [loader for _, loader in each_loader(tapped)]
+        return loaders
+
+    def _tap_one(self, loader: Any, split: str, number: int) -> Any:
+        tap, inner = self._loaders.get((split, number)), torch_loader(loader)
+        # Whoever already watches this loader keeps doing so.
+        earlier = tap_of(inner)
+        sink = self.sink if earlier is None or earlier.sink is self.sink else self.sink._with(earlier.sink)
+        if tap is None or tap.sink is not sink:
+            epochs, tap = tap.epochs if tap else 0, LoaderTap(sink, split, number, self.transfers)
+            self._loaders[split, number], tap.driver, tap.epochs = tap, self.driver, epochs
+        return tap_iterable(loader, tap) if inner is None else tap_loader(loader, tap, apart=self.driver is not None)
+
+
+def each_loader(nested: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """The loaders in a list or dict of them, in the order in which Lightning numbers them."""
+    if not _is_collection(nested):
+        yield path, nested
+        return
+    for key, item in nested.items() if isinstance(nested, dict) else enumerate(nested):
+        yield from each_loader(item, (*path, key))
+
+
+def map_loaders(nested: Any, change: Callable[[Any], Any]) -> Any:
+    if not _is_collection(nested):
+        return change(nested)
+    if isinstance(nested, dict):
+        changed = copy.copy(nested)
+        changed.update({key: map_loaders(item, change) for key, item in nested.items()})
+        return changed
+    items = [map_loaders(item, change) for item in nested]
+    return type(nested)(*items) if hasattr(nested, "_fields") else type(nested)(items)
+
+
+def _is_collection(nested: Any) -> bool:
+    """Any other list is a loader itself: a list of batches."""
+    if not isinstance(nested, dict | list | tuple) or not nested:
+        return False
+    items = nested.values() if isinstance(nested, dict) else nested
+    return any(torch_loader(item) is not None or _is_collection(item) for item in items)
+
+
+class TappedHooks:
+    """Intercepts hooks by name, since they may be instance attributes or overridden by any subclass."""
+
+    __slots__ = ()
+    _datafetch_tap: ModuleTap | None
+
+    def __getattribute__(self, name: str) -> Any:
+        found = super().__getattribute__(name)
+        tap = getattr(self, "_datafetch_tap", None) if name in _HOOKS else None
+        return found if tap is None else tap.hook(self, name, found)
+
+
+def own_hook(datamodule: Any, name: str) -> Any:
+    return object.__getattribute__(datamodule, name)
+
+
+def tap_datamodule(datamodule: Any, tap: ModuleTap) -> Any:
+    base = vars(type(datamodule)).get("_datafetch_base", type(datamodule))
+    return twin_of(datamodule, _tapped_class(base, tap))
+
+
+def _tapped_class(base: Any, tap: ModuleTap) -> type:
+    def __reduce_ex__(self: Any, protocol: Any) -> Any:
+        rebuild = (same, base) if starting_workers.get() else (_tapped_class, base, tap)
+        return reduced_as(super(cls, self).__reduce_ex__(protocol), cls, *rebuild)
+
+    namespace = {
+        "__reduce_ex__": __reduce_ex__,
+        "_datafetch_base": base,
+        # Properties, to come before the shared attributes; the setter serves load_from_checkpoint's new instance.
+        "_datafetch_tap": property(lambda self: tap, lambda self, value: None),
+        "data_fetcher": property(lambda self: tap.sink._fetcher),
+    }
+    before = () if issubclass(base, TappedHooks) else (TappedHooks,)
+    cls: Any = lookalike(base, namespace | twin_namespace(base), before=before)
+    made: type = cls
+    return made

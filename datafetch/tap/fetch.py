@@ -1,0 +1,252 @@
+"""Run torch's dataset fetcher for one batch, under a recorder."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch._utils import ExceptionWrapper
+from torch.utils.data import Subset, get_worker_info
+
+from datafetch.records.log import BatchLog, Entry
+from datafetch.records.stages import COLLATE, LOAD, PER_BATCH, PER_SAMPLE
+from datafetch.tap.attribution import attribute_ops
+from datafetch.tap.declared import Stages, keep_apart
+from datafetch.tap.discovery import Finder
+from datafetch.tap.envelope import Envelope, NoBatch
+from datafetch.tap.order import Order, reason_for
+from datafetch.tap.plan import Plan
+from datafetch.tap.recorder import Recorder
+from datafetch.tap.sources import Sources, locate, named_file, opened_file
+from datafetch.values.describe import is_finite, strided_fingerprint
+from datafetch.values.generators import get_state, global_generators, owned_generators
+from datafetch.values.plain import plain
+
+_FAILED: Any = object()
+# An iterator that raises this often in a row will never recover.
+_MOST_FAILURES_IN_A_ROW = 256
+
+
+class Survey:
+    """What one worker knows of its dataset and collate function, for the length of an epoch."""
+
+    def __init__(self, dataset: Any, collate: Any) -> None:
+        self.plan, self.sources = Plan(), Sources()
+        declared = isinstance(collate, Stages)
+        Finder(self.plan, LOAD if declared else PER_SAMPLE).in_dataset(dataset)
+        if declared:
+            collate.find_ops(self.plan, PER_SAMPLE, PER_BATCH)
+        else:
+            Finder(self.plan, COLLATE).inside(collate, COLLATE)
+        self.generators = global_generators() | owned_generators({"dataset": dataset, "collate": collate})
+        self.failures_in_a_row = 0
+
+
+class Fetch:
+    """Takes the place of the dataset, its iterator and the collate function inside torch's fetcher."""
+
+    def __init__(self, fetcher: Any, survey: Survey, order: Order, position: int) -> None:
+        self._fetcher, self._survey, self._order, self._position = fetcher, survey, order, position
+        self._dataset, self._collate_fn = fetcher.dataset, fetcher.collate_fn
+        self._stream = getattr(fetcher, "dataset_iter", None)
+        self._then = "" if isinstance(self._collate_fn, Stages) else PER_SAMPLE
+        self._recorder = Recorder(order, survey.plan)
+        self._recorder.on_loaded = self._loaded
+        self._indices: list[Any] = []
+        self._sources: list[str | None] = []
+        self._prints: list[int | None] = []
+        self._last: dict[int, Entry] = {}  # each sample's latest stage output
+        self._notes: list[str] = []
+        self._generators = {name: get_state(one) for name, one in survey.generators.items()} if order.depth else {}
+
+    def run(self, fetch: Callable[[Any], Any], indices: Any) -> Envelope:
+        stand_ins = {"collate_fn": self._collate, "dataset" if self._stream is None else "dataset_iter": self}
+        attributes = vars(self._fetcher)
+        originals = {name: attributes[name] for name in stand_ins}
+        batch, error = NoBatch, None
+        attributes.update(stand_ins)
+        try:
+            with self._recorder.recording():
+                batch = fetch(indices)
+        except StopIteration:
+            if not (self._order.tolerant and self._recorder.failures):
+                raise
+        except Exception as raised:
+            worker = get_worker_info()
+            if not (self._order.tolerant and self._recorder.failures):
+                error = (
+                    raised if worker is None else ExceptionWrapper(where=f"in DataLoader worker process {worker.id}")
+                )
+        finally:
+            attributes.update(originals)
+            self._recorder.on_loaded = None
+        log = self._recorder.guard(self._finish, batch)
+        try:
+            return Envelope(batch, log, error, self._recorder.fault)
+        finally:
+            del error  # its traceback holds this frame
+
+    def _finish(self, batch: Any) -> BatchLog:
+        worker = get_worker_info()
+        return self._recorder.finish(
+            worker=worker.id if worker else None,
+            indices=self._indices,
+            sources=self._sources,
+            prints=self._prints,
+            generators=self._generators,
+            finite=is_finite(batch) if self._order.depth and batch is not NoBatch else None,
+            notes=tuple(self._notes),
+        )
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._load(index, self._dataset.__getitem__, index)
+
+    def __getitems__(self, indices: Any) -> Any:
+        dataset = self._dataset
+        if not getattr(dataset, "__getitems__", None):
+            return [self[index] for index in indices]
+        if not _loads_together(dataset):
+            return [self._load_alone(index) for index in indices]
+        try:
+            return self._load_together(indices)
+        except Exception:
+            if not self._order.tolerant:
+                raise
+        # Only one at a time tells which sample it was.
+        for seen in (self._recorder.entries, self._recorder.failures, self._indices, self._sources, self._prints):
+            seen.clear()
+        return [self._load_alone(index) for index in indices]
+
+    def __next__(self) -> Any:
+        assert self._stream is not None
+        if self._survey.failures_in_a_row >= _MOST_FAILURES_IN_A_ROW:
+            raise StopIteration
+        known = len(self._recorder.entries), len(self._indices)
+        try:
+            sample = self._load(self._position + len(self._indices), self._stream.__next__)
+        except StopIteration:
+            del self._recorder.entries[known[0] :]
+            for seen in (self._indices, self._sources, self._prints):
+                del seen[known[1] :]
+            raise
+        self._survey.failures_in_a_row = self._survey.failures_in_a_row + 1 if sample is _FAILED else 0
+        return sample
+
+    def _load_alone(self, index: Any) -> Any:
+        return self._load(index, lambda: self._dataset.__getitems__([index])[0])
+
+    def _load(self, index: Any, get: Callable[..., Any], *args: Any) -> Any:
+        sample = len(self._indices)
+        self._recorder.guard(self._meet, index)
+        return self._step(LOAD, sample, get, *args, then=self._then)
+
+    def _step(self, stage: str, sample: int, function: Callable[..., Any], *args: Any, then: str = "") -> Any:
+        try:
+            value = self._recorder.run(stage, sample, function, *args, then=then)
+        except Exception as error:
+            if self._order.tolerant and not isinstance(error, StopIteration):
+                return _FAILED
+            raise
+        self._recorder.guard(self._stepped, sample, value, PER_SAMPLE in (stage, then))
+        return value
+
+    def _meet(self, index: Any) -> None:
+        index = index if type(index) is int else _plain_index(index)
+        source = None
+        if self._stream is None:
+            try:
+                chain = locate(self._dataset, index)
+                self._recorder.owners = tuple(id(dataset) for dataset, _ in chain)
+                source = self._survey.sources.listed(*chain[-1]) if chain else None
+            except Exception:
+                source = None  # a dataset of any shape must load; its files are a bonus
+        self._indices.append(index)
+        self._sources.append(source)
+        self._prints.append(None)
+
+    def _loaded(self, value: Any) -> None:
+        if self._sources and self._recorder.sample is not None:
+            sample = self._recorder.sample
+            self._sources[sample] = opened_file(value) or self._sources[sample] or named_file(value)
+
+    def _stepped(self, sample: int, value: Any, is_final: bool) -> None:
+        self._last[sample] = self._recorder.entries[-1]
+        if is_final and self._order.depth:
+            self._sources[sample] = self._sources[sample] or named_file(value)
+            self._prints[sample] = strided_fingerprint(value)
+
+    def _load_together(self, indices: Any) -> Any:
+        recorder = self._recorder
+        for index in indices:
+            recorder.guard(self._meet, index)
+        recorder.owners, recorder.calls = (), []
+        samples = recorder.run(self._then or LOAD, None, self._dataset.__getitems__, indices)
+        self._notes += recorder.guard(attribute_ops, recorder, samples, len(self._indices), self._then) or []
+        recorder.calls = None
+        if isinstance(samples, list) and len(samples) == len(self._indices):
+            for sample, value in enumerate(samples):
+                recorder.guard(self._stepped_together, sample, value)
+        return samples
+
+    def _stepped_together(self, sample: int, value: Any) -> None:
+        self._sources[sample] = self._sources[sample] or opened_file(value)
+        self._stepped(sample, value, bool(self._then))
+        del self._last[sample]
+
+    def _collate(self, samples: Any) -> Any:
+        recorder, collate = self._recorder, self._collate_fn
+        declared = collate if isinstance(collate, Stages) else None
+        if declared:
+            samples = [self._transform(declared, sample, value) for sample, value in enumerate(samples)]
+            collate = declared.collate
+        if recorder.failures:
+            samples = [value for value in samples if value is not _FAILED] if self._fetcher.auto_collation else []
+            if not samples:
+                return NoBatch
+        if collate is keep_apart:
+            return samples
+        batch = samples if collate is None else recorder.run(COLLATE, None, collate, samples)
+        if declared and declared.per_batch is not None:
+            return recorder.run(PER_BATCH, None, declared.per_batch, batch)
+        if declared or not self._order.hook_follows:
+            recorder.repeat(PER_BATCH, None, batch, recorder.entries[-1] if collate and recorder.entries else None)
+        return batch
+
+    def _transform(self, stages: Stages, sample: int, value: Any) -> Any:
+        if value is _FAILED:
+            return value
+        if stages.per_sample is not None:
+            return self._step(PER_SAMPLE, sample, stages.per_sample, value)
+        self._recorder.repeat(PER_SAMPLE, sample, value, self._last.get(sample))
+        self._recorder.guard(self._stepped, sample, value, True)
+        return value
+
+
+def _loads_together(dataset: Any) -> bool:
+    """`Subset` has `__getitems__` whether or not the dataset inside it does."""
+    while isinstance(dataset, Subset) and type(dataset).__getitems__ is Subset.__getitems__:
+        dataset = dataset.dataset
+    return callable(getattr(dataset, "__getitems__", None))
+
+
+def _plain_index(index: Any) -> Any:
+    if isinstance(index, list) or getattr(index, "ndim", 0) == 1:
+        return [plain(one) for one in index]
+    return plain(index)
+
+
+def fetch_observed(fetcher: Any, fetch: Callable[[Any], Any], order: Order, indices: Any, position: int) -> Envelope:
+    if order.is_empty:
+        return Envelope(fetch(indices))
+    try:
+        survey = vars(fetcher).get("_datafetch_survey")
+        if survey is None or survey.plan.is_stale():
+            survey = fetcher._datafetch_survey = Survey(fetcher.dataset, fetcher.collate_fn)
+        else:
+            survey.plan.refresh_settings()
+        observed = Fetch(fetcher, survey, order, position)
+    except Exception as error:
+        fault = reason_for(error)
+    else:
+        return observed.run(fetch, indices)
+    return Envelope(fetch(indices), fault=fault)

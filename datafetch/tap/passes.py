@@ -1,0 +1,112 @@
+"""The consumer's side of a tapped loader: give orders, open envelopes, deliver records."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from datafetch.records.log import BatchLog, Origin
+from datafetch.records.stages import COLLATE, PER_BATCH
+from datafetch.tap.declared import Stages
+from datafetch.tap.envelope import Envelope, failure_note
+from datafetch.tap.order import Order, Sink
+from datafetch.tap.plan import Plan
+from datafetch.tap.recorder import Recorder
+from datafetch.tap.trainers import driving_trainer, global_rank, running_split
+from datafetch.tap.transfer import Transfers
+from datafetch.values.describe import is_finite
+
+PREFETCHED = "Some batches were prefetched before recording began, so only what the loader yielded was seen."
+
+
+class LoaderTap:
+    """What outlives a loader's iterators, and the loader itself when Lightning rebuilds it."""
+
+    def __init__(self, sink: Sink, split: str | None, number: int = 0, transfers: Transfers | None = None) -> None:
+        self.sink, self.split, self.number, self.transfers = sink, split, number, transfers
+        self.driver: Any = None  # a stand-in for the Trainer
+        self.epochs = self.opened = 0
+        self.classes: dict[type, type] = {}
+
+    def __reduce__(self) -> Any:
+        return LoaderTap, (self.sink, self.split, self.number)
+
+
+class Pass:
+    """One iteration of a loader. It holds no iterator, since workers stop only when theirs is collected."""
+
+    def __init__(self, tap: LoaderTap, loader: Any) -> None:
+        self.tap, self.sink = tap, tap.sink
+        self.sent = self.received = 0
+        self._declared = isinstance(getattr(loader, "collate_fn", None), Stages)
+        self._epoch: int | None = None
+        trainer, loaders = (tap.driver, []) if tap.driver else driving_trainer()
+        self._trainer = weakref.ref(trainer) if trainer else lambda: None
+        self._transfers = tap.transfers if trainer else None
+        self._hook_follows = bool(self._transfers and self._transfers.has_per_batch_hook(trainer))
+        number = tap.number
+        if tap.transfers is None:
+            number = next((at for at, one in enumerate(loaders) if one is loader), number)
+        split = tap.split or running_split(trainer) or "train"
+        self._origin = Origin(split, number, sanity=bool(trainer and trainer.sanity_checking), rank=global_rank())
+        self.sink._begin()
+        if self._transfers:
+            self._transfers.begin(self._origin)
+
+    def order(self, batch: int) -> Order | None:
+        order = self.sink._order(batch)
+        return order._replace(hook_follows=True) if order and self._hook_follows else order
+
+    def open(self, data: Any, unseen: str = PREFETCHED) -> Any:
+        """Deliver a batch's records and give the batch, or raise what its making raised."""
+        number = self.received
+        self.received += 1
+        self.tap.opened += 1
+        if self._epoch is None:
+            self._epoch = self.tap.epochs
+            self.tap.epochs += 1
+        if type(data) is not Envelope:
+            order = self.sink._order(number)
+            if order is None and self._transfers is None:
+                return data
+            data = self._yielded(data, order, unseen)
+        origin, log = self._origin_of(number), data.log
+        if data.fault:
+            self.sink._fail(data.fault)
+        if log is not None:
+            log.origin = origin
+            self.sink._deliver(log)
+        if data.error is not None:
+            _raise(data, log)
+        if self._transfers is not None:
+            self._transfers.arrived(origin, data.batch, log)
+        return data.batch
+
+    def _origin_of(self, batch: int) -> Origin:
+        trainer = self._trainer()
+        return self._origin._replace(epoch=trainer.current_epoch if trainer else self._epoch or 0, batch=batch)
+
+    def _yielded(self, batch: Any, order: Order | None, note: str) -> Envelope:
+        """All that can be recorded of a batch that was made unobserved."""
+        if order is None or order.is_empty:
+            return Envelope(batch)
+        recorder = Recorder(order, Plan())
+        if not self._declared:
+            recorder.repeat(COLLATE, None, batch)
+        if self._declared or not self._hook_follows:
+            recorder.repeat(PER_BATCH, None, batch, recorder.entries[-1] if recorder.entries else None)
+        log = recorder.guard(lambda: recorder.finish(finite=is_finite(batch), notes=(note,)))
+        return Envelope(batch, log, fault=recorder.fault)
+
+
+def _raise(envelope: Envelope, log: BatchLog | None) -> None:
+    try:
+        if isinstance(envelope.error, BaseException):
+            raise envelope.error
+        envelope.error.reraise()
+    except Exception as error:
+        if log is not None and log.failures:
+            error.add_note(failure_note(log))
+        raise
+    finally:
+        envelope.error = None  # the traceback holds the envelope

@@ -1,0 +1,88 @@
+"""The ops that were found, where each stands, and the swaps that let us see them run."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from datafetch.records.log import OpInfo
+from datafetch.tap.current import mark_of
+from datafetch.tap.libraries import family_of, raw_settings, settings_of
+from datafetch.tap.swap import ClassSwap, SlotSwap
+
+
+@dataclass(slots=True, eq=False)
+class Site:
+    """One place of one op. An object that stands in two places has two sites."""
+
+    op: Any
+    info: OpInfo
+    parent: Site | None = None
+    section: str = ""  # the stage that holds it
+    owner: int | None = None  # the id of the dataset that holds it
+    rank: int = 0  # in the order of discovery
+    recorded: bool = True
+    trusted: bool = False  # a chain that runs no code between its ops
+    is_container: bool = False
+    raw: dict[str, Any] | None = None  # the settings as the op holds them
+
+    def is_inside(self, other: Site | None) -> bool:
+        return self.parent is other or (self.parent is not None and self.parent.is_inside(other))
+
+    @property
+    def maps_over_lists(self) -> bool:
+        return family_of(type(self.op)) == "monai"
+
+
+class Plan:
+    def __init__(self) -> None:
+        self.sites: dict[int, list[Site]] = {}
+        self.swaps: dict[object, ClassSwap | SlotSwap] = {}
+        self.networks: list[Any] = []  # modules that were found, but are not observed
+        self._watched: list[tuple[Callable[[], list[Any]], list[Any]]] = []
+        self._count = 0
+
+    def add(self, site: Site) -> None:
+        self._count += 1
+        site.rank = self._count
+        self.sites.setdefault(id(site.op), []).append(site)
+
+    def add_marked(self, function: Any) -> None:
+        if id(function) not in self.sites and (mark := mark_of(function)):
+            self.add(Site(function, OpInfo(mark.name, mark.place, {})))
+
+    def watch(self, read: Callable[[], list[Any]]) -> None:
+        """The plan is stale once `read` gives other objects than it does now."""
+        self._watched.append((read, read()))
+
+    def is_stale(self) -> bool:
+        return not all(_identical(read(), seen) for read, seen in self._watched)
+
+    def refresh_settings(self) -> None:
+        """Schedules change an op's settings between batches."""
+        for sites in self.sites.values():
+            for site in sites:
+                if site.raw is not None:
+                    raw = raw_settings(site.op)
+                    if not _identical(list(raw.values()), list(site.raw.values())):
+                        site.raw, site.info = raw, site.info._replace(settings=settings_of(raw))
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        """Observers stand in for one batch only, so that between batches the user's objects are untouched."""
+        applied = []
+        try:
+            for swap in self.swaps.values():
+                if swap.apply():
+                    applied.append(swap)
+            yield
+        finally:
+            for swap in reversed(applied):
+                swap.undo()
+
+
+def _identical(ones: list[Any], others: list[Any]) -> bool:
+    return len(ones) == len(others) and all(map(operator.is_, ones, others))

@@ -1,0 +1,278 @@
+"""Record the stages and ops of one batch. Every record of every pipeline is made here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from time import perf_counter
+from types import GeneratorType
+from typing import Any, NamedTuple
+
+from datafetch.records.log import BatchLog, Entry, pack
+from datafetch.records.stages import LOAD
+from datafetch.tap.current import current
+from datafetch.tap.libraries import params_of
+from datafetch.tap.looks import NO_LOOK, Look, Looker
+from datafetch.tap.order import STATS, Order, reason_for
+from datafetch.tap.plan import Plan, Site
+
+_NOTHING: Any = object()
+
+
+class Call(NamedTuple):
+    """An outermost op call, with the entries that it made."""
+
+    label: str
+    given: Look
+    output: Any
+    entries: slice
+
+
+class _Frame:
+    """A stage or op that is running."""
+
+    __slots__ = (
+        "began",
+        "depth",
+        "drawn",
+        "given",
+        "inside",
+        "last",
+        "last_look",
+        "last_site",
+        "site",
+        "start",
+        "value",
+    )
+
+    def __init__(self, site: Site | None, depth: int, value: Any = _NOTHING, given: Look = NO_LOOK) -> None:
+        self.site, self.depth, self.value, self.given = site, depth, value, given
+        self.last, self.last_look = value, given  # what the next op inside is likely to get
+        self.last_site: Site | None = None
+        self.drawn: Any = None
+        self.inside = self.start = self.began = 0.0
+
+
+class Recorder:
+    def __init__(self, order: Order, plan: Plan) -> None:
+        self.order, self.plan = order, plan
+        self.looker = Looker(order)
+        self.entries: list[Entry] = []
+        self.failures: list[int] = []
+        self.fault: str | None = None
+        self.overhead = self._paused = 0.0
+        self.owners: tuple[int, ...] = ()  # the datasets that the present sample passes through
+        self.on_loaded: Callable[[Any], None] | None = None
+        self.calls: list[Call] | None = None  # collected only while a list
+        self._stage = self._ops_stage = ""
+        self.sample: int | None = None
+        self._stack: list[_Frame] = []
+        self._blamed: tuple[BaseException, int] | None = None
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        token = current.set(self)
+        try:
+            with self.plan.installed() if self.order.depth or LOAD in self.order.hooks else nullcontext():
+                yield
+        finally:
+            current.reset(token)
+
+    def run(self, stage: str, sample: int | None, function: Callable[..., Any], *args: Any, then: str = "") -> Any:
+        """Run a stage and record its output.
+
+        With `then`, this stage ends and that one begins where the first op is entered.
+        """
+        self._stage, self._ops_stage, self.sample = stage, then or stage, sample
+        frame = self._start(_Frame(None, 0))
+        self._stack = [frame]
+        try:
+            output = function(*args)
+        except StopIteration:
+            raise
+        except Exception as error:
+            self.guard(self._stage_failed, frame, error)
+            raise
+        finally:
+            self._stack = []
+        self.guard(self._stage_ended, frame, output)
+        return output
+
+    def repeat(self, stage: str, sample: int | None, value: Any, like: Entry | None = None) -> None:
+        """Record a stage that did nothing to `value`, which the entry `like` has already seen."""
+        self.guard(self._repeat, stage, sample, value, like)
+
+    def observe(self, op: Any, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run an op and record what it did."""
+        frame = self.guard(self._enter, op, args, kwargs)
+        if frame is None:
+            return call(*args, **kwargs)
+        self._stack.append(self._start(frame))
+        try:
+            output = call(*args, **kwargs)
+        except BaseException as error:
+            self._stack.pop()
+            self.guard(self._op_failed, frame, error)
+            raise
+        self._stack.pop()
+        self.guard(self._leave, frame, output)
+        return output
+
+    def drew(self, op: object, drawn: Any) -> None:
+        if self._stack and self._stack[-1].site and self._stack[-1].site.op is op:
+            self._stack[-1].drawn = drawn
+
+    def guard(self, step: Callable[..., Any], *args: Any) -> Any:
+        """Do work of our own: its time is no op's, and its faults are not the run's."""
+        if self.fault:
+            return None
+        self._paused = perf_counter()
+        try:
+            return step(*args)
+        except Exception as error:
+            self.fault = reason_for(error)
+            return None
+        finally:
+            self.overhead += perf_counter() - self._paused
+
+    def _start(self, frame: _Frame) -> _Frame:
+        frame.start = perf_counter()
+        frame.began = frame.start - self.overhead
+        return frame
+
+    def _elapsed(self, frame: _Frame) -> float:
+        return max(0.0, self._paused - self.overhead - frame.began)
+
+    def _add(self, frame: _Frame, look: Look, params: dict[str, Any] | None = None, error: str | None = None) -> float:
+        duration, given = self._elapsed(frame), frame.given
+        info, own = frame.site.info if frame.site else None, max(0.0, duration - frame.inside)
+        where = (self._stage, info, self.sample, frame.depth, frame.start, duration, own)
+        self.entries.append(Entry(*where, given.summary, look.summary, given.slot, look.slot, params, error, look.note))
+        return duration
+
+    def _stage_ended(self, frame: _Frame, output: Any) -> None:
+        if self._stage == LOAD and self.on_loaded:
+            self.on_loaded(output)
+        look = self.looker.look(output, self._stage, self._ops_stage)
+        self._add(frame, look)
+        if self._stage != self._ops_stage:
+            self._repeat(self._ops_stage, self.sample, output, self.entries[-1])
+
+    def _repeat(self, stage: str, sample: int | None, value: Any, like: Entry | None) -> None:
+        usable = like is not None and (like.slot is not None or stage not in self.order.hooks)
+        look = Look(like.summary, like.slot, like.note) if like and usable else self.looker.look(value, stage)
+        self.entries.append(
+            Entry(stage, None, sample, 0, self._paused, summary=look.summary, slot=look.slot, note=look.note)
+        )
+
+    def _stage_failed(self, frame: _Frame, error: BaseException) -> None:
+        self._blame(frame, error)
+        assert self._blamed
+        self.failures.append(self._blamed[1])
+
+    def _enter(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Frame | None:
+        sites = self.plan.sites.get(id(op))
+        if not sites or not self._stack or not (args or kwargs):
+            return None
+        if args:
+            value = args[0] if len(args) == 1 else args
+        else:
+            value = {key: item for key, item in kwargs.items() if key != "force_apply"}
+        if type(value) is GeneratorType:
+            # A stage of a stream, such as WebDataset's: the ops that it calls are what see samples.
+            return None
+        outer = self._stack[-1]
+        site = outer.last_site = sites[0] if len(sites) == 1 else self._resolve(sites, outer, value)
+        if self._stage != self._ops_stage:
+            given = self._loaded(outer, value)
+        elif self.calls is not None and outer.site is None:
+            given = self.looker.look(value, LOAD)
+        elif not self.order.depth:
+            return None
+        elif outer.site and outer.site.trusted and _same(value, outer.last):
+            given = outer.last_look
+        else:
+            given = self.looker.look(value)
+        return _Frame(site, outer.depth + bool(outer.site and outer.site.recorded), value, given)
+
+    def _loaded(self, frame: _Frame, value: Any) -> Look:
+        if self.on_loaded:
+            self.on_loaded(value)
+        look = self.looker.look(value, LOAD)
+        frame.began += self._add(frame, look)
+        frame.start, self._stage = self._paused, self._ops_stage
+        return look
+
+    def _resolve(self, sites: list[Site], outer: _Frame, value: Any) -> Site:
+        """Which of an object's places is running: the next one that its container has not yet passed."""
+        for fits in (
+            lambda site: site.section == self._ops_stage,
+            lambda site: site.owner in self.owners,
+            lambda site: site.is_inside(outer.site),
+            lambda site: site.parent is outer.site,
+        ):
+            sites = list(filter(fits, sites)) or sites
+        last = outer.last_site
+        if last in sites and outer.site and outer.site.maps_over_lists and value is not outer.last:
+            return last
+        return next((site for site in sites if last is None or site.rank > last.rank), sites[0])
+
+    def _leave(self, frame: _Frame, output: Any) -> None:
+        site, outer = frame.site, self._stack[-1]
+        if site is None or type(output) is GeneratorType:
+            return
+        if site.trusted and _same(output, frame.last):
+            look = frame.last_look
+        else:
+            look = self.looker.look(output) if site.recorded or (outer.site and outer.site.trusted) else NO_LOOK
+        if site.recorded and self.order.depth:
+            params = None
+            if self.order.depth >= STATS:
+                ran_inside = frame.last_site is not None if site.is_container else None
+                params = params_of(site.op, frame.drawn, _same(output, frame.value), ran_inside)
+            outer.inside += self._add(frame, look, params)
+        else:
+            outer.inside += frame.inside
+        outer.last, outer.last_look = output, look
+        if self.calls is not None and outer.site is None:
+            entries = slice(self.calls[-1].entries.stop if self.calls else 0, len(self.entries))
+            self.calls.append(Call(site.info.label, frame.given, output, entries))
+
+    def _op_failed(self, frame: _Frame, error: BaseException) -> None:
+        if isinstance(error, Exception):
+            self._blame(frame, error)
+
+    def _blame(self, frame: _Frame, error: BaseException) -> None:
+        """Only the innermost op gets the error, also where a container raises its own from it."""
+        cause: BaseException | None = error
+        for _ in range(16):
+            if cause is None or self._blamed is None:
+                break
+            if cause is self._blamed[0]:
+                return
+            cause = cause.__cause__ or cause.__context__
+        self._add(frame, NO_LOOK, error=reason_for(error))
+        self._blamed = (error, len(self.entries) - 1)
+
+    def finish(self, **about: Any) -> BatchLog:
+        self._blamed = None  # its traceback would keep the samples alive
+        return BatchLog(
+            pack(self.entries),
+            len(self.entries),
+            depth=self.order.depth,
+            values=self.looker.values,
+            out_of_room=self.looker.out_of_room,
+            failures=tuple(self.failures),
+            **about,
+        )
+
+
+def _same(one: Any, other: Any) -> bool:
+    """The same object, or a new tuple of the same objects, as a call with several arguments makes."""
+    if one is other:
+        return True
+    return (
+        type(one) is type(other) is tuple
+        and len(one) == len(other)
+        and all(a is b for a, b in zip(one, other, strict=True))
+    )

@@ -1,0 +1,81 @@
+"""Make subclasses that pass for their base, without the base noticing."""
+
+from __future__ import annotations
+
+from abc import ABCMeta
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, Generic, TypeVar, cast
+
+T = TypeVar("T")
+
+_ORIGINALS: dict[int, object] = {}
+
+
+def per_class(function: Callable[[Any], T]) -> Callable[[type], T]:
+    """Cache a function of a class, within a bound, since classes may be made without end."""
+    return cast(Callable[[type], T], lru_cache(maxsize=1024)(function))
+
+
+class _Unannounced:
+    __slots__ = ()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """Keeps the new class out of registries that its base fills through this hook."""
+
+
+def lookalike(
+    base: type, namespace: dict[str, Any], *, before: tuple[type, ...] = (), after: tuple[type, ...] = ()
+) -> Any:
+    """A subclass with its base's name, module and memory layout."""
+    names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
+    meta = type(base)
+    # A metaclass's own __new__ may register the class by name, as albumentations' does.
+    create: Any = ABCMeta.__new__ if issubclass(meta, ABCMeta) else type.__new__
+    bases = (*after,) if after and issubclass(after[0], base) else (base, *after)
+    # The hook is looked up past the new class, so only a base can silence it; one is added only where needed.
+    announced = any("__init_subclass__" in vars(one) for one in base.__mro__ if one not in (object, Generic))
+    bases = (*before, _Unannounced, *bases) if announced and not after else (*before, *bases)
+    return create(meta, base.__name__, bases, {**names, "__slots__": (), **namespace})
+
+
+def twin_of(original: Any, cls: type) -> Any:
+    """An object of another class over the very same attributes."""
+    twin: Any = object.__new__(cls)
+    object.__setattr__(twin, "__dict__", vars(original))
+    if hasattr(cls, "__del__"):
+        _ORIGINALS[id(twin)] = original
+    return twin
+
+
+def twin_namespace(base: Any) -> dict[str, Any]:
+    """A twin keeps its original alive and leaves the clean-up to it, so that `__del__` runs once and last."""
+    if not hasattr(base, "__del__"):
+        return {}
+
+    def __del__(self: object, originals: dict[int, object] = _ORIGINALS) -> None:
+        if originals.pop(id(self), None) is None:
+            base.__del__(self)
+
+    return {"__del__": __del__}
+
+
+def reduced_as(reduction: Any, cls: type, rebuild: Callable[..., Any], *args: Any) -> Any:
+    """A `__reduce_ex__` result, in which `rebuild(*args)` gives the class `cls` that pickle cannot name."""
+    if isinstance(reduction, str):
+        return reduction
+    make, arguments, *rest = reduction
+    if make is cls:
+        return (_build, (None, rebuild, args, arguments), *rest)
+    if arguments and arguments[0] is cls:
+        return (_build, (make, rebuild, args, arguments[1:]), *rest)
+    return reduction
+
+
+def _build(make: Any, rebuild: Callable[..., Any], args: tuple[Any, ...], arguments: tuple[Any, ...]) -> Any:
+    cls = rebuild(*args)
+    return cls(*arguments) if make is None else make(cls, *arguments)
+
+
+def same(cls: type) -> type:
+    return cls

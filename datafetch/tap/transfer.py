@@ -1,0 +1,215 @@
+"""Run Lightning's three transfer hooks, and record them with the batch that they belong to."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from datafetch.records.log import BatchLog, OpInfo, Origin
+from datafetch.records.stages import COLLATE, PER_BATCH, PER_BATCH_ON_DEVICE, PER_SAMPLE_ON_DEVICE
+from datafetch.tap.declared import Stages
+from datafetch.tap.discovery import Finder
+from datafetch.tap.envelope import failure_note
+from datafetch.tap.order import Order, Sink, reason_for
+from datafetch.tap.plan import Plan, Site
+from datafetch.tap.recorder import Recorder
+from datafetch.tap.trainers import running_split
+from datafetch.values.describe import is_finite
+
+BEFORE, MOVE, AFTER = "on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"
+Hook = Callable[..., Any]
+
+
+def is_default(hook: Any) -> bool:
+    """Whether this is Lightning's own placeholder, which it would not call."""
+    hook = hook.func if isinstance(hook, functools.partial) else hook
+    return hook is None or getattr(hook, "__qualname__", "").startswith("DataHooks.")
+
+
+class _Arrival(NamedTuple):
+    origin: Origin
+    batch: Any
+    log: BatchLog | None
+    path: tuple[Any, ...] = ()  # to this loader's part of a combined batch
+
+
+class Transfers:
+    def __init__(self, sink: Sink) -> None:
+        self.sink = sink
+        self.own_before = False  # whether the datamodule defines on_before_batch_transfer
+        self.paths: dict[str, list[tuple[Any, ...]]] = {}  # by split, where a batch combines several loaders
+        self._waiting: dict[tuple[str, int | None], deque[_Arrival]] = {}
+        self._claimed: list[_Arrival] = []
+        self._plans: dict[tuple[str, str], Plan] = {}
+
+    def has_per_batch_hook(self, trainer: Any) -> bool:
+        return self.own_before or not is_default(getattr(trainer.lightning_module, BEFORE, None))
+
+    def begin(self, origin: Origin) -> None:
+        self._plans.clear()
+        # A combined loader restarts its shorter parts while their last batch still waits.
+        if origin.split not in self.paths:
+            self._waiting.pop((origin.split, origin.loader), None)
+
+    def end(self) -> None:
+        self._waiting.clear()
+        self._plans.clear()
+
+    def arrived(self, origin: Origin, batch: Any, log: BatchLog | None) -> None:
+        about = log and BatchLog(b"", 0, worker=log.worker, indices=log.indices, sources=log.sources)
+        # Lightning fetches at most one batch ahead.
+        self._waiting.setdefault((origin.split, origin.loader), deque(maxlen=2)).append(_Arrival(origin, batch, about))
+
+    def _claim(self, trainer: Any, batch: Any, loader: int) -> list[_Arrival]:
+        split = running_split(trainer)
+        if split is None or batch is getattr(trainer.lightning_module, "example_input_array", None):
+            return []
+        claimed = []
+        for number, path in enumerate(self.paths[split]) if split in self.paths else [(loader, ())]:
+            waiting, part = self._waiting.get((split, number)), _dig(batch, path)
+            if waiting and part is not None:
+                # A precision plugin hands on a converted copy, and then the oldest is the one.
+                for _ in range(next((at for at, one in enumerate(waiting) if one.batch is part), 0)):
+                    waiting.popleft()
+                claimed.append(waiting.popleft()._replace(batch=None, path=path))
+        return claimed
+
+    def run(self, datamodule: Any, name: str, own: Hook, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        """Run the hook that Lightning would have run, after any stages that the datamodule declares."""
+        trainer = datamodule.trainer
+        model = getattr(trainer, "lightning_module", None)
+        owner, hook = (model, getattr(model, name)) if is_default(own) and model is not None else (datamodule, own)
+        if name == MOVE or trainer is None:
+            return hook(batch, *args, **kwargs)
+        if name == BEFORE:
+            self._claimed = self._claim(trainer, batch, args[0] if args else kwargs.get("dataloader_idx", 0))
+        claimed, split = self._claimed, running_split(trainer)
+        if name == AFTER:
+            self._claimed = []
+        declare = getattr(datamodule, "_device_stages", None)
+        stages = declare(split, batch) if declare and split and name == AFTER else None
+        step = _Step(
+            name, None if is_default(hook) else lambda value: hook(value, *args, **kwargs), stages, bool(declare)
+        )
+        seen = claimed and claimed[0].log is not None and (name == AFTER or step.hook)
+        order = self.sink._order(-1) if seen else None
+        plan = self._plan(name, split or "", owner, hook, step) if order else None
+        return self._record(order, plan, claimed, step, batch) if order and plan else step(batch)
+
+    def _plan(self, name: str, split: str, owner: object, hook: Hook, step: _Step) -> Plan | None:
+        try:
+            plan = self._plans.get((name, split))
+            if plan is None or plan.is_stale():
+                plan = self._plans[name, split] = Plan()
+                if step.stages:
+                    step.stages.find_ops(plan, PER_SAMPLE_ON_DEVICE, PER_BATCH_ON_DEVICE)
+                if step.hook:
+                    Finder(plan, step.stage).in_owner(owner)
+                    plan.add(Site(name, OpInfo(name, type(owner).__name__, {})))
+            plan.refresh_settings()
+        except Exception as error:
+            self.sink._fail(reason_for(error))
+            return None
+        return plan
+
+    def _record(self, order: Order, plan: Plan, claimed: list[_Arrival], step: _Step, batch: Any) -> Any:
+        recorder = Recorder(order, plan)
+        try:
+            with recorder.recording():
+                batch = step.recorded(recorder, batch)
+        except Exception as error:
+            logs = self._deliver(recorder, claimed, step, None)
+            if logs and logs[0].failures:
+                error.add_note(failure_note(logs[0]))
+            raise
+        self._deliver(recorder, claimed, step, batch)
+        return batch
+
+    def _deliver(self, recorder: Recorder, claimed: list[_Arrival], step: _Step, batch: Any) -> list[BatchLog]:
+        logs: list[BatchLog] = recorder.guard(_logs, recorder, claimed, step, batch) or []
+        if recorder.fault:
+            self.sink._fail(recorder.fault)
+        for log in logs:
+            self.sink._deliver(log)
+        return logs
+
+
+@dataclasses.dataclass
+class _Step:
+    """What one transfer hook does to a batch."""
+
+    name: str
+    hook: Callable[[Any], Any] | None
+    stages: Stages | None
+    declared: bool
+
+    @property
+    def stage(self) -> str:
+        return PER_BATCH if self.name == BEFORE else PER_BATCH_ON_DEVICE
+
+    def __call__(self, batch: Any) -> Any:
+        batch = self.stages(batch) if self.stages else batch
+        return self.hook(batch) if self.hook else batch
+
+    def recorded(self, recorder: Recorder, batch: Any) -> Any:
+        stages = self.stages
+        if stages and stages.per_sample is not None:
+            batch = [recorder.run(PER_SAMPLE_ON_DEVICE, at, stages.per_sample, one) for at, one in enumerate(batch)]
+        if stages and stages.collate is not None:
+            batch = recorder.run(COLLATE, None, stages.collate, batch)
+        batch = recorder.run(self.stage, None, self._per_batch, recorder, batch)
+        if self.declared and self.name == BEFORE and recorder.entries:
+            recorder.entries.pop()  # the stage's own output came from the worker
+        return batch
+
+    def _per_batch(self, recorder: Recorder, batch: Any) -> Any:
+        if self.stages and self.stages.per_batch is not None:
+            batch = self.stages.per_batch(batch)
+        if self.hook is None:
+            return batch
+        # Beside declared stages a hook is one more op; without them it is the stage.
+        return recorder.observe(self.name, self.hook, (batch,), {}) if self.declared else self.hook(batch)
+
+
+def _logs(recorder: Recorder, claimed: list[_Arrival], step: _Step, batch: Any) -> list[BatchLog]:
+    """The outputs of a combined batch go to their own loaders; ops that saw all of it belong to none."""
+    parts = [_dig(batch, arrival.path) for arrival in claimed]
+    if not claimed[0].path:
+        return [_log(recorder, claimed[0], step, batch)]
+    whole = _Arrival(claimed[0].origin._replace(loader=None), None, None)
+    if any(part is None for part in parts) or not recorder.entries or recorder.entries[-1].op:
+        return [_log(recorder, whole, step, batch)]
+    recorder.entries.pop()
+    logs = [_log(recorder, whole, step, None)] if recorder.entries else []
+    for arrival, part in zip(claimed, parts, strict=True):
+        alone = Recorder(recorder.order, Plan())
+        alone.repeat(step.stage, None, part)
+        logs.append(_log(alone, arrival, step, part))
+    return logs
+
+
+def _log(recorder: Recorder, arrival: _Arrival, step: _Step, batch: Any) -> BatchLog:
+    seen = arrival.log or BatchLog(b"", 0)
+    changed = batch is not None and (step.hook or step.stages) and recorder.order.depth
+    return recorder.finish(
+        origin=arrival.origin,
+        follows=True,
+        worker=seen.worker,
+        indices=seen.indices,
+        sources=seen.sources,
+        finite=is_finite(batch) if changed else None,
+    )
+
+
+def _dig(value: Any, path: tuple[Any, ...]) -> Any:
+    for key in path:
+        if not isinstance(value, dict | list | tuple):
+            return None
+        try:
+            value = value[key]
+        except (LookupError, TypeError):
+            return None
+    return value

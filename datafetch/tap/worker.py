@@ -1,0 +1,68 @@
+"""Tap the dataset fetcher, which is the one place that sees both the indices and the samples."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import dataloader, get_worker_info
+
+from datafetch.tap.envelope import Tagged
+from datafetch.tap.fetch import fetch_observed
+from datafetch.tap.order import Order
+from datafetch.tap.subclass import per_class
+
+
+@per_class
+def _tapped_class(base: Any) -> type:
+    def fetch(self: Any, indices: Any) -> Any:
+        order = None
+        if self._first_orders:
+            order = self._first_orders.pop(0)
+        if type(indices) is Tagged:
+            order, indices = indices
+        position = self._position
+        if self._is_stream:
+            self._position += len(indices) if self.auto_collation else 1
+        if order is None:
+            return base.fetch(self, indices)
+        return fetch_observed(self, super(cls, self).fetch, order, indices, position)
+
+    cls: Any = type(base.__name__, (base,), {"fetch": fetch})
+    tapped: type = cls
+    return tapped
+
+
+def tap_fetcher(fetcher: Any, first_orders: list[Order | None], position: int = 0) -> Any:
+    fetcher.__class__ = _tapped_class(type(fetcher))
+    fetcher._first_orders, fetcher._position = first_orders, position
+    fetcher._is_stream = hasattr(fetcher, "dataset_iter")
+    return fetcher
+
+
+@dataclass
+class StartWorker:
+    """The `worker_init_fn` while an iterator is made."""
+
+    own: Callable[[int], None] | None
+    # The iterator sends its first indices before we can reach it, so their orders come this way.
+    first_orders: list[Order | None]
+
+    def __call__(self, worker_id: int) -> None:
+        if self.own is not None:
+            self.own(worker_id)
+        info = get_worker_info()
+        assert info is not None
+        kinds: Any = dataloader._DatasetKind
+        create, waiting = kinds.create_fetcher, self.first_orders[worker_id :: info.num_workers]
+
+        def create_tapped(kind: Any, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+            fetcher = create(kind, dataset, *args, **kwargs)
+            if dataset is not info.dataset:
+                return fetcher
+            orders, waiting[:] = list(waiting), []
+            return tap_fetcher(fetcher, orders)
+
+        # This process is the worker's alone, so the patch needs no undoing.
+        kinds.create_fetcher = staticmethod(create_tapped)

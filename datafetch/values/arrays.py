@@ -1,0 +1,99 @@
+"""Read the numbers of a tensor, array or image without disturbing it."""
+
+from __future__ import annotations
+
+import io
+import sys
+from typing import Any
+
+import numpy as np
+
+
+class Unreadable(Exception):
+    """A value has no numbers that can be read. The message says why."""
+
+
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_image(value: object) -> bool:
+    module = sys.modules.get("PIL.Image")
+    return module is not None and isinstance(value, module.Image)
+
+
+def is_array(value: object) -> bool:
+    return isinstance(value, np.ndarray) or is_tensor(value) or is_image(value)
+
+
+def base_tensor(tensor: Any) -> Any:
+    """The same memory as a plain tensor, so that no subclass's `__torch_function__` runs."""
+    import torch
+
+    if type(tensor) is not torch.Tensor and not tensor.is_nested:
+        tensor = torch.Tensor.as_subclass(tensor, torch.Tensor)
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
+def numbers_of(value: Any) -> np.ndarray:
+    """A view where one is possible. Of a sparse or nested tensor, the stored values."""
+    if is_tensor(value):
+        return _tensor_numbers(base_tensor(value))
+    if is_image(value):
+        return np.asarray(decoded(value))
+    if isinstance(value, np.ma.MaskedArray):
+        return np.asarray(value.compressed())
+    return np.asarray(value)
+
+
+def _tensor_numbers(tensor: Any) -> np.ndarray:
+    import torch
+
+    if tensor.is_meta:
+        raise Unreadable("holds no data")
+    if tensor.is_nested:
+        tensor = torch.cat([part.reshape(-1) for part in tensor.unbind()])
+    elif tensor.layout is not torch.strided:
+        tensor = (tensor.coalesce() if tensor.is_sparse else tensor).values()
+    elif tensor.is_quantized:
+        tensor = tensor.dequantize()
+    tensor = tensor.cpu().resolve_conj().resolve_neg()
+    dtype = tensor.dtype
+    if dtype.is_floating_point and dtype.itemsize < 4:
+        tensor = tensor.float()
+    elif dtype is torch.complex32:
+        tensor = tensor.to(torch.complex64)
+    # Tensor.numpy() would mark the user's storage as not resizable for good.
+    return np.from_dlpack(tensor)
+
+
+def is_lazy(image: Any) -> bool:
+    """Whether PIL has yet to decode this image."""
+    return bool(getattr(image, "tile", None))
+
+
+def decoded(image: Any) -> Any:
+    """The image's pixels, from a second handle if it is still lazy.
+
+    Decoding the user's own object would move its errors and its cost, and would defeat `draft()`.
+    """
+    if not is_lazy(image):
+        return image
+    from PIL import Image
+
+    if isinstance(image.fp, io.BytesIO):
+        origin: Any = io.BytesIO(image.fp.getvalue())
+    else:
+        origin = image.filename or getattr(image.fp, "name", None)
+        if not isinstance(origin, str | bytes) or not origin:
+            raise Unreadable("not decoded yet")
+    try:
+        with Image.open(origin) as twin:
+            twin.seek(image.tell())
+            twin.draft(image.mode, image.size)
+            if (twin.mode, twin.size) != (image.mode, image.size):
+                raise Unreadable("not decoded yet")
+            return twin.copy()
+    except OSError as error:
+        raise Unreadable(f"cannot be decoded: {error}") from error

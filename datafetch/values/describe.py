@@ -1,0 +1,173 @@
+"""Summarise any nested value, leaf by leaf."""
+
+from __future__ import annotations
+
+import enum
+import math
+import os
+from collections.abc import Sized
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from datafetch.values.arrays import Unreadable, is_image, is_tensor, numbers_of
+from datafetch.values.statistics import Statistics, fingerprint, statistics, text_fingerprint
+from datafetch.values.summary import Field, Summary
+from datafetch.values.walk import NUMBERS, Cut, Path, is_series, is_vector, leaves
+
+# Statistics by fingerprint, dtype and size: most ops hand most fields on unchanged.
+Memo = dict[tuple[int, str, int], Statistics]
+
+_PREVIEW = 80
+# A memory-mapped array may be far larger than memory; past this size only a grid of it is read.
+_MOST_NUMBERS = 1 << 28
+_PRINTED_NUMBERS = 64
+
+
+def describe(value: Any) -> Summary:
+    """The type, shape, dtype, range, mean, spread and NaN count of each field of a nested value."""
+    return summarise(value, {})
+
+
+def summarise(value: Any, memo: Memo | None) -> Summary:
+    """With no `memo`, only the outline: types, shapes and dtypes, for which no number is read."""
+    return Summary(type(value).__name__, tuple(_field(path, leaf, memo) for path, leaf in leaves(value)))
+
+
+def _field(path: Path, leaf: Any, memo: Memo | None) -> Field:
+    field = None
+    try:
+        field = _outline(path, leaf)
+        return field if memo is None else _measure(field, leaf, memo)
+    except Exception as error:
+        reason = str(error) if isinstance(error, Unreadable) else f"not summarised: {type(error).__name__}"
+        return (field or Field(path, type(leaf).__name__))._replace(note=reason)
+
+
+def _outline(path: Path, leaf: Any) -> Field:
+    kind = type(leaf).__name__
+    if is_tensor(leaf):
+        shape = (leaf.size(0),) if leaf.is_nested else tuple(leaf.shape)
+        return _tensor_outline(path, kind, shape, leaf.dtype, leaf.device, leaf.layout, leaf.is_nested)
+    if is_image(leaf):
+        return _image_outline(path, leaf.mode, leaf.size)
+    if isinstance(leaf, np.ndarray) or is_series(leaf):
+        return Field(path, kind, leaf.shape, str(leaf.dtype), None, leaf.nbytes)
+    if isinstance(leaf, Cut):
+        return Field(path, "...", note=f"cut short: {leaf.reason}")
+    if isinstance(leaf, np.generic) and not isinstance(leaf, str | bytes):
+        return Field(path, kind, None, str(leaf.dtype), None, leaf.nbytes)
+    if is_vector(leaf):
+        rows = isinstance(leaf[0], list)
+        shape = (len(leaf), len(leaf[0])) if rows else (len(leaf),)
+        kinds = {type(item).__name__ for row in (leaf if rows else [leaf]) for item in row}
+        return Field(path, kind, shape, "float" if "float" in kinds else min(kinds))
+    if isinstance(leaf, Sized) and type(leaf).__module__ in ("builtins", "collections"):
+        return Field(path, kind, (len(leaf),), nbytes=len(leaf) if isinstance(leaf, bytes | bytearray) else None)
+    return Field(path, "None" if leaf is None else kind)
+
+
+@lru_cache(maxsize=1024)
+def _tensor_outline(
+    path: Path, kind: str, shape: tuple[int, ...], dtype: Any, device: Any, layout: Any, nested: bool
+) -> Field:
+    name, form = str(dtype).removeprefix("torch."), "nested" if nested else str(layout).removeprefix("torch.")
+    if form != "strided":
+        return Field(path, kind, shape, name, str(device), note=f"{form}: figures are of the stored values")
+    return Field(path, kind, shape, name, str(device), math.prod(shape) * dtype.itemsize)
+
+
+@lru_cache(maxsize=1024)
+def _image_outline(path: Path, mode: str, size: tuple[int, int]) -> Field:
+    from PIL import ImageMode
+
+    about = ImageMode.getmode(mode)
+    dtype = np.dtype(about.typestr)
+    shape = (size[1], size[0], len(about.bands)) if len(about.bands) > 1 else (size[1], size[0])
+    return Field(path, f"PIL {mode}", shape, dtype.name, None, math.prod(shape) * dtype.itemsize)
+
+
+def _measure(field: Field, leaf: Any, memo: Memo) -> Field:
+    if isinstance(leaf, enum.Enum | os.PathLike | str | range) or leaf is None:
+        return _with_text(field, str(leaf))
+    if isinstance(leaf, bytes | bytearray):
+        return _with_text(field, repr(bytes(leaf[:_PREVIEW])))._replace(fingerprint=text_fingerprint(bytes(leaf)))
+    if type(leaf) in (int, float, bool) and abs(leaf) < 2**63:
+        figures = Statistics(leaf + 0, leaf + 0, float(leaf), 0.0, 0, 0, 1)
+        return Field._make((*field[:6], *figures, text_fingerprint(repr(leaf)), None, None))
+    if field.dtype is None and not isinstance(leaf, NUMBERS):
+        return field._replace(fingerprint=0) if field.shape == (0,) else field
+    numbers, note = numbers_of(leaf), field.note
+    if numbers.dtype.kind not in "biufc":
+        return _with_text(field, _words(numbers))
+    if numbers.size > _MOST_NUMBERS:
+        numbers, note = _grid(numbers, _MOST_NUMBERS >> 8), "too large to read: figures are of an even sample"
+    elif numbers.dtype.kind == "c":
+        note = "complex: figures are of the magnitudes"
+    elif getattr(leaf, "requires_grad", False):
+        note = note or "requires grad"
+    digest = fingerprint(numbers)
+    key = (digest, numbers.dtype.char, numbers.size)
+    if key not in memo:
+        memo[key] = statistics(numbers)
+    return Field._make((*field[:6], *memo[key], digest, None, note))
+
+
+def _words(items: np.ndarray) -> str:
+    # The text of an arbitrary object may hold its address.
+    readable = (str, bytes, *NUMBERS, type(None), np.datetime64, np.timedelta64, np.void)
+    return ", ".join(
+        str(item) if isinstance(item, readable) else f"<{type(item).__name__}>" for item in items.flat[:100_000]
+    )
+
+
+def _with_text(field: Field, text: str) -> Field:
+    preview = text if len(text) <= _PREVIEW else text[:_PREVIEW] + "..."
+    return field._replace(text=preview, fingerprint=text_fingerprint(text))
+
+
+def _grid(numbers: np.ndarray, most: int) -> np.ndarray:
+    return np.asarray(numbers.flat[:: max(1, numbers.size // most) | 1])
+
+
+def strided_fingerprint(value: Any) -> int:
+    """A cheap fingerprint of a whole sample: its shapes, and a few dozen numbers of each field."""
+    parts = []
+    for _, leaf in leaves(value):
+        try:
+            if isinstance(leaf, str | bytes | int | float) or is_vector(leaf):
+                parts.append(repr(leaf))
+            elif is_tensor(leaf) and not leaf.is_cpu:
+                parts.append(repr(leaf.shape))
+            else:
+                numbers = numbers_of(leaf) if hasattr(leaf, "size") else np.empty(0)
+                if numbers.dtype.kind in "biufc":
+                    parts.append(f"{numbers.shape}{fingerprint(_grid(numbers, _PRINTED_NUMBERS))}")
+        except Exception:
+            parts.append(type(leaf).__name__)
+    return text_fingerprint("|".join(parts))
+
+
+def is_finite(value: Any) -> bool | None:
+    """Whether no float in a value is NaN or inf. `None` if only a wait for a device could tell."""
+    verdict: bool | None = True
+    for _, leaf in leaves(value):
+        if is_tensor(leaf):
+            if not (leaf.is_floating_point() or leaf.is_complex()):
+                continue
+            if not leaf.is_cpu:
+                verdict = None
+                continue
+        elif not (isinstance(leaf, float | np.ndarray | np.floating) or is_vector(leaf)):
+            continue
+        try:
+            flat = numbers_of(leaf).ravel(order="K")
+        except Exception:
+            verdict = None
+            continue
+        with np.errstate(all="ignore"):
+            # One fast pass; the squares of large finite numbers overflow, hence the second opinion.
+            if flat.dtype.kind in "fc" and not np.isfinite(flat.dot(flat)) and not np.isfinite(flat).all():
+                return False
+    return verdict

@@ -1,0 +1,191 @@
+"""Copies of values as immutable bytes, which no later op can reach and which cross processes cheaply.
+
+These bytes are pickles, made and read by one run of one program. They are never written to a file.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import io
+import pickle
+import sys
+import types
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from datafetch.values.arrays import base_tensor, decoded, is_image, is_tensor
+
+
+@dataclass(frozen=True)
+class Uncopied:
+    """Stands in the place of something that could not be copied."""
+
+    type: str
+    reason: str
+
+
+class Frozen(NamedTuple):
+    skeleton: bytes
+    buffers: tuple[bytes, ...]
+    gaps: tuple[str, ...]
+
+    def thaw(self) -> Any:
+        """A new copy on each call, so that a caller's edits never reach the record."""
+        try:
+            return pickle.loads(self.skeleton, buffers=[bytearray(buffer) for buffer in self.buffers])
+        except Exception as error:
+            return Uncopied("value", f"could not be rebuilt: {type(error).__name__}: {error}")
+
+
+class TooLarge(Exception):
+    pass
+
+
+class NotCopyable(Exception):
+    pass
+
+
+def freeze(value: Any, room: float = float("inf"), pool: dict[bytes, bytes] | None = None) -> Frozen:
+    """Copy a value. Buffers that equal one in `pool` are shared with it."""
+    file, buffers, shared = _File(), list[bytes](), {} if pool is None else pool
+    file.room = room
+
+    def take(buffer: pickle.PickleBuffer) -> None:
+        file.spend(buffer.raw().nbytes)
+        data = buffer.raw().tobytes()
+        buffers.append(shared.setdefault(data, data))
+
+    pickler = _Pickler(file, protocol=5, buffer_callback=take)
+    pickler.gaps, pickler.file = [], file
+    try:
+        pickler.dump(value)
+    except TooLarge:
+        raise
+    except Exception as error:
+        raise NotCopyable(f"{type(error).__name__}: {error}") from error
+    for part, gap in pickler.gaps:
+        if part is value:
+            raise NotCopyable(gap.reason)
+    return Frozen(file.getvalue(), tuple(buffers), tuple(dict.fromkeys(gap.type for _, gap in pickler.gaps)))
+
+
+class _File(io.BytesIO):
+    room: float
+
+    def spend(self, size: int) -> None:
+        self.room -= size
+        if self.room < 0:
+            raise TooLarge
+
+    def write(self, data: Any) -> int:
+        self.spend(memoryview(data).nbytes)
+        return super().write(data)
+
+
+class _Pickler(pickle.Pickler):
+    gaps: list[tuple[object, Uncopied]]
+    file: _File
+
+    def reducer_override(self, obj: Any) -> Any:
+        try:
+            return self._reduce(obj)
+        except TooLarge:
+            raise
+        except Exception as error:
+            gap = Uncopied(type(obj).__name__, str(error) or type(error).__name__)
+            self.gaps.append((obj, gap))
+            return Uncopied, (gap.type, gap.reason)
+
+    def _reduce(self, obj: Any) -> Any:
+        if isinstance(obj, type):
+            if _importable(obj) or obj.__module__ == "builtins":
+                return NotImplemented
+            _LOCAL_CLASSES[id(obj)] = obj
+            return _local_class, (id(obj), obj.__qualname__)
+        if isinstance(obj, types.FunctionType):
+            if not _importable(obj):
+                raise NotCopyable("a local function")
+            return NotImplemented
+        if isinstance(obj, np.ndarray):
+            if obj.nbytes > self.file.room:
+                raise TooLarge
+            return np.ascontiguousarray(obj).__reduce_ex__(5) if _scattered(obj) else NotImplemented
+        if is_tensor(obj):
+            return _reduce_tensor(obj)
+        if is_image(obj):
+            image = decoded(obj)
+            palette = (image.palette.mode, image.getpalette(None)) if image.palette else None
+            info = {key: item for key, item in image.info.items() if key == "transparency"}
+            return _image, (image.mode, image.size, pickle.PickleBuffer(image.tobytes()), palette, info)
+        if type(obj) is defaultdict and not _importable(obj.default_factory):
+            return defaultdict, (None,), None, None, iter(obj.items())
+        if type(obj) in copyreg.dispatch_table or type(obj).__module__.startswith("torch"):
+            return NotImplemented
+        if hasattr(type(obj), "__del__"):
+            raise NotCopyable("it owns a resource that a copy would release")
+        return obj.__reduce_ex__(5)
+
+
+def _scattered(array: np.ndarray) -> bool:
+    return type(array) is np.ndarray and not array.flags.forc
+
+
+def _importable(obj: Any) -> bool:
+    found: Any = sys.modules.get(getattr(obj, "__module__", ""))
+    for name in getattr(obj, "__qualname__", "?").split("."):
+        found = getattr(found, name, None)
+    return found is obj
+
+
+# Classes defined inside functions have no importable name, but they keep their address across a fork.
+_LOCAL_CLASSES: dict[int, type] = {}
+
+
+def _local_class(address: int, name: str) -> type:
+    waiting: list[type] = [] if address in _LOCAL_CLASSES else [object]
+    while waiting:
+        cls = waiting.pop()
+        if id(cls) == address and cls.__qualname__ == name:
+            _LOCAL_CLASSES[address] = cls
+            break
+        waiting.extend(type.__subclasses__(cls))
+    if address not in _LOCAL_CLASSES:
+        raise LookupError(f"the class {name} exists only in the worker")
+    return _LOCAL_CLASSES[address]
+
+
+def _reduce_tensor(tensor: Any) -> Any:
+    import torch
+
+    if tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.layout is not torch.strided:
+        return (tensor.detach() if tensor.is_meta else tensor.detach().cpu()).__reduce_ex__(5)
+    dense = base_tensor(tensor).cpu().resolve_conj().resolve_neg().contiguous()
+    raw = np.from_dlpack(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8))
+    return _tensor, (pickle.PickleBuffer(raw.data), dense.dtype, tuple(dense.shape), type(tensor), vars(tensor))
+
+
+def _tensor(data: Any, dtype: Any, shape: tuple[int, ...], cls: type, attributes: dict[str, Any]) -> Any:
+    import torch
+
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    if tensor.numel():
+        source = memoryview(data)
+        raw = torch.frombuffer(bytearray(source) if source.readonly else source, dtype=torch.uint8)
+        tensor.view(-1).view(torch.uint8).copy_(raw)
+    if cls is not torch.Tensor:
+        tensor = tensor.as_subclass(cls)
+    vars(tensor).update(attributes)
+    return tensor
+
+
+def _image(mode: str, size: tuple[int, int], data: Any, palette: Any, info: dict[Any, Any]) -> Any:
+    from PIL import Image
+
+    image = Image.frombytes(mode, size, bytes(data))
+    if palette:
+        image.putpalette(palette[1], palette[0])
+    image.info.update(info)
+    return image

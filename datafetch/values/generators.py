@@ -1,0 +1,80 @@
+"""Find random generators, and read and restore their states as bytes."""
+
+from __future__ import annotations
+
+import json
+import random
+from array import array
+from typing import Any
+
+import numpy as np
+
+from datafetch.values.reach import reachable
+
+
+def global_generators() -> dict[str, Any]:
+    import torch
+
+    return {"torch": torch.default_generator, "numpy": np.random, "python": random}
+
+
+def owned_generators(root: object) -> dict[str, Any]:
+    """The generators that `root` can reach, by path, without the global ones."""
+    import torch
+
+    shared = (torch.default_generator, np.random.get_state.__self__, random.getstate.__self__)  # type: ignore[attr-defined]
+    kinds = (torch.Generator, np.random.RandomState, np.random.Generator, random.Random)
+    return {
+        f".{path}": obj
+        for path, obj in reachable(root)
+        if issubclass(type(obj), kinds)
+        and not isinstance(obj, random.SystemRandom)
+        and not any(obj is other for other in shared)
+    }
+
+
+def get_state(generator: Any) -> bytes:
+    if generator is random or isinstance(generator, random.Random):
+        version, words, gauss = generator.getstate()
+        return _join([version, gauss], array("I", words).tobytes())
+    if generator is np.random or isinstance(generator, np.random.RandomState):
+        return _numpy_bytes(generator.get_state(legacy=False))
+    if isinstance(generator, np.random.Generator):
+        return _numpy_bytes(dict(generator.bit_generator.state))
+    return bytes(generator.get_state().numpy().tobytes())
+
+
+def set_state(generator: Any, state: bytes) -> None:
+    if generator is random or isinstance(generator, random.Random):
+        (version, gauss), words = _split(state)
+        generator.setstate((version, tuple(array("I", words)), gauss))
+    elif generator is np.random or isinstance(generator, np.random.RandomState):
+        generator.set_state(_numpy_state(state))
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = _numpy_state(state)
+    else:
+        import torch
+
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+
+def _join(head: object, body: bytes) -> bytes:
+    return json.dumps(head, default=np.ndarray.tolist).encode() + b"\n" + body
+
+
+def _split(state: bytes) -> tuple[Any, bytes]:
+    head, _, body = state.partition(b"\n")
+    return json.loads(head), body
+
+
+def _numpy_bytes(state: dict[str, Any]) -> bytes:
+    # The Mersenne Twister's 624 words would be slow and large as JSON.
+    words = state["state"].pop("key").tobytes() if state["bit_generator"] == "MT19937" else b""
+    return _join(state, words)
+
+
+def _numpy_state(state: bytes) -> Any:
+    head, words = _split(state)
+    if words:
+        head["state"]["key"] = np.frombuffer(words, np.uint32)
+    return head

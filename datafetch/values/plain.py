@@ -1,0 +1,62 @@
+"""Turn settings, parameters and indices into small values of built-in types."""
+
+from __future__ import annotations
+
+import enum
+import math
+import os
+from collections.abc import Mapping
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from datafetch.values.arrays import is_tensor, numbers_of
+
+_MAX_ITEMS = 64
+_MAX_TEXT = 200
+
+
+def plain(value: Any, depth: int = 3) -> Any:
+    """A copy made of numbers, strings, tuples, lists and dicts. Anything else becomes its name."""
+    kind = type(value)
+    if value is None or kind is int or kind is float or kind is bool:
+        return value
+    if isinstance(value, enum.Enum):
+        return str(value.value) if isinstance(value.value, str) else value.name
+    if isinstance(value, str | os.PathLike):
+        text = str(value)
+        return text if len(text) <= _MAX_TEXT else text[:_MAX_TEXT] + "..."
+    if isinstance(value, np.ndarray | np.generic) or is_tensor(value):
+        try:
+            if math.prod(value.shape) <= _MAX_ITEMS:
+                return plain(numbers_of(value).tolist(), depth + len(value.shape))
+            return f"<{kind.__name__} {'x'.join(map(str, value.shape))}>"
+        except Exception:
+            return f"<{kind.__name__}>"
+    if isinstance(value, Mapping | list | tuple):
+        if not depth or len(value) > _MAX_ITEMS:
+            return f"<{kind.__name__} of {len(value)}>"
+        if isinstance(value, Mapping):
+            return {str(plain(key)): plain(item, depth - 1) for key, item in islice(value.items(), _MAX_ITEMS)}
+        items = [plain(item, depth - 1) for item in value]
+        return tuple(items) if isinstance(value, tuple) else items
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
+    if isinstance(value, slice):
+        return plain((value.start, value.stop, value.step), depth)
+    if isinstance(value, np.dtype | complex | range) or (kind.__module__ == "torch" and not callable(value)):
+        # A generator's text holds its address.
+        return str(value) if kind.__name__ != "Generator" else "<Generator>"
+    return f"<{getattr(value, '__name__', kind.__name__) if callable(value) else kind.__name__}>"
+
+
+def jsonable(value: Any) -> Any:
+    """A plain value as strict JSON, which has no NaN, inf or tuples."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    if isinstance(value, dict):
+        return {str(key): jsonable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [jsonable(item) for item in value]
+    return value

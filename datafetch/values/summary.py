@@ -1,0 +1,65 @@
+"""What is known of a value once the value itself is gone."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from datafetch.values.plain import jsonable
+from datafetch.values.walk import Path, name_of
+
+
+class Field(NamedTuple):
+    """One leaf of a nested value. What was not measured is `None`."""
+
+    path: Path
+    type: str
+    shape: tuple[int, ...] | None = None
+    dtype: str | None = None
+    device: str | None = None
+    nbytes: int | None = None
+    min: float | None = None
+    max: float | None = None
+    mean: float | None = None
+    std: float | None = None
+    nan: int | None = None
+    inf: int | None = None
+    finite: int | None = None
+    fingerprint: int | None = None
+    text: str | None = None
+    note: str | None = None
+
+    @property
+    def name(self) -> str:
+        return name_of(self.path)
+
+    def to_dict(self) -> dict[str, Any]:
+        known = {key: value for key, value in self._asdict().items() if value is not None}
+        if self.fingerprint is not None:
+            # JSON readers round integers past 2**53.
+            known["fingerprint"] = f"{self.fingerprint:016x}"
+        return {"name": self.name, **jsonable(known)}
+
+
+class Summary(NamedTuple):
+    """The type of a value, and a `Field` for each of its leaves."""
+
+    type: str
+    fields: tuple[Field, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"type": self.type, "fields": [field.to_dict() for field in self.fields]}
+
+    def __repr__(self) -> str:
+        from datafetch.render.summaries import summary_text
+
+        return summary_text(self).plain
+
+    def __rich__(self) -> Any:
+        from datafetch.render.summaries import summary_text
+
+        return summary_text(self)
+
+    def _repr_html_(self) -> str:
+        from datafetch.render.terminal import as_html
+
+        return as_html(self)

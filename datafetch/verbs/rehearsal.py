@@ -1,0 +1,200 @@
+"""Drive a source as a Trainer would, without one, and leave the run that follows as it would have been."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningDataModule
+from torch.utils.data import DataLoader, Dataset
+
+from datafetch.hooks.fetcher import BaseDataFetcher
+from datafetch.records.stages import SPLITS, split_of
+from datafetch.tap.datamodule import ModuleTap, each_loader, map_loaders, own_hook, tap_datamodule
+from datafetch.tap.declared import keep_apart
+from datafetch.tap.envelope import NoBatch
+from datafetch.tap.loader import tap_loader, torch_loader
+from datafetch.tap.passes import LoaderTap
+from datafetch.tap.transfer import is_default
+from datafetch.verbs.rewind import Rewind
+from datafetch.verbs.stand_in import StandInTrainer
+from datafetch.verbs.wrap import is_datamodule, not_a_source, observers_for, tap_in
+
+# A bare dataset has no batches; this many samples count as one.
+_DATASET_BATCH = 8
+_END: Any = object()
+
+
+def checked_batches(batches: object) -> None:
+    if batches is not None and (isinstance(batches, bool) or not isinstance(batches, int) or batches < 1):
+        raise ValueError(f"batches={batches!r} must be a whole number from 1 up.")
+
+
+class Rehearsal(ExitStack):
+    def __init__(self, verb: str, source: Any, split: str | None, model: Any, fetcher: BaseDataFetcher) -> None:
+        super().__init__()
+        if model is not None and not hasattr(model, "on_after_batch_transfer"):
+            raise TypeError(
+                f"model= is a LightningModule whose transfer hooks should run, but got a {type(model).__name__}."
+            )
+        self._source, self._model, self._asked = source, model, None if split is None else split_of(split)
+        self._set_up: set[str] = set()
+        self._loader: Any = None
+        if not is_datamodule(source):
+            self._loader = source if torch_loader(source) is not None else _dataset_loader(verb, source)
+            self._asked = self._asked or getattr(tap_in(source), "split", None) or "train"
+        self._observers = observers_for(source, fetcher)
+        package = next((cls.__module__ for cls in type(source).__mro__ if cls.__name__ == "LightningDataModule"), "")
+        states = importlib.import_module(f"{package.partition('.core')[0] or 'lightning.pytorch'}.trainer.states")
+        self.trainer = StandInTrainer(model, states)
+        self.datamodule: Any = None
+
+    def __enter__(self) -> Rehearsal:
+        super().__enter__()
+        try:
+            self._attach()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def _attach(self) -> None:
+        self._rewind = self.enter_context(Rewind())
+        self._rewind.remember([self._source, self._model])
+        datamodule = self._source
+        if self._loader is not None:
+            if self._model is None:
+                return
+            datamodule = LightningDataModule()
+            setattr(datamodule, f"{self._asked}_dataloader", lambda: self._loader)
+        self.datamodule = self.trainer.datamodule = tap_datamodule(datamodule, ModuleTap(self._observers, self.trainer))
+        self.callback(setattr, datamodule, "trainer", getattr(datamodule, "trainer", None))
+        datamodule.trainer = self.trainer
+        if self._model is not None:
+            self.callback(setattr, self._model, "trainer", self._model._trainer)
+            self._model.trainer = self.trainer
+        splits = self.splits()
+        self.trainer.enter(self._function(splits[0]), None)
+        self.datamodule.prepare_data()
+
+    def splits(self) -> list[str]:
+        if self._loader is not None:
+            return [self._asked or "train"]
+        defined = [split for split in SPLITS if self._defines(split)]
+        name = type(self._source).__name__
+        if not defined:
+            raise ValueError(f"{name} has no data: it defines no train_dataloader, nor a loader for another split.")
+        if self._asked and self._asked not in defined:
+            raise ValueError(f"{name} has no {self._asked} split: it has {', '.join(defined)}.")
+        return [self._asked] if self._asked else defined
+
+    def _defines(self, split: str) -> bool:
+        return self._loader is None and not is_default(own_hook(self._source, f"{split}_dataloader"))
+
+    def _function(self, split: str) -> str:
+        return {"train": "fit", "val": "fit" if self._defines("train") else "validate"}.get(split, split)
+
+    def loaders(self, split: str) -> Any:
+        """What the split's hook returns, tapped, after the `setup` that a Trainer would have called."""
+        function = self._function(split)
+        self.trainer.current_epoch = 0
+        if self.datamodule is not None and function not in self._set_up:
+            self._set_up.add(function)
+            self.trainer.enter(function, None)
+            self.datamodule.setup(stage=self.trainer.state.fn)
+            self._rewind.remember(self._source)
+        self.trainer.enter(function, split)
+        if self.datamodule is None:
+            tap = LoaderTap(self._observers, split)
+            tap.driver = self.trainer
+            loaders = tap_loader(self._loader, tap, apart=True)
+        else:
+            loaders = getattr(self.datamodule, f"{split}_dataloader")()
+        loaders = loaders.iterables if type(loaders).__name__ == "CombinedLoader" else loaders
+        for _, loader in each_loader(loaders):
+            inner = torch_loader(loader)
+            self._rewind.remember(loader if inner is None else vars(inner))
+            self._rewind.remember_samplers(inner)
+            self.callback(_stop_workers, inner)
+        return loaders
+
+    def epoch(self, split: str, loaders: Any, epoch: int, batches: int | None) -> Generator[int, None, None]:
+        """Run up to `batches` of each loader through the transfer hooks, yielding the loader's number for each."""
+        self.trainer.enter(self._function(split), split)
+        self.trainer.current_epoch = epoch
+        flat = [] if loaders is None else [loader for _, loader in each_loader(loaders)]
+        together = self.datamodule is not None and split in self.datamodule._datafetch_tap.transfers.paths
+        with self._in_mode(split):
+            for group in [list(range(len(flat)))] if together else [[number] for number in range(len(flat))]:
+                for fresh, parts in _zipped([flat[number] for number in group], epoch, batches):
+                    if self.datamodule is not None and not any(part is NoBatch for part in parts):
+                        batch = _combined(loaders, parts) if together else parts[0]
+                        self.transfer(batch, 0 if together else group[0])
+                    yield from (group[at] for at in fresh)
+
+    def transfer(self, batch: Any, loader: int) -> None:
+        batch = self.datamodule.on_before_batch_transfer(batch, loader)
+        batch = self.datamodule.transfer_batch_to_device(batch, self.trainer.strategy.root_device, loader)
+        self.datamodule.on_after_batch_transfer(batch, loader)
+
+    @contextmanager
+    def _in_mode(self, split: str) -> Iterator[None]:
+        modes = [(module, module.training) for module in self._model.modules()] if self._model is not None else []
+        try:
+            if modes and split != "train":
+                self._model.eval()
+            with torch.set_grad_enabled(split == "train" and torch.is_grad_enabled()):
+                yield
+        finally:
+            for module, training in modes:
+                module.training = training
+
+
+def _dataset_loader(verb: str, dataset: Any) -> DataLoader[Any]:
+    indexable = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+    if isinstance(dataset, type | str | bytes | dict) or not (isinstance(dataset, Dataset) or indexable):
+        raise TypeError(not_a_source(verb, dataset, "a LightningDataModule, a DataLoader or a Dataset"))
+    if isinstance(dataset, list | tuple) and dataset and torch_loader(dataset[0]) is not None:
+        raise TypeError(f"{verb}() takes one loader, but got several. Pass each, or a datamodule that returns them.")
+    return DataLoader(dataset, batch_size=_DATASET_BATCH, collate_fn=keep_apart)
+
+
+def _zipped(loaders: list[Any], epoch: int, batches: int | None) -> Iterator[tuple[list[int], list[Any]]]:
+    """A batch of each loader, until the longest ends; a shorter one's last batch fills in, unrecorded."""
+    iterators = []
+    try:
+        for loader in loaders:
+            _set_epoch(torch_loader(loader), epoch)
+            iterators.append(iter(loader))
+        parts, step = [NoBatch] * len(loaders), 0
+        while batches is None or step < batches:
+            fetched = {at: part for at, one in enumerate(iterators) if (part := next(one, _END)) is not _END}
+            if not fetched:
+                return
+            parts, step = [fetched.get(at, part) for at, part in enumerate(parts)], step + 1
+            yield list(fetched), parts
+    finally:
+        # Not left to the collector: an exception's traceback would keep the workers alive.
+        for loader, iterator in zip(loaders, iterators, strict=False):
+            if not getattr(loader, "persistent_workers", False):
+                getattr(iterator, "_shutdown_workers", getattr(iterator, "close", lambda: None))()
+
+
+def _combined(loaders: Any, parts: list[Any]) -> Any:
+    remaining = iter(parts)
+    return map_loaders(loaders, lambda _: next(remaining))
+
+
+def _set_epoch(loader: Any, epoch: int) -> None:
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    samplers = {id(one): one for one in (getattr(loader, "sampler", None), getattr(batch_sampler, "sampler", None))}
+    for sampler in samplers.values():
+        if callable(set_epoch := getattr(sampler, "set_epoch", None)):
+            set_epoch(epoch)
+
+
+def _stop_workers(loader: Any) -> None:
+    getattr(getattr(loader, "_iterator", None), "_shutdown_workers", lambda: None)()

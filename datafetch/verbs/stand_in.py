@@ -1,0 +1,42 @@
+"""What a datamodule or a model finds at `self.trainer` while no Trainer runs."""
+
+from __future__ import annotations
+
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from datafetch.records.stages import running_stage_of
+
+
+class StandInTrainer:
+    """A real Trainer would set process-wide state, such as the rank that Lightning's logging goes by."""
+
+    def __init__(self, model: Any, states: Any) -> None:
+        self._states = states
+        device = getattr(model, "device", torch.device("cpu"))
+        self.lightning_module = self.model = model
+        self.datamodule: Any = None
+        self.state = SimpleNamespace(fn=None, stage=None)
+        self.current_epoch = self.global_step = self.global_rank = self.local_rank = self.node_rank = 0
+        self.world_size = self.num_devices = self.num_nodes = self.accumulate_grad_batches = self.max_epochs = 1
+        self.is_global_zero, self.sanity_checking, self.fast_dev_run = True, False, False
+        self.max_steps, self.precision, self.reload_dataloaders_every_n_epochs = -1, "32-true", 0
+        self.logger = self.ckpt_path = self.distributed_sampler_kwargs = None
+        self.loggers: list[Any] = []
+        self.callbacks: list[Any] = []
+        self.strategy = SimpleNamespace(root_device=device, barrier=lambda *args, **kwargs: None)
+
+    def enter(self, function: str, split: str | None) -> None:
+        self.state.fn = self._states.TrainerFn(function)
+        self.state.stage = split and self._states.RunningStage(running_stage_of(split).value)
+        self.training, self.validating = split == "train", split == "val"
+        self.testing, self.predicting = split == "test", split == "predict"
+        self.evaluating = self.validating or self.testing
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"Your code reads trainer.{name}, but datafetch runs it with a stand-in for the Trainer, which has no "
+            f"such attribute. To record under a real Trainer, use datafetch.wrap."
+        )

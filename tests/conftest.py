@@ -1,0 +1,33 @@
+import logging
+import os
+
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick", max_examples=60, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    from tests.support import seed
+
+    for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    seed()
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """An ImageFolder of 24 real JPEGs in four classes."""
+    from datafetch.cli.demo import write_photos
+
+    root = tmp_path_factory.mktemp("photos")
+    write_photos(root, per_class=6)
+    return root

@@ -1,0 +1,13 @@
+import sys
+
+from datafetch import InputTransform
+
+
+class Travelling(InputTransform):
+    """Its op is a method, so the whole transform is pickled for a spawned worker."""
+
+    def per_sample_transform(self):
+        return self.knows_too_much
+
+    def knows_too_much(self, sample):
+        return "lightning" in sys.modules or bool(self.callbacks)

@@ -1,0 +1,71 @@
+import gc
+import tracemalloc
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import datafetch
+from datafetch.records.store import parse_budget
+from tests.support import Items, Numbers, noisy, outputs, printed
+
+
+def recorded(dataset, level="values", batch_size=4, **options):
+    loader = datafetch.wrap(DataLoader(dataset, batch_size))
+    with loader.data_fetcher.enable(level, **options):
+        for _ in loader:
+            pass
+    return loader.data_fetcher.capture
+
+
+@pytest.mark.parametrize(("text", "size"), [("256MiB", 2**28), ("1.5 GB", 15 * 10**8), ("10k", 10**4), (77, 77)])
+def test_budgets(text, size):
+    assert parse_budget(text) == size
+
+
+@pytest.mark.parametrize("text", ["lots", "-1", -1, None, True, float("nan"), "1 MiBs"])
+def test_a_bad_budget_is_named(text):
+    with pytest.raises(ValueError, match="is not a size"):
+        parse_budget(text)
+
+
+def test_values_stop_at_the_budget_and_records_go_on():
+    capture = recorded(Items([torch.full((64, 64), float(at)) for at in range(200)]), budget="1MiB")
+    loaded = outputs(capture, "load_sample")
+    assert [record.index for record in loaded] == list(range(200))
+    kept = [record.kept for record in loaded]
+    assert kept == sorted(kept, reverse=True)
+    assert 10 < sum(kept) < 64
+    assert loaded[-1].value is None
+    assert loaded[-1].summary.fields[0].max == 199
+    assert "the values of the others were dropped" in " ".join(printed(capture).split())
+
+
+@pytest.mark.parametrize("level", ["light", "values"])
+def test_real_memory_stays_within_the_budget(level):
+    recorded(Numbers(8, noisy()), level)
+    tracemalloc.start()
+    capture = recorded(Numbers(600, noisy()), level, budget=300_000)
+    gc.collect()
+    held = tracemalloc.get_traced_memory()[0]
+    del capture
+    gc.collect()
+    held -= tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert 150_000 < held < 400_000
+
+
+def test_totals_stay_exact_and_faulty_batches_outlast_ordinary_ones():
+    items = [torch.tensor([float(at)]) for at in range(400)]
+    items[390] = torch.tensor([torch.nan])
+    capture = recorded(Items(items), "stats", budget=50_000)
+    assert len(outputs(capture, "load_sample")) < 200
+    assert capture.select(index=390).records
+    table = " ".join(printed(capture).split())
+    assert "100 batches, 400 samples" in table
+    assert "0..399" in table
+    assert "batches were dropped. The table counts them." in table
+
+
+def test_every_records_one_batch_in_n():
+    assert [record.batch for record in outputs(recorded(Numbers(40), every=3), "collate")] == [0, 3, 6, 9]

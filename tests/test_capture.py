@@ -1,0 +1,74 @@
+import json
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import datafetch
+from tests.support import Items, Numbers, noisy, python
+from tests.training import Data
+
+
+@pytest.fixture
+def capture():
+    return datafetch.peek(Data(), batches=2)
+
+
+def test_select_filters_and_chains(capture):
+    assert len(capture.select().records) == len(capture.records)
+    chosen = capture.select(split="val", index=5).select(op="Noise").records
+    assert [(one.split, one.index, one.batch, one.op) for one in chosen] == [("val", 5, 1, "Noise (transform.steps.0)")]
+    assert capture.select(op=chosen[0].op, split=datafetch.RunningStage.VALIDATING, index=5).records == chosen
+    assert {record.op for record in capture.select(op=None).records} == {None}
+    assert {record.stage for record in capture.select(index=None).records} == {
+        "collate",
+        "per_batch_transform",
+        "per_batch_transform_on_device",
+    }
+    assert not capture.select(epoch=1).records
+    assert not capture.select(split="val").select(split="train").records
+
+
+def test_select_names_a_wrong_split_or_stage(capture):
+    with pytest.raises(ValueError, match="Did you mean 'train'"):
+        capture.select(split="training")
+    with pytest.raises(ValueError, match="Did you mean 'collate'"):
+        capture.select(stage="colate")
+
+
+def test_records_are_a_sequence(capture):
+    records = capture.records
+    assert [records[at] for at in range(len(records))] == list(records)
+    assert records[-1] == list(records)[-1]
+    assert records[3:30:7] == list(records)[3:30:7]
+    with pytest.raises(IndexError):
+        records[len(records)]
+
+
+def test_to_dict_is_strict_json_even_with_nan():
+    data = datafetch.peek(DataLoader(Items([torch.tensor([torch.nan, torch.inf])], noisy()))).to_dict()
+    assert json.loads(json.dumps(data, allow_nan=False))["records"][0]["summary"]["fields"][0]["nan"] == 1
+
+
+def test_none_is_a_real_value():
+    record = datafetch.peek(Items([None])).records[0]
+    assert (record.kept, record.value) == (True, None)
+
+
+def test_a_record_prints_its_place():
+    assert repr(datafetch.peek(Numbers(2, noisy())).select(op="Noise").records[1]).startswith("train #1 Noise")
+
+
+def test_importing_loads_nothing_heavy_and_workers_need_no_lightning():
+    code = """
+import sys, datafetch
+assert not {"torch", "numpy", "rich"} & set(sys.modules)
+datafetch.describe([1]), datafetch.Capture
+assert "torch" not in sys.modules
+datafetch.Input, datafetch.InputTransform, datafetch.op
+import datafetch.tap.worker
+assert "lightning" not in sys.modules
+assert all(getattr(datafetch, name) for name in datafetch.__all__)
+"""
+    result = python("-c", code)
+    assert result.returncode == 0, result.stderr
