@@ -1,4 +1,6 @@
+import gc
 import logging
+import multiprocessing
 import os
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
@@ -21,6 +23,12 @@ def seeded():
     for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning"):
         logging.getLogger(name).setLevel(logging.ERROR)
     seed()
+    yield
+    # An iterator that a traceback holds is collected during some later test, and torch then waits ten seconds.
+    if multiprocessing.active_children():
+        for found in gc.get_objects():
+            if "MultiProcessingDataLoaderIter" in type(found).__name__:
+                found._shutdown_workers()
 
 
 @pytest.fixture(scope="session")

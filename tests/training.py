@@ -63,10 +63,10 @@ class Loaders:
         self.data = Numbers(12, noisy())
 
     def train_dataloader(self):
-        return DataLoader(self.data, self.batch_size, shuffle=True, **self.options)
+        return DataLoader(self.data, batch_size=self.batch_size, shuffle=True, **self.options)
 
     def val_dataloader(self):
-        return DataLoader(self.data, self.batch_size, **self.options)
+        return DataLoader(self.data, batch_size=self.batch_size, **self.options)
 
     def test_dataloader(self):
         return self.val_dataloader()

@@ -85,13 +85,13 @@ def _steps(total: LoaderTotal) -> list[Step]:
 
 def _outermost_first(rows: list[RowTotal]) -> list[RowTotal]:
     """A container ends after its ops, but reads better above them."""
-    ordered: list[RowTotal] = []
+    groups: list[list[RowTotal]] = []
     for row in rows:
-        at = len(ordered)
-        while row.op and at and ordered[at - 1].depth > row.depth:
-            at -= 1
-        ordered.insert(at, row)
-    return ordered
+        inside: list[RowTotal] = []
+        while row.op and groups and groups[-1][0].depth > row.depth:
+            inside = groups.pop() + inside
+        groups.append([row, *inside])
+    return [row for group in groups for row in group]
 
 
 def _only(baseline: dict[tuple[str | int, ...], FieldTotal], row: RowTotal) -> FieldTotal | None:

@@ -68,9 +68,12 @@ class _Layout:
             spare = {name: self.widths[name] - least for name, least in _NARROWEST.items() if name in self.widths}
             # Long field names give way first: a name on its own line reads naturally.
             name = "field" if spare["field"] > 4 else max(spare, key=lambda name: spare[name])
-            if spare[name] <= 0:
+            if spare[name] > 0:
+                self.widths[name] -= 1
+            elif len(self.widths) > 4:
+                self.widths.popitem()
+            else:
                 break
-            self.widths[name] -= 1
 
     def _total(self) -> int:
         return sum(self.widths.values()) + self.gap * (len(self.widths) - 1)

@@ -19,12 +19,21 @@ def attribute_ops(recorder: Recorder, samples: Any, count: int, then: str) -> li
         if then:
             recorder.entries.insert(len(recorder.entries) - 1, whole._replace(stage=LOAD, own=0.0))
         return ["The dataset's __getitems__ returns a whole batch, so there are no records of single samples."]
-    owners = _owners(calls, samples)
     ops, share = recorder.entries[:-1], whole.own / max(count, 1)
-    entries = [entry for call, owner in zip(calls, owners, strict=True) if owner is None for entry in ops[call.entries]]
-    for sample, value in enumerate(samples):
-        mine = [call for call, owner in zip(calls, owners, strict=True) if owner == sample]
-        inside = [entry._replace(sample=sample) for call in mine for entry in ops[call.entries]]
+    owned: list[list[Call]] = [[] for _ in samples]
+    unowned = set(range(len(ops)))
+    # An op that took the whole batch may itself have called others for each sample.
+    for level in sorted({call.level for call in calls}):
+        open_calls = [call for call in calls if call.level == level and unowned.issuperset(call.entries)]
+        for call, owner in zip(open_calls, _owners(open_calls, samples), strict=True):
+            if owner is not None:
+                owned[owner].append(call)
+                unowned -= set(call.entries)
+    entries = [ops[at] for at in sorted(unowned)]
+    for sample, (value, mine) in enumerate(zip(samples, owned, strict=True)):
+        inside = [ops[at]._replace(sample=sample) for call in mine for at in call.entries]
+        top = min((entry.depth for entry in inside), default=0)
+        inside = [entry._replace(depth=entry.depth - top) for entry in inside]
         look = recorder.looker.look(value, LOAD, then)
         output = Entry(
             LOAD, None, sample, 0, whole.start, share, share, None, look.summary, None, look.slot, note=look.note
@@ -37,7 +46,7 @@ def attribute_ops(recorder: Recorder, samples: Any, count: int, then: str) -> li
         loaded = output._replace(summary=first.summary, slot=first.slot, note=first.note)
         entries += [loaded, *inside, output._replace(stage=then, duration=duration, own=0.0)]
     recorder.entries[:] = entries
-    if None in owners:
+    if unowned:
         return ["Some ops ran on a whole batch inside __getitems__, before load_sample could be seen."]
     return []
 

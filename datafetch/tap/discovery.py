@@ -97,7 +97,8 @@ class Finder:
             )
         for name in names:
             item = attributes[name]
-            if isinstance(item, type) or (of_dataset and _LOADS.search(name) and not libraries.is_chain(item)):
+            is_a_class = isinstance(item, type) and "transform" not in name
+            if is_a_class or (of_dataset and _LOADS.search(name) and not libraries.is_chain(item)):
                 continue
             # torchvision's pair of transforms holds the dataset's own two under their own names.
             is_pair = type(item).__name__ == "StandardTransform"
@@ -158,7 +159,7 @@ class Finder:
 
     def _op(self, op: Any, place: str, parent: Site | None, *, replaceable: bool) -> Proxy | None:
         op = op.__wrapped__ if type(op) is Proxy else op
-        if id(op) in self._above or len(self._above) > _MOST_DEPTH:
+        if id(op) in self._above or len(self._above) > _MOST_DEPTH or libraries.is_decoder(op):
             return None
         marked = mark_of(op) is not None
         swap = None if marked else class_swap(op)

@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+import os
+import pickle
+import shutil
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
+
 from datafetch.records.log import BatchLog
 from datafetch.tap.order import Order
+from datafetch.values.frozen import Frozen
+
+_PIPE_BYTES = 1 << 15
 
 
 class Tagged(NamedTuple):
@@ -32,6 +41,34 @@ class Envelope:
 
         self.batch = pin_memory(self.batch)
         return self
+
+
+class _InSharedMemory:
+    """Values that become a dict again as they are received, so that they hold no descriptor for long."""
+
+    def __init__(self, values: dict[int, Frozen]) -> None:
+        data = np.frombuffer(pickle.dumps(values, protocol=5), np.uint8)
+        self.buffer = torch.empty(len(data), dtype=torch.uint8, device="cpu").share_memory_()
+        self.buffer.numpy()[:] = data
+
+    def __reduce__(self) -> Any:
+        return _received, (self.buffer,)
+
+
+def _received(buffer: torch.Tensor) -> Any:
+    return pickle.loads(buffer.numpy().data)
+
+
+def for_the_queue(values: dict[int, Frozen]) -> Any:
+    """A worker that dies half-way through a long message can leave its reader waiting, so ours stay short."""
+    size = sum(len(frozen.skeleton) + sum(map(len, frozen.buffers)) for frozen in values.values())
+    try:
+        # Containers often have little shared memory, and the batches need it more than we do.
+        if size > _PIPE_BYTES and (not os.path.isdir("/dev/shm") or shutil.disk_usage("/dev/shm").free > 16 * size):
+            return _InSharedMemory(values)
+    except (OSError, RuntimeError):
+        pass
+    return values
 
 
 def failure_note(log: BatchLog) -> str:

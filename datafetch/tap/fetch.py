@@ -13,7 +13,7 @@ from datafetch.records.stages import COLLATE, LOAD, PER_BATCH, PER_SAMPLE
 from datafetch.tap.attribution import attribute_ops
 from datafetch.tap.declared import Stages, keep_apart
 from datafetch.tap.discovery import Finder
-from datafetch.tap.envelope import Envelope, NoBatch
+from datafetch.tap.envelope import Envelope, NoBatch, for_the_queue
 from datafetch.tap.order import Order, reason_for
 from datafetch.tap.plan import Plan
 from datafetch.tap.recorder import Recorder
@@ -88,7 +88,7 @@ class Fetch:
 
     def _finish(self, batch: Any) -> BatchLog:
         worker = get_worker_info()
-        return self._recorder.finish(
+        log = self._recorder.finish(
             worker=worker.id if worker else None,
             indices=self._indices,
             sources=self._sources,
@@ -97,6 +97,9 @@ class Fetch:
             finite=is_finite(batch) if self._order.depth and batch is not NoBatch else None,
             notes=tuple(self._notes),
         )
+        if worker and log.values:
+            log.values = for_the_queue(log.values)
+        return log
 
     def __getitem__(self, index: Any) -> Any:
         return self._load(index, self._dataset.__getitem__, index)

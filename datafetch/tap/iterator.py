@@ -47,10 +47,14 @@ def tapped_iterator(loader: Any, tap: LoaderTap, make: Callable[[], Any]) -> Any
     if missing_private_name():
         return make()
     this = Pass(tap, loader)
+    this.sent = this.received = _resumes_at(loader)
     if loader.num_workers:
-        own, this.sent = loader.worker_init_fn, loader.prefetch_factor * loader.num_workers
+        own = loader.worker_init_fn
+        this.sent += loader.prefetch_factor * loader.num_workers
         # Only for now, and past __setattr__: Lightning seeds workers where this is None, and replays assignments.
-        vars(loader)["worker_init_fn"] = StartWorker(own, [this.order(batch) for batch in range(this.sent)])
+        vars(loader)["worker_init_fn"] = StartWorker(
+            own, [this.order(batch) for batch in range(this.received, this.sent)]
+        )
         token = starting_workers.set(True)
         try:
             iterator = make()
@@ -59,16 +63,20 @@ def tapped_iterator(loader: Any, tap: LoaderTap, make: Callable[[], Any]) -> Any
             vars(loader)["worker_init_fn"] = own
     else:
         iterator = make()
-    # A stateful loader may have resumed in mid-epoch.
-    this.received = getattr(iterator, "_num_yielded", 0)
-    this.sent += this.received
-    if not loader.num_workers:
         if not hasattr(iterator, "_dataset_fetcher"):
             return iterator
         tap_fetcher(iterator._dataset_fetcher, [], this.received * (loader.batch_size or 1))
     iterator.__class__ = _tapped_class(type(iterator))
     iterator._datafetch_pass = this
     return iterator
+
+
+def _resumes_at(loader: Any) -> int:
+    """The batch at which torchdata's stateful loader will go on."""
+    state = vars(loader).get("next_iter_state") or {}
+    if "_snapshot" in state:
+        return int(state["_snapshot"].get("_snapshot_step", 0) + state.get("_steps_since_snapshot", 0))
+    return int(state.get("_num_yielded", 0))
 
 
 @per_class

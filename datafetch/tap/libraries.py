@@ -23,7 +23,7 @@ _CHILDREN = {
     "transformers": (),
     "tokenizers": (),
     "datasets": ("_format_kwargs",),
-    "webdataset": ("pipeline", "args"),
+    "webdataset": ("pipeline", "args", "kw"),
     "datafetch": ("transforms",),
 }
 # These only hand a value from op to op, so a record of their own would repeat the last op's.
@@ -63,6 +63,11 @@ def child_attributes(obj: object) -> tuple[str, ...] | None:
 
 def is_chain(op: object) -> bool:
     return type(op).__name__ in _CHAINS and attributes_of(op).get("p", 1) == 1
+
+
+def is_decoder(op: object) -> bool:
+    """WebDataset's decoding is how its samples are loaded."""
+    return type(op).__name__ == "Decoder" and _package(type(op)) == "webdataset"
 
 
 def is_trusted_chain(op: object) -> bool:

@@ -20,12 +20,13 @@ _NOTHING: Any = object()
 
 
 class Call(NamedTuple):
-    """An outermost op call, with the entries that it made."""
+    """An op call, with the entries that it made."""
 
     label: str
     given: Look
     output: Any
-    entries: slice
+    entries: range
+    level: int
 
 
 class _Frame:
@@ -35,6 +36,7 @@ class _Frame:
         "began",
         "depth",
         "drawn",
+        "first_entry",
         "given",
         "inside",
         "last",
@@ -50,6 +52,7 @@ class _Frame:
         self.last, self.last_look = value, given  # what the next op inside is likely to get
         self.last_site: Site | None = None
         self.drawn: Any = None
+        self.first_entry = 0
         self.inside = self.start = self.began = 0.0
 
 
@@ -136,7 +139,7 @@ class Recorder:
             self.overhead += perf_counter() - self._paused
 
     def _start(self, frame: _Frame) -> _Frame:
-        frame.start = perf_counter()
+        frame.first_entry, frame.start = len(self.entries), perf_counter()
         frame.began = frame.start - self.overhead
         return frame
 
@@ -185,7 +188,7 @@ class Recorder:
         site = outer.last_site = sites[0] if len(sites) == 1 else self._resolve(sites, outer, value)
         if self._stage != self._ops_stage:
             given = self._loaded(outer, value)
-        elif self.calls is not None and outer.site is None:
+        elif self.calls is not None:
             given = self.looker.look(value, LOAD)
         elif not self.order.depth:
             return None
@@ -234,9 +237,9 @@ class Recorder:
         else:
             outer.inside += frame.inside
         outer.last, outer.last_look = output, look
-        if self.calls is not None and outer.site is None:
-            entries = slice(self.calls[-1].entries.stop if self.calls else 0, len(self.entries))
-            self.calls.append(Call(site.info.label, frame.given, output, entries))
+        if self.calls is not None:
+            entries = range(frame.first_entry, len(self.entries))
+            self.calls.append(Call(site.info.label, frame.given, output, entries, len(self._stack)))
 
     def _op_failed(self, frame: _Frame, error: BaseException) -> None:
         if isinstance(error, Exception):

@@ -18,8 +18,6 @@ def per_class(function: Callable[[Any], T]) -> Callable[[type], T]:
 
 
 class _Unannounced:
-    __slots__ = ()
-
     def __init_subclass__(cls, **kwargs: Any) -> None:
         """Keeps the new class out of registries that its base fills through this hook."""
 

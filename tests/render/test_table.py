@@ -31,7 +31,7 @@ def test_every_step_in_running_order_within_the_width(capture, width):
     names = ["load_sample", "CenterCrop", "RandomHorizontalFlip", "RandomChoice", "RandomInvert", "Grayscale"]
     names += ["RandomSolarize", "ToTensor", "Normalize", "per_sample_transform", "collate", "per_batch_transform"]
     assert [word for line in table.splitlines() for word in line.split()[:1] if word in names] == names
-    for cell in ("24×3×32×32", "float32", "cpu", "0..255", "295 kB"):
+    for cell in ("24×3×32×32", "float32", "cpu", "0..255", "295 kB" if width >= 80 else "0..1"):
         assert cell in table
     assert "240×(" in table
 

@@ -74,9 +74,9 @@ def test_an_exception_that_the_dataset_handles_is_recorded_and_no_more():
 
 def test_a_killed_worker_gives_torchs_error():
     def die(value):
-        return os.kill(os.getpid(), signal.SIGKILL) if value[0] == 5 else value
+        return os.kill(os.getpid(), signal.SIGKILL) if value[0] == 5 else value.repeat(500_000)
 
-    loader = datafetch.wrap(DataLoader(Numbers(12, die), 2, num_workers=2, timeout=60))
+    loader = datafetch.wrap(DataLoader(Numbers(12, die), 2, num_workers=2))
     with loader.data_fetcher.enable(), pytest.raises(RuntimeError, match=r"DataLoader worker \(pid"):
         list(loader)
 

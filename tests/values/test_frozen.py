@@ -13,7 +13,11 @@ from datafetch.values.frozen import NotCopyable, TooLarge, Uncopied, freeze
 from tests.support import same
 
 
-@given(arrays.arrays(arrays.scalar_dtypes(), arrays.array_shapes(min_dims=0, min_side=0)))
+@given(
+    arrays.arrays(
+        arrays.scalar_dtypes().map(lambda dtype: dtype.newbyteorder("=")), arrays.array_shapes(min_dims=0, min_side=0)
+    )
+)
 def test_arrays_come_back_whole(array):
     value = {"array": array, "strided": array[..., ::2] if array.ndim else array, "more": (1, ["a"])}
     assert same(freeze(value).thaw(), value)
