@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from datafetch.hooks.callback import FlashCallback as FlashCallback
     from datafetch.hooks.control_flow import ControlFlow as ControlFlow
     from datafetch.hooks.fetcher import BaseDataFetcher as BaseDataFetcher
+    from datafetch.hooks.visualization import BaseVisualization as BaseVisualization
     from datafetch.pipeline.datamodule import DataModule as DataModule
     from datafetch.pipeline.input import DatasetInput as DatasetInput
     from datafetch.pipeline.input import Input as Input
@@ -33,6 +34,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "ApplyToKeys": "pipeline.keys",
     "BaseDataFetcher": "hooks.fetcher",
+    "BaseVisualization": "hooks.visualization",
     "Capture": "capture",
     "ControlFlow": "hooks.control_flow",
     "DataKeys": "pipeline.keys",

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
+from datafetch.records.files import checked_destination, replacing
 from datafetch.records.record import Record
 from datafetch.records.selection import Filters, Selection
 from datafetch.records.stages import checked_stage, split_of
@@ -51,11 +53,31 @@ class Capture:
         filters = tuple((key, wanted) for key, wanted in given.items() if wanted is not _ANY)
         return Capture(self._selection.store, self._selection.filters + filters)
 
-    def show(self) -> None:
-        """Print the stage table."""
-        from datafetch.render.terminal import show
+    def show(self, *, tokenizer: Any = None) -> None:
+        """Print the stage table. In a notebook, display it with the pictures, and token ids decoded by `tokenizer`."""
+        self._show(tokenizer=tokenizer)
 
-        show(self)
+    def _show(self, **options: Any) -> None:
+        from datafetch.render import page, terminal
+
+        if page.in_notebook():
+            page.display(self._html(**options), repr(self))
+        else:
+            terminal.show(self)
+
+    def export(self, path: str | os.PathLike[str], *, tokenizer: Any = None) -> None:
+        """Write the notebook view as one `.html` file."""
+        path = checked_destination(path)
+        if path.suffix.lower() not in (".html", ".htm"):
+            raise ValueError(f"Cannot tell what to write to {path}. Name a .html file.")
+        text = self._html(whole_page=True, tokenizer=tokenizer)
+        with replacing(path) as draft:
+            draft.write_text(text, encoding="utf-8")
+
+    def _html(self, **options: Any) -> str:
+        from datafetch.render.page import capture_html
+
+        return capture_html(self._selection, **options)
 
     def to_dict(self) -> dict[str, Any]:
         """Everything but the values, as strict JSON types."""
@@ -67,9 +89,7 @@ class Capture:
         return StageTables(self._selection)
 
     def _repr_html_(self) -> str:
-        from datafetch.render.terminal import as_html
-
-        return as_html(self)
+        return self._html()
 
     def __str__(self) -> str:
         from datafetch.render.terminal import as_text

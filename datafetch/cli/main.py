@@ -30,17 +30,26 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="datafetch", description="See what an input pipeline does to its data.")
     parser.add_argument("--version", action="version", version=f"datafetch {datafetch.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    commands.add_parser("demo", help="look at a pipeline over bundled photos").set_defaults(run=_demo)
+    demo = commands.add_parser("demo", help="look at a pipeline over bundled photos")
+    demo.set_defaults(run=_demo)
     peek = commands.add_parser("peek", help="print the stage table of a few batches")
     peek.add_argument("target", metavar="TARGET", help="path.py:Name or package.module:Name")
     peek.add_argument("--split", choices=SPLITS)
     peek.add_argument("--batches", type=int, default=1)
     peek.set_defaults(run=_peek)
+    for command in (demo, peek):
+        command.add_argument("--html", metavar="FILE", help="also write a report with pictures")
     return parser
 
 
+def _report(capture: datafetch.Capture, options: argparse.Namespace) -> None:
+    capture.show()
+    if options.html:
+        capture.export(options.html)
+
+
 def _peek(options: argparse.Namespace) -> int:
-    datafetch.peek(load_target(options.target), options.split, options.batches).show()
+    _report(datafetch.peek(load_target(options.target), options.split, options.batches), options)
     return 0
 
 
@@ -51,5 +60,5 @@ def _demo(options: argparse.Namespace) -> int:
 
     with tempfile.TemporaryDirectory(prefix="datafetch-") as folder:
         write_photos(Path(folder))
-        datafetch.peek(Photos(Path(folder))).show()
+        _report(datafetch.peek(Photos(Path(folder))), options)
     return 0

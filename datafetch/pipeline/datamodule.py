@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from datafetch.hooks.fetcher import BaseDataFetcher
 from datafetch.hooks.observers import Observers
+from datafetch.pipeline.showing import ShowsBatches
 from datafetch.pipeline.transform import InputTransform
 from datafetch.records.stages import SPLITS
 from datafetch.tap.datamodule import ModuleTap, TappedHooks
@@ -21,7 +22,7 @@ from datafetch.values.arrays import is_tensor
 from datafetch.values.walk import leaves
 
 
-class DataModule(TappedHooks, LightningDataModule):
+class DataModule(TappedHooks, ShowsBatches, LightningDataModule):
     """Loads each input through the transform's stages, and reports to `data_fetcher`."""
 
     input_transform_cls: type[InputTransform] = InputTransform

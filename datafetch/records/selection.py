@@ -83,7 +83,7 @@ def is_index(index: Any, wanted: Any) -> bool:
 
 def _passes(log: BatchLog, entry: Entry, key: str, wanted: Any) -> bool:
     if key == "stage":
-        return bool(entry.stage == wanted)
+        return entry.stage in (wanted if isinstance(wanted, tuple) else (wanted,))
     if key == "op":
         return (
             wanted is None if entry.op is None else wanted in (entry.op.label, entry.op.name, *entry.op.name.split(":"))

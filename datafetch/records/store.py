@@ -45,6 +45,14 @@ class Store:
         self.values_spent &= budget <= self.budget
         self.budget = budget
 
+    def without(self, split: str) -> Store:
+        store = Store(self.budget)
+        for log in self.logs:
+            if log.origin.split != split:
+                store.add(log, with_values=True)
+        store.dropped.update({key: total for key, total in self.dropped.items() if key[0] != split})
+        return store
+
     @property
     def room_for_values(self) -> int:
         return 0 if self.values_spent else max(0, int(self.budget * _VALUE_SHARE) - self.used)

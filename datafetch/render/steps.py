@@ -10,6 +10,7 @@ from datafetch.render import words
 from datafetch.values.walk import name_of
 
 COLUMNS = ("type", "shape", "dtype", "device", "min..max", "mean", "std", "NaN, inf", "bytes")
+NUMERIC = ("mean", "std", "NaN, inf", "bytes", "time")
 
 
 class Line(NamedTuple):
@@ -38,6 +39,12 @@ class Sheet(NamedTuple):
     title: str
     about: str
     steps: list[Step]
+
+    @property
+    def columns(self) -> list[str]:
+        """Without the device, where all is on the CPU."""
+        devices = {line.cells["device"] for step in self.steps for line in step.lines}
+        return [column for column in COLUMNS if column != "device" or devices - {"", "cpu"}]
 
 
 def sheets(totals: Totals) -> list[Sheet]:

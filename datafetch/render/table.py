@@ -10,12 +10,11 @@ from rich.text import Text
 
 from datafetch.records.selection import Selection
 from datafetch.render import words
-from datafetch.render.steps import COLUMNS, Line, Sheet, Step, sheets
+from datafetch.render.steps import COLUMNS, NUMERIC, Line, Sheet, Step, sheets
 from datafetch.render.terminal import encodable
 
 SAME = "·"
 EMPTY = "No records. Iterate the loader inside `with fetcher.enable():`, or loosen the selection."
-_NUMERIC = ("mean", "std", "bytes", "time", "NaN, inf")
 # A cell that is wider than its column gets a line of its own, so these columns may shrink to this.
 _NARROWEST = {"field": 6, "shape": 9, "type": 6, "dtype": 7, "min..max": 11, "device": 6}
 
@@ -144,7 +143,7 @@ class _Layout:
         for name, width in self.widths.items():
             cell = cells.get(name)
             if cell:
-                at = start + (width - cell.cell_len if name in _NUMERIC else 0)
+                at = start + (width - cell.cell_len if name in NUMERIC else 0)
                 if row and row.cell_len >= at:
                     yield row
                     row = Text()

@@ -17,6 +17,7 @@ def number(value: float | None) -> str:
         return ""
     if not math.isfinite(value):
         return str(value)
+    value = float(f"{value:.9g}")  # sums in another order must not round the other way
     if abs(value) < 1e6 and (value == int(value) or abs(value) >= 100):
         return str(round(value))
     return f"{value + 0:.3g}".replace("e+0", "e").replace("e-0", "e-").replace("e+", "e")

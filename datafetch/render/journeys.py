@@ -1,0 +1,222 @@
+"""The journey grid: a row for each sample, a column for each op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from datafetch.records.log import BatchLog, Entry
+from datafetch.records.selection import Records
+from datafetch.records.totals import LoaderTotal
+from datafetch.render import plots, roles, views, words
+from datafetch.render.lineage import Lineage, Norms
+from datafetch.render.summaries import field_text
+from datafetch.render.views import View
+from datafetch.values.summary import Field
+from datafetch.values.walk import Path
+
+_MOST_FIELDS, _MOST_CALLS, _MOST_BATCHES = 8, 4, 2
+
+
+class Detail(NamedTuple):
+    name: str
+    line: str
+    view: View | None
+    histogram: plots.Plot | None
+
+
+class Tile(NamedTuple):
+    name: str
+    is_stage: bool = False
+    view: View | None = None
+    facts: tuple[str, ...] = ()
+    params: str = ""
+    warning: str = ""
+    absent: str = ""  # why there is no view
+    details: tuple[Detail, ...] = ()
+    more_fields: int = 0
+
+
+class Row(NamedTuple):
+    title: str
+    source: str
+    tiles: list[Tile]
+
+    @property
+    def is_wordy(self) -> bool:
+        return any(
+            tile.view and (tile.view.tokens or tile.view.text or tile.view.table) for tile in self.tiles
+        ) and not any(tile.view and tile.view.image for tile in self.tiles)
+
+
+class Journeys(NamedTuple):
+    samples: list[Row]
+    batches: list[Row]
+    left_out: str
+
+
+class _Seen(NamedTuple):
+    log: BatchLog
+    entry: Entry
+    norms: dict[Path, Norms]
+
+
+class Builder:
+    """Makes the tiles of one loader, within an allowance of bytes."""
+
+    def __init__(self, allowance: int, most_samples: int, tokenizer: Any) -> None:
+        self._room, self._most_samples, self._tokenizer = allowance, most_samples, tokenizer
+        self._undrawn = 0
+
+    def journeys(self, records: Records, key: tuple[str, int | None], total: LoaderTotal) -> Journeys:
+        batches: list[Row] = []
+        waiting: list[list[_Seen]] = []
+        for seen in _batches(records, key):
+            whole = [one for one in seen if one.entry.sample is None]
+            if whole and len(batches) < _MOST_BATCHES and (not batches or self._room > 500_000):
+                batches.append(Row(f"batch {seen[0].log.origin.batch}", "", list(self._batch_tiles(whole))))
+            by_sample = sorted(
+                (one for one in seen if one.entry.sample is not None), key=lambda one: one.entry.sample or 0
+            )
+            samples = [list(steps) for _, steps in groupby(by_sample, lambda one: one.entry.sample)]
+            waiting += sorted(samples, key=lambda steps: not any(_warning(one.entry) for one in steps))
+            if len(waiting) >= self._most_samples:
+                break
+        rows: list[Row] = []
+        cost = 0
+        for steps in waiting[: self._most_samples]:
+            if rows and self._room < cost:
+                break
+            before = self._room
+            rows.append(self._row(steps, total, waiting[: self._most_samples]))
+            cost = before - self._room
+        gaps = ((total.samples - len(rows), "sample"), (total.batches - len(batches) if batches else 0, "batch"))
+        left_out = [words.count(amount, noun) for amount, noun in (*gaps, (self._undrawn, "picture")) if amount > 0]
+        return Journeys(rows, batches, ", ".join(left_out))
+
+    def _row(self, steps: list[_Seen], total: LoaderTotal, shown: list[list[_Seen]]) -> Row:
+        log, sample = steps[0].log, steps[0].entry.sample or 0
+        tiles = []
+        for column in total.rows:
+            key = (column.stage, column.op.label if column.op else None)
+            # The same cells in every row, so that columns line up even where a branch was not taken.
+            width = min(_MOST_CALLS, max(sum(_key(one.entry) == key for one in other) for other in shown))
+            calls = [one for one in steps if _key(one.entry) == key][:width]
+            tiles += [self._tile(one, self._sample_views) for one in calls]
+            name = words.safe(column.op.name if column.op else column.stage)
+            tiles += [Tile(name, column.op is None, absent="did not run")] * (width - len(calls))
+        title = f"#{log.indices[sample]}" if sample < len(log.indices) else f"sample {sample}"
+        source = log.sources[sample] if sample < len(log.sources) else None
+        return Row(words.safe(title)[:80], words.safe(source or ""), tiles)
+
+    def _batch_tiles(self, steps: list[_Seen]) -> Iterator[Tile]:
+        before = None
+        for one in steps:
+            if before and one.entry.summary and _prints(one.entry) == _prints(before.entry):
+                yield self._tile(one, None)._replace(absent=f"as {_name(before.entry)}", details=())
+            else:
+                before = one
+                yield self._tile(one, self._batch_views)
+
+    def _sample_views(self, seen: _Seen, value: Any) -> dict[Path, View]:
+        parts = roles.parts_of(value)
+        main = views.main_part(parts)
+        chosen = sorted(parts, key=lambda part: part is not main)[:_MOST_FIELDS]
+        return {part.path: view for part in chosen if (view := views.view_of(part, parts, seen.norms, self._tokenizer))}
+
+    def _batch_views(self, seen: _Seen, value: Any) -> dict[Path, View]:
+        return views.batch_views(value, len(seen.log.indices), seen.norms, self._tokenizer)
+
+    def _tile(self, seen: _Seen, draw: Callable[[_Seen, Any], dict[Path, View]] | None) -> Tile:
+        entry = seen.entry
+        frozen = seen.log.values.get(entry.slot) if entry.slot is not None else None
+        drawn: dict[Path, View] = {}
+        histograms: dict[Path, plots.Plot | None] = {}
+        absent = "" if frozen or entry.error else words.safe(entry.note or "value not kept")
+        if frozen and draw and self._room <= 0:
+            absent, self._undrawn = "left out, for size", self._undrawn + 1
+        elif frozen and draw:
+            value = frozen.thaw()
+            try:
+                drawn = draw(seen, value)
+                histograms = {part.path: plots.histogram(part.numbers) for part in roles.parts_of(value)[:_MOST_FIELDS]}
+            except Exception as error:
+                absent = f"could not be drawn: {type(error).__name__}"
+        fields, main = entry.summary.fields if entry.summary else (), next(iter(drawn), None)
+        shown = next((field for field in fields if field.path == main), fields[0] if fields else None)
+        details = [
+            Detail(
+                words.safe(one.name),
+                field_text(one).plain,
+                None if one.path == main else drawn.get(one.path),
+                histograms.get(one.path),
+            )
+            for one in (fields[:_MOST_FIELDS] if self._room > 0 else ())
+        ]
+        facts = (
+            *(_facts(shown, len(fields) > 1) if shown else ()),
+            words.duration(entry.duration) if entry.duration else "",
+        )
+        params = dict(entry.params or {})
+        fired = {True: "fired", False: "did not fire"}.get(params.pop("fired", None), "")
+        tile = Tile(
+            words.safe(_name(entry)),
+            entry.op is None,
+            None if main is None else drawn[main],
+            tuple(filter(None, facts)),
+            ", ".join(filter(None, (fired, words.assignments(params))))[:200],
+            _warning(entry),
+            absent,
+            tuple(details),
+            len(fields) - len(details),
+        )
+        # The markup around a token or a cell is about as long as its repr.
+        self._room -= len(repr(tile)) + 600
+        return tile
+
+
+def _batches(records: Records, key: tuple[str, int | None]) -> Iterator[list[_Seen]]:
+    """The selected entries of each batch, with faulty batches and then those with values first."""
+    groups: list[list[tuple[BatchLog, Any]]] = []
+    latest: dict[Any, list[tuple[BatchLog, Any]]] = {}
+    for log, positions in records.parts:
+        if (log.origin.split, log.origin.loader) == key:
+            if not (log.follows and log.origin in latest):
+                groups.append([])
+                latest[log.origin] = groups[-1]
+            latest[log.origin].append((log, positions))
+    for group in sorted(groups, key=lambda group: (not group[0][0].values, not any(log.faulty for log, _ in group))):
+        lineage, seen = Lineage(), []
+        for log, positions in group:
+            visited = [_Seen(log, entry, lineage.visit(entry)) for entry in log.entries]
+            seen += [visited[position] for position in positions]
+        yield seen
+
+
+def _key(entry: Entry) -> tuple[str, str | None]:
+    return entry.stage, entry.op.label if entry.op else None
+
+
+def _name(entry: Entry) -> str:
+    return entry.op.name if entry.op else entry.stage
+
+
+def _prints(entry: Entry) -> object:
+    fields = entry.summary.fields if entry.summary else ()
+    known = any(field.fingerprint is not None for field in fields)
+    return [(field.path, field.shape, field.fingerprint) for field in fields] if known else object()
+
+
+def _facts(field: Field, named: bool) -> tuple[str, ...]:
+    shape = words.shape(field.shape) if field.shape is not None else ""
+    name = f"{field.name}:" if named else ""
+    return words.safe(" ".join(filter(None, (name, shape, field.dtype or field.type)))), words.span(
+        field.min, field.max
+    )
+
+
+def _warning(entry: Entry) -> str:
+    fields = entry.summary.fields if entry.summary else ()
+    nan, inf = sum(field.nan or 0 for field in fields), sum(field.inf or 0 for field in fields)
+    return words.safe(entry.error)[:300] if entry.error else words.anomalies(nan, inf)
