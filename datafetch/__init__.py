@@ -9,6 +9,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from datafetch.analysis.findings import Finding as Finding
     from datafetch.capture import Capture as Capture
     from datafetch.hooks.callback import FlashCallback as FlashCallback
     from datafetch.hooks.control_flow import ControlFlow as ControlFlow
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
     from datafetch.tap.current import op as op
     from datafetch.values.describe import describe as describe
     from datafetch.verbs.peek import peek as peek
+    from datafetch.verbs.replay import replay as replay
+    from datafetch.verbs.scan import scan as scan
     from datafetch.verbs.wrap import fetcher_of as fetcher_of
     from datafetch.verbs.wrap import wrap as wrap
 
@@ -40,6 +43,7 @@ _HOMES = {
     "DataKeys": "pipeline.keys",
     "DataModule": "pipeline.datamodule",
     "DatasetInput": "pipeline.input",
+    "Finding": "analysis.findings",
     "FlashCallback": "hooks.callback",
     "Input": "pipeline.input",
     "InputTransform": "pipeline.transform",
@@ -50,6 +54,8 @@ _HOMES = {
     "fetcher_of": "verbs.wrap",
     "op": "tap.current",
     "peek": "verbs.peek",
+    "replay": "verbs.replay",
+    "scan": "verbs.scan",
     "wrap": "verbs.wrap",
 }
 __all__ = list(_HOMES)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from datafetch.analysis.findings import Finding, Findings
 from datafetch.records.files import checked_destination, replacing
 from datafetch.records.record import Record
 from datafetch.records.selection import Filters, Selection
@@ -53,6 +54,19 @@ class Capture:
         filters = tuple((key, wanted) for key, wanted in given.items() if wanted is not _ANY)
         return Capture(self._selection.store, self._selection.filters + filters)
 
+    def check(
+        self, *, ignore: str | Iterable[str] = (), extra: Iterable[Callable[[Capture], Iterable[Finding]]] = ()
+    ) -> Findings:
+        """Look for faults. `ignore` drops codes; `extra` adds functions from a capture to findings."""
+        from datafetch.analysis.checking import checked_codes, run_checks
+
+        own = [finding for check in ([extra] if callable(extra) else extra) for finding in _findings_of(check, self)]
+        # A user's own check may have a code to ignore that it did not use this time.
+        ignore = [ignore] if isinstance(ignore, str) else list(ignore)
+        ignored = checked_codes(ignore, ignore if extra else ())
+        found = run_checks(self._selection, ignored)
+        return Findings([*found, *(finding for finding in own if finding.code not in ignored)], found.skipped)
+
     def show(self, *, tokenizer: Any = None) -> None:
         """Print the stage table. In a notebook, display it with the pictures, and token ids decoded by `tokenizer`."""
         self._show(tokenizer=tokenizer)
@@ -77,7 +91,9 @@ class Capture:
     def _html(self, **options: Any) -> str:
         from datafetch.render.page import capture_html
 
-        return capture_html(self._selection, **options)
+        findings = self.check()
+        results = [findings] if findings or options.get("whole_page") else []
+        return capture_html(self._selection, results=results, **options)
 
     def to_dict(self) -> dict[str, Any]:
         """Everything but the values, as strict JSON types."""
@@ -98,3 +114,13 @@ class Capture:
 
     def __repr__(self) -> str:
         return f"<Capture of {len(self.records):,} records>"
+
+
+def _findings_of(check: Any, capture: Capture) -> list[Finding]:
+    result = check(capture)
+    found = [] if result is None else list(result) if isinstance(result, Iterable) else [result]
+    for finding in found:
+        if not isinstance(finding, Finding):
+            name = getattr(check, "__name__", type(check).__name__)
+            raise TypeError(f"The check {name} must give datafetch.Finding objects, but gave {finding!r}.")
+    return found

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple, Self
 from datafetch.capture import Capture
 from datafetch.hooks.callback import FlashCallback
 from datafetch.records import stages
-from datafetch.records.log import BatchLog, Origin
+from datafetch.records.log import LIGHT, STATS, BatchLog, Origin
 from datafetch.records.stages import SPLITS, RunningStage, split_of, unknown
 from datafetch.records.store import Store, parse_budget
-from datafetch.tap.order import LIGHT, STATS, Order
+from datafetch.tap.order import Order
 from datafetch.tap.plan import Plan
 from datafetch.tap.recorder import Recorder
 

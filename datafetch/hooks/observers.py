@@ -11,7 +11,7 @@ from datafetch.hooks.callback import FlashCallback
 from datafetch.hooks.control_flow import ControlFlow
 from datafetch.hooks.fetcher import BaseDataFetcher, dispatching
 from datafetch.hooks.names import STAGE_HOOKS, hook_of, without_repeats
-from datafetch.records.log import BatchLog, Entry
+from datafetch.records.log import BatchLog, Entry, Origin
 from datafetch.records.stages import COLLATE, PER_SAMPLE_ON_DEVICE, STAGES, running_stage_of
 from datafetch.tap.order import Order, reason_for
 from datafetch.values.frozen import Uncopied
@@ -73,6 +73,10 @@ class Observers(ControlFlow):
         finally:
             dispatching.reset(token)
 
+    def _learn(self, origin: Origin, facts: dict[str, Any]) -> None:
+        for fetcher in self._fetchers:
+            fetcher._store.facts[origin.split, origin.loader] = facts
+
     def _note(self, note: str) -> None:
         for fetcher in self._fetchers:
             fetcher._store.notes[note] = None
@@ -109,7 +113,7 @@ def _wrote(callback: Any, name: str) -> bool:
 
 def _merged(one: Order, other: Order) -> Order:
     depth, room = max(one.depth, other.depth), max(one.room, other.room)
-    return Order(depth, room, one.hooks | other.hooks, one.tolerant or other.tolerant)
+    return Order(depth, room, one.hooks | other.hooks, one.tolerant or other.tolerant, one.restore or other.restore)
 
 
 def _outputs(log: BatchLog, stages: frozenset[str]) -> list[Entry]:

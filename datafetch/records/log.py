@@ -12,6 +12,9 @@ from typing import Any, NamedTuple
 from datafetch.values.frozen import Frozen
 from datafetch.values.summary import Summary
 
+# How closely a batch is looked at: not at all, in outline, with statistics, or with all that the checks need.
+OFF, LIGHT, STATS, PROBE = range(4)
+
 
 class OpInfo(NamedTuple):
     name: str
@@ -40,6 +43,8 @@ class Entry(NamedTuple):
     params: dict[str, Any] | None = None
     error: str | None = None
     note: str | None = None
+    draws: dict[str, int] | None = None  # each generator that this step itself advanced, with its state's fingerprint
+    wrote: bool = False  # whether the op changed its input in place
 
 
 class Origin(NamedTuple):
@@ -72,6 +77,8 @@ class BatchLog:
     finite: bool | None = None
     failures: tuple[int, ...] = ()  # the entries whose exceptions nobody caught
     notes: tuple[str, ...] = ()
+    rewritten: tuple[int, ...] = ()  # the samples whose stored data changed while they were loaded
+    suspect: bool = False  # something went wrong later with this batch
 
     @property
     def entries(self) -> tuple[Entry, ...]:
@@ -79,7 +86,7 @@ class BatchLog:
 
     @property
     def faulty(self) -> bool:
-        return bool(self.failures) or self.finite is False
+        return bool(self.failures or self.rewritten) or self.finite is False or self.suspect
 
 
 def pack(entries: Iterable[tuple[Any, ...]]) -> bytes:

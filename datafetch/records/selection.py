@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
@@ -88,6 +87,8 @@ def _passes(log: BatchLog, entry: Entry, key: str, wanted: Any) -> bool:
         return (
             wanted is None if entry.op is None else wanted in (entry.op.label, entry.op.name, *entry.op.name.split(":"))
         )
+    if key == "sample":
+        return entry.sample in (wanted, None)
     known = entry.sample is not None and entry.sample < len(log.indices)
     return is_index(log.indices[entry.sample or 0] if known else None, wanted)
 
@@ -110,7 +111,7 @@ class Selection:
         if any(key not in ("split", "loader") for key, _ in self.filters):
             return Totals()
         return Totals(
-            ((split, loader), copy.deepcopy(total))
+            ((split, loader), total)
             for (split, loader), total in self.store.dropped.items()
             if all({"split": split, "loader": loader}[key] == wanted for key, wanted in self.filters)
         )
@@ -131,10 +132,8 @@ class Selection:
         if store.values_spent:
             kept = sum(record.kept for record in self.records)
             notes.append(f"{budget} held the values of {kept:,} records; the values of the others were dropped.")
-        if store.dropped:
-            batches, records = (
-                sum(getattr(one, what) for one in store.dropped.values()) for what in ("batches", "records")
-            )
+        if dropped := store.dropped:
+            batches, records = (sum(getattr(one, what) for one in dropped.values()) for what in ("batches", "records"))
             counted = "The table counts them." if self.dropped() else "This selection does not count them."
             notes.append(f"{budget} was spent: {records:,} records of {batches:,} batches were dropped. {counted}")
         return list(dict.fromkeys(notes))

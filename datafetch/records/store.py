@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import re
 import sys
+from collections import deque
+from typing import Any
 
-from datafetch.records.log import BatchLog
+from datafetch.records.identity import Ledger
+from datafetch.records.log import BatchLog, Origin
 from datafetch.records.totals import Totals
 from datafetch.values.frozen import Frozen
 
@@ -14,6 +18,8 @@ from datafetch.values.frozen import Frozen
 _VALUE_SHARE = 0.75
 # What a log, a sample's index and fingerprint, and a frozen value cost as Python objects.
 _LOG_BYTES, _SAMPLE_BYTES, _VALUE_BYTES = 900, 90, 250
+# A batch may turn out faulty some logs later: on the device, or by its loss.
+_RECENT = 8
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
@@ -34,8 +40,12 @@ class Store:
         self.budget = budget
         self.logs: list[BatchLog] = []
         self.used = self.version = 0
-        self.dropped = Totals()
-        self.values_spent = False
+        self.value_ceiling: int | None = None  # in place of the usual share of the budget
+        self.facts: dict[tuple[str, int | None], dict[str, Any]] = {}  # by split and loader
+        self.ledger: Ledger | None = None  # who the dropped samples were, where a scan needs that
+        self.dropped_totals = Totals()
+        self._limbo: deque[BatchLog] = deque()
+        self.values_spent = self.interrupted = False
         self.notes: dict[str, None] = {}  # an ordered set
         self._costs: list[int] = []
         self._ordinary = 0  # the bytes that eviction could free
@@ -50,14 +60,44 @@ class Store:
         for log in self.logs:
             if log.origin.split != split:
                 store.add(log, with_values=True)
-        store.dropped.update({key: total for key, total in self.dropped.items() if key[0] != split})
+        store.facts = dict(self.facts)
+        store.dropped_totals.update({key: total for key, total in self.dropped.items() if key[0] != split})
         return store
 
     @property
     def room_for_values(self) -> int:
-        return 0 if self.values_spent else max(0, int(self.budget * _VALUE_SHARE) - self.used)
+        ceiling = int(self.budget * _VALUE_SHARE) if self.value_ceiling is None else self.value_ceiling
+        return 0 if self.values_spent else max(0, ceiling - self.used)
+
+    @property
+    def dropped(self) -> Totals:
+        totals = copy.deepcopy(self.dropped_totals)
+        for log in self._limbo:
+            totals.add(log)
+        return totals
+
+    def protect(self, origin: Origin) -> None:
+        """Something went wrong with a recent batch, so its records and generator states are the last to go."""
+        for at in range(max(0, len(self.logs) - _RECENT), len(self.logs)):
+            if self.logs[at].origin == origin and not self.logs[at].faulty:
+                self.logs[at].suspect = True
+                self._ordinary -= self._costs[at]
+        for log in [log for log in self._limbo if log.origin == origin and not log.faulty]:
+            self._limbo.remove(log)
+            log.suspect = True
+            self._add(log, with_values=False)
+
+    def _drop(self, log: BatchLog) -> None:
+        self._limbo.append(log)
+        if len(self._limbo) > _RECENT:
+            self.dropped_totals.add(self._limbo.popleft())
 
     def add(self, log: BatchLog, *, with_values: bool) -> None:
+        if log.faulty and log.follows:
+            self.protect(log.origin)
+        self._add(log, with_values=with_values)
+
+    def _add(self, log: BatchLog, *, with_values: bool) -> None:
         self.version += 1
         values, log = log.values, dataclasses.replace(log, values={})
         cost = _LOG_BYTES + len(log.packed) + _SAMPLE_BYTES * len(log.indices)
@@ -65,7 +105,8 @@ class Store:
         if log.faulty and self.used - self._ordinary + cost <= self.budget:
             self._evict(cost)
         if self.used + cost > self.budget:
-            self.dropped.add(log)
+            self._drop(log)
+            self._enter_in_ledger(log)
             self._last_states.clear()
             self.values_spent |= with_values
             return
@@ -75,6 +116,10 @@ class Store:
         self._costs.append(cost)
         self.used += cost
         self._ordinary += 0 if log.faulty else cost
+
+    def _enter_in_ledger(self, log: BatchLog) -> None:
+        if self.ledger is not None:
+            self.ledger.add(log)
 
     def _share_states(self, log: BatchLog) -> int:
         """Most generators stand still from batch to batch, so their states are held once."""
@@ -107,7 +152,8 @@ class Store:
         while self.used + needed > self.budget:
             at -= 1
             if not self.logs[at].faulty:
-                self.dropped.add(self.logs.pop(at))
+                self._enter_in_ledger(self.logs[at])
+                self.dropped_totals.add(self.logs.pop(at))
                 cost = self._costs.pop(at)
                 self.used -= cost
                 self._ordinary -= cost

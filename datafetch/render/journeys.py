@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from datafetch.analysis.trips import batches_of
 from datafetch.records.log import BatchLog, Entry
 from datafetch.records.selection import Records
 from datafetch.records.totals import LoaderTotal
@@ -178,14 +179,7 @@ class Builder:
 
 def _batches(records: Records, key: tuple[str, int | None]) -> Iterator[list[_Seen]]:
     """The selected entries of each batch, with faulty batches and then those with values first."""
-    groups: list[list[tuple[BatchLog, Any]]] = []
-    latest: dict[Any, list[tuple[BatchLog, Any]]] = {}
-    for log, positions in records.parts:
-        if (log.origin.split, log.origin.loader) == key:
-            if not (log.follows and log.origin in latest):
-                groups.append([])
-                latest[log.origin] = groups[-1]
-            latest[log.origin].append((log, positions))
+    groups = [group for group in batches_of(records) if group[0][0].origin[:2] == key]
     for group in sorted(groups, key=lambda group: (not group[0][0].values, not any(log.faulty for log, _ in group))):
         lineage, seen = Lineage(), []
         for log, positions in group:

@@ -2,39 +2,12 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
-import numpy as np
-
-from datafetch.records.log import Entry, OpInfo
+from datafetch.analysis.norms import Norm, norm_of
+from datafetch.records.log import Entry
 from datafetch.values.summary import Field
 from datafetch.values.walk import Path
 
-
-class Norm(NamedTuple):
-    op: str
-    mean: np.ndarray
-    std: np.ndarray
-
-
 Norms = tuple[Norm, ...]
-
-
-def norm_of(op: OpInfo | None) -> Norm | None:
-    if op is None or "nois" in op.name.lower():
-        return None
-    for names in (("mean", "std"), ("subtrahend", "divisor"), ("image_mean", "image_std")):
-        try:
-            mean, std = (np.asarray(op.settings[name], np.float32).reshape(-1) for name in names)
-        except (KeyError, TypeError, ValueError):
-            continue
-        if (
-            np.isfinite(mean).all()
-            and np.isfinite(std).all()
-            and op.settings.get("normalization") in (None, "standard")
-        ):
-            return Norm(op.name, mean, std)
-    return None
 
 
 class Lineage:

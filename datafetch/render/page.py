@@ -12,6 +12,7 @@ import jinja2
 from datafetch.records.selection import Selection
 from datafetch.render import words
 from datafetch.render.journeys import Builder
+from datafetch.render.results import section_of
 from datafetch.render.steps import NUMERIC, sheets
 from datafetch.render.table import EMPTY
 
@@ -35,7 +36,7 @@ def capture_html(
     whole_page: bool = False,
     tokenizer: Any = None,
     samples: int | None = None,
-    sections: Sequence[Any] = (),
+    results: Sequence[Any] = (),
 ) -> str:
     if tokenizer is not None and not callable(getattr(tokenizer, "decode", None)):
         raise TypeError(f"tokenizer= needs a decode(ids) method, which a {type(tokenizer).__name__} does not have.")
@@ -52,9 +53,14 @@ def capture_html(
             numeric=NUMERIC,
             notes=selection.notes() if totals else [EMPTY],
             open_samples=samples or OPEN_SAMPLES,
-            sections=sections,
+            sections=list(map(section_of, results)),
         )
     )
+
+
+def result_html(result: Any, *, whole_page: bool = False) -> str:
+    template = _templates().get_template("page.html" if whole_page else "view.html")
+    return template.render(loaders=[], notes=[], sections=[section_of(result)])
 
 
 def in_notebook() -> bool:

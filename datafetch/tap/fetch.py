@@ -8,7 +8,7 @@ from typing import Any
 from torch._utils import ExceptionWrapper
 from torch.utils.data import Subset, get_worker_info
 
-from datafetch.records.log import BatchLog, Entry
+from datafetch.records.log import PROBE, BatchLog, Entry
 from datafetch.records.stages import COLLATE, LOAD, PER_BATCH, PER_SAMPLE
 from datafetch.tap.attribution import attribute_ops
 from datafetch.tap.declared import Stages, keep_apart
@@ -16,15 +16,18 @@ from datafetch.tap.discovery import Finder
 from datafetch.tap.envelope import Envelope, NoBatch, for_the_queue
 from datafetch.tap.order import Order, reason_for
 from datafetch.tap.plan import Plan
+from datafetch.tap.probes import Draws, StoredRows
 from datafetch.tap.recorder import Recorder
 from datafetch.tap.sources import Sources, locate, named_file, opened_file
 from datafetch.values.describe import is_finite, strided_fingerprint
-from datafetch.values.generators import get_state, global_generators, owned_generators
+from datafetch.values.generators import get_states, global_generators, owned_generators, restore_states
 from datafetch.values.plain import plain
 
 _FAILED: Any = object()
 # An iterator that raises this often in a row will never recover.
 _MOST_FAILURES_IN_A_ROW = 256
+# Reading every generator around every op is slow, and draws that repeat do so from the start.
+_SAMPLES_WITH_DRAWS = 256
 
 
 class Survey:
@@ -39,7 +42,7 @@ class Survey:
         else:
             Finder(self.plan, COLLATE).inside(collate, COLLATE)
         self.generators = global_generators() | owned_generators({"dataset": dataset, "collate": collate})
-        self.failures_in_a_row = 0
+        self.failures_in_a_row = self.samples = 0
 
 
 class Fetch:
@@ -57,7 +60,12 @@ class Fetch:
         self._prints: list[int | None] = []
         self._last: dict[int, Entry] = {}  # each sample's latest stage output
         self._notes: list[str] = []
-        self._generators = {name: get_state(one) for name, one in survey.generators.items()} if order.depth else {}
+        self._samples: list[Any] = []
+        self._rows = StoredRows() if order.depth >= PROBE and self._stream is None else None
+        restore_states(survey.generators, order.restore)
+        self._generators = get_states(survey.generators) if order.depth else {}
+        if order.depth >= PROBE and survey.samples < _SAMPLES_WITH_DRAWS:
+            self._recorder.draws = Draws(survey.generators)
 
     def run(self, fetch: Callable[[Any], Any], indices: Any) -> Envelope:
         stand_ins = {"collate_fn": self._collate, "dataset" if self._stream is None else "dataset_iter": self}
@@ -88,18 +96,31 @@ class Fetch:
 
     def _finish(self, batch: Any) -> BatchLog:
         worker = get_worker_info()
+        self._survey.samples += len(self._indices)
+        finite = is_finite(batch) if self._order.depth and batch is not NoBatch else None
+        if finite is False:
+            self._look_closer(batch)
         log = self._recorder.finish(
             worker=worker.id if worker else None,
             indices=self._indices,
             sources=self._sources,
             prints=self._prints,
             generators=self._generators,
-            finite=is_finite(batch) if self._order.depth and batch is not NoBatch else None,
+            finite=finite,
+            rewritten=self._rows.rewritten() if self._rows else (),
             notes=tuple(self._notes),
         )
         if worker and log.values:
             log.values = for_the_queue(log.values)
         return log
+
+    def _look_closer(self, batch: Any) -> None:
+        for position, entry in enumerate(self._recorder.entries):
+            if entry.op is None and entry.sample is None and entry.stage in (COLLATE, PER_BATCH):
+                if entry.stage == self._recorder.entries[-1].stage or not self._recorder.entries[-1].duration:
+                    self._recorder.look_closer(position, batch)
+            elif entry.op is None and entry.stage == PER_SAMPLE and (entry.sample or 0) < len(self._samples):
+                self._recorder.look_closer(position, self._samples[entry.sample or 0])
 
     def __getitem__(self, index: Any) -> Any:
         return self._load(index, self._dataset.__getitem__, index)
@@ -160,6 +181,8 @@ class Fetch:
             try:
                 chain = locate(self._dataset, index)
                 self._recorder.owners = tuple(id(dataset) for dataset, _ in chain)
+                if self._rows and chain:
+                    self._rows.watch(len(self._indices), *chain[-1])
                 source = self._survey.sources.listed(*chain[-1]) if chain else None
             except Exception:
                 source = None  # a dataset of any shape must load; its files are a bonus
@@ -202,6 +225,10 @@ class Fetch:
         if declared:
             samples = [self._transform(declared, sample, value) for sample, value in enumerate(samples)]
             collate = declared.collate
+        if not self._fetcher.auto_collation:
+            self._samples = [samples]
+        elif isinstance(samples, list):
+            self._samples = list(samples)
         if recorder.failures:
             samples = [value for value in samples if value is not _FAILED] if self._fetcher.auto_collation else []
             if not samples:

@@ -95,8 +95,10 @@ def _tapped_class(base: Any) -> type:
 
     def _reset(self: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
         # Persistent workers serve whichever loader asks, and the unwrapped one records nothing.
-        tap = tap_of(loader)
+        tap, before = tap_of(loader), self._datafetch_pass
         self._datafetch_pass = tap and Pass(tap, loader)
+        if tap and before:
+            self._datafetch_pass.start = before.start  # the workers keep the seeds that they began with
         base._reset(self, loader, *args, **kwargs)
 
     return type(base.__name__, (base,), {"_next_index": _next_index, "_next_data": _next_data, "_reset": _reset})

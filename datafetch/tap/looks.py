@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from datafetch.tap.order import STATS, Order
+from datafetch.records.log import PROBE, STATS
+from datafetch.tap.order import Order
 from datafetch.values.describe import Memo, summarise
 from datafetch.values.frozen import Frozen, NotCopyable, TooLarge, freeze
 from datafetch.values.summary import Summary
@@ -34,7 +35,7 @@ class Looker:
     def look(self, value: Any, stage: str = "", or_stage: str = "") -> Look:
         """Name the stages that `value` is the output of, if any."""
         order = self._order
-        summary = summarise(value, self._memo) if order.depth else None
+        summary = summarise(value, self._memo, count=order.depth >= PROBE) if order.depth else None
         hooked = stage in order.hooks or or_stage in order.hooks
         if not (hooked or self._room):
             return Look(summary)

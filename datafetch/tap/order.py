@@ -5,9 +5,7 @@ from __future__ import annotations
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
-from datafetch.records.log import BatchLog
-
-OFF, LIGHT, STATS, PROBE = range(4)
+from datafetch.records.log import OFF, BatchLog, Origin
 
 # True while a loader pickles things for its workers, which observers must stay out of.
 starting_workers: ContextVar[bool] = ContextVar("starting_workers", default=False)
@@ -20,6 +18,7 @@ class Order(NamedTuple):
     room: int = 0  # bytes of values to copy
     hooks: frozenset[str] = frozenset()  # stages whose values a user's hook needs, whatever the room
     tolerant: bool = False  # leave out samples that raise
+    restore: dict[str, bytes] | None = None  # generator states to start from, for a replay
     hook_follows: bool = False  # a transfer hook will be this batch's per_batch_transform
 
     @property
@@ -45,6 +44,9 @@ class Sink(Protocol):
         """
 
     def _deliver(self, log: BatchLog) -> None: ...
+
+    def _learn(self, origin: Origin, facts: dict[str, Any]) -> None:
+        """Facts of a loader and its dataset."""
 
     def _note(self, note: str) -> None:
         """Something that cannot be seen at all."""

@@ -5,18 +5,28 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
+import torch
+
 from datafetch.records.log import BatchLog, Origin
 from datafetch.records.stages import COLLATE, PER_BATCH
 from datafetch.tap.declared import Stages
 from datafetch.tap.envelope import Envelope, failure_note
+from datafetch.tap.facts import facts_of
 from datafetch.tap.order import Order, Sink
 from datafetch.tap.plan import Plan
 from datafetch.tap.recorder import Recorder
 from datafetch.tap.trainers import driving_trainer, global_rank, running_split
 from datafetch.tap.transfer import Transfers
 from datafetch.values.describe import is_finite
+from datafetch.values.generators import get_states, global_generators
 
+START = "start:"
 PREFETCHED = "Some batches were prefetched before recording began, so only what the loader yielded was seen."
+
+
+def seeding_generators(loader: Any) -> dict[str, Any]:
+    own = getattr(loader, "generator", None)
+    return global_generators() | ({"loader": own} if isinstance(own, torch.Generator) else {})
 
 
 class LoaderTap:
@@ -49,6 +59,9 @@ class Pass:
             number = next((at for at, one in enumerate(loaders) if one is loader), number)
         split = tap.split or running_split(trainer) or "train"
         self._origin = Origin(split, number, sanity=bool(trainer and trainer.sanity_checking), rank=global_rank())
+        self._facts = facts_of(loader, trainer)
+        # These decide the workers' seeds, which a replay needs.
+        self.start = get_states(seeding_generators(loader), START)
         self.sink._begin()
         if self._transfers:
             self._transfers.begin(self._origin)
@@ -75,6 +88,9 @@ class Pass:
             self.sink._fail(data.fault)
         if log is not None:
             log.origin = origin
+            if log.generators:
+                log.generators |= self.start
+            self.sink._learn(origin, self._facts)
             self.sink._deliver(log)
         if data.error is not None:
             _raise(data, log)
@@ -95,7 +111,10 @@ class Pass:
             recorder.repeat(COLLATE, None, batch)
         if self._declared or not self._hook_follows:
             recorder.repeat(PER_BATCH, None, batch, recorder.entries[-1] if recorder.entries else None)
-        log = recorder.guard(lambda: recorder.finish(finite=is_finite(batch), notes=(note,)))
+        finite = recorder.guard(is_finite, batch)
+        for position in range(len(recorder.entries)) if finite is False else ():
+            recorder.guard(recorder.look_closer, position, batch)
+        log = recorder.guard(lambda: recorder.finish(finite=finite, notes=(note,)))
         return Envelope(batch, log, fault=recorder.fault)
 
 

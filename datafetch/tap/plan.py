@@ -41,6 +41,7 @@ class Plan:
     def __init__(self) -> None:
         self.sites: dict[int, list[Site]] = {}
         self.swaps: dict[object, ClassSwap | SlotSwap] = {}
+        self.generators: dict[str, Any] = {}  # those that a transfer hook may draw from
         self.networks: list[Any] = []  # modules that were found, but are not observed
         self._watched: list[tuple[Callable[[], list[Any]], list[Any]]] = []
         self._count = 0

@@ -8,13 +8,15 @@ from time import perf_counter
 from types import GeneratorType
 from typing import Any, NamedTuple
 
-from datafetch.records.log import BatchLog, Entry, pack
+from datafetch.records.log import PROBE, STATS, BatchLog, Entry, pack
 from datafetch.records.stages import LOAD
 from datafetch.tap.current import current
 from datafetch.tap.libraries import params_of
 from datafetch.tap.looks import NO_LOOK, Look, Looker
-from datafetch.tap.order import STATS, Order, reason_for
+from datafetch.tap.order import Order, reason_for
 from datafetch.tap.plan import Plan, Site
+from datafetch.tap.probes import Draws, was_written
+from datafetch.values.describe import describe
 
 _NOTHING: Any = object()
 
@@ -36,6 +38,7 @@ class _Frame:
         "began",
         "depth",
         "drawn",
+        "draws",
         "first_entry",
         "given",
         "inside",
@@ -53,6 +56,7 @@ class _Frame:
         self.last_site: Site | None = None
         self.drawn: Any = None
         self.first_entry = 0
+        self.draws: dict[str, int] | None = None
         self.inside = self.start = self.began = 0.0
 
 
@@ -66,6 +70,7 @@ class Recorder:
         self.overhead = self._paused = 0.0
         self.owners: tuple[int, ...] = ()  # the datasets that the present sample passes through
         self.on_loaded: Callable[[Any], None] | None = None
+        self.draws: Draws | None = None  # watches the generators, where a scan wants that
         self.calls: list[Call] | None = None  # collected only while a list
         self._stage = self._ops_stage = ""
         self.sample: int | None = None
@@ -87,6 +92,8 @@ class Recorder:
         With `then`, this stage ends and that one begins where the first op is entered.
         """
         self._stage, self._ops_stage, self.sample = stage, then or stage, sample
+        if self.draws:
+            self.guard(self.draws.since)
         frame = self._start(_Frame(None, 0))
         self._stack = [frame]
         try:
@@ -150,10 +157,19 @@ class Recorder:
         duration, given = self._elapsed(frame), frame.given
         info, own = frame.site.info if frame.site else None, max(0.0, duration - frame.inside)
         where = (self._stage, info, self.sample, frame.depth, frame.start, duration, own)
-        self.entries.append(Entry(*where, given.summary, look.summary, given.slot, look.slot, params, error, look.note))
+        seen = (given.summary, look.summary, given.slot, look.slot)
+        wrote = self.order.depth >= PROBE and was_written(frame.value, given.summary)
+        self.entries.append(Entry(*where, *seen, params, error, look.note, frame.draws, wrote))
+        frame.draws = None
         return duration
 
+    def _note_draws(self, frame: _Frame) -> None:
+        """Whatever was drawn since the last call began or ended, this frame's own code drew."""
+        if self.draws and (drawn := self.draws.since()):
+            frame.draws = drawn | (frame.draws or {})
+
     def _stage_ended(self, frame: _Frame, output: Any) -> None:
+        self._note_draws(frame)
         if self._stage == LOAD and self.on_loaded:
             self.on_loaded(output)
         look = self.looker.look(output, self._stage, self._ops_stage)
@@ -185,6 +201,7 @@ class Recorder:
             # A stage of a stream, such as WebDataset's: the ops that it calls are what see samples.
             return None
         outer = self._stack[-1]
+        self._note_draws(outer)
         site = outer.last_site = sites[0] if len(sites) == 1 else self._resolve(sites, outer, value)
         if self._stage != self._ops_stage:
             given = self._loaded(outer, value)
@@ -224,6 +241,7 @@ class Recorder:
         site, outer = frame.site, self._stack[-1]
         if site is None or type(output) is GeneratorType:
             return
+        self._note_draws(frame)
         if site.trusted and _same(output, frame.last):
             look = frame.last_look
         else:
@@ -256,6 +274,11 @@ class Recorder:
             cause = cause.__cause__ or cause.__context__
         self._add(frame, NO_LOOK, error=reason_for(error))
         self._blamed = (error, len(self.entries) - 1)
+
+    def look_closer(self, position: int, value: Any) -> None:
+        """Give one entry statistics after all, once its batch has turned out to be faulty."""
+        if self.order.depth < STATS:
+            self.entries[position] = self.entries[position]._replace(summary=describe(value))
 
     def finish(self, **about: Any) -> BatchLog:
         self._blamed = None  # its traceback would keep the samples alive

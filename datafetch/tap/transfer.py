@@ -8,16 +8,21 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from datafetch.records.log import BatchLog, OpInfo, Origin
+import torch
+
+from datafetch.records.log import PROBE, BatchLog, OpInfo, Origin
 from datafetch.records.stages import COLLATE, PER_BATCH, PER_BATCH_ON_DEVICE, PER_SAMPLE_ON_DEVICE
 from datafetch.tap.declared import Stages
 from datafetch.tap.discovery import Finder
 from datafetch.tap.envelope import failure_note
 from datafetch.tap.order import Order, Sink, reason_for
 from datafetch.tap.plan import Plan, Site
+from datafetch.tap.probes import Draws
 from datafetch.tap.recorder import Recorder
 from datafetch.tap.trainers import running_split
 from datafetch.values.describe import is_finite
+from datafetch.values.generators import get_states, global_generators, owned_generators, restore_states
+from datafetch.values.reach import attributes_of
 
 BEFORE, MOVE, AFTER = "on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"
 Hook = Callable[..., Any]
@@ -109,6 +114,8 @@ class Transfers:
                 if step.hook:
                     Finder(plan, step.stage).in_owner(owner)
                     plan.add(Site(name, OpInfo(name, type(owner).__name__, {})))
+                if step.hook or step.stages:
+                    plan.generators = _generators(plan, owner if step.hook else None)
             plan.refresh_settings()
         except Exception as error:
             self.sink._fail(reason_for(error))
@@ -117,6 +124,7 @@ class Transfers:
 
     def _record(self, order: Order, plan: Plan, claimed: list[_Arrival], step: _Step, batch: Any) -> Any:
         recorder = Recorder(order, plan)
+        recorder.guard(_prepare, recorder, step)
         try:
             with recorder.recording():
                 batch = step.recorded(recorder, batch)
@@ -145,6 +153,7 @@ class _Step:
     hook: Callable[[Any], Any] | None
     stages: Stages | None
     declared: bool
+    states: dict[str, bytes] = dataclasses.field(default_factory=dict)
 
     @property
     def stage(self) -> str:
@@ -174,6 +183,25 @@ class _Step:
         return recorder.observe(self.name, self.hook, (batch,), {}) if self.declared else self.hook(batch)
 
 
+def _generators(plan: Plan, owner: object) -> dict[str, Any]:
+    on_devices = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    held = {
+        name: item
+        for name, item in attributes_of(owner).items()
+        if "Generator" in type(item).__name__ or "Random" in type(item).__name__
+    }
+    ops = {site.info.label: site.op for sites in plan.sites.values() for site in sites}
+    return global_generators() | {f"cuda:{at}": one for at, one in enumerate(on_devices)} | owned_generators(ops | held)
+
+
+def _prepare(recorder: Recorder, step: _Step) -> None:
+    generators = recorder.plan.generators
+    restore_states(generators, recorder.order.restore, f"{step.name}:")
+    step.states = get_states(generators, f"{step.name}:")
+    if recorder.order.depth >= PROBE and generators:
+        recorder.draws = Draws(generators)
+
+
 def _logs(recorder: Recorder, claimed: list[_Arrival], step: _Step, batch: Any) -> list[BatchLog]:
     """The outputs of a combined batch go to their own loaders; ops that saw all of it belong to none."""
     parts = [_dig(batch, arrival.path) for arrival in claimed]
@@ -194,13 +222,17 @@ def _logs(recorder: Recorder, claimed: list[_Arrival], step: _Step, batch: Any) 
 def _log(recorder: Recorder, arrival: _Arrival, step: _Step, batch: Any) -> BatchLog:
     seen = arrival.log or BatchLog(b"", 0)
     changed = batch is not None and (step.hook or step.stages) and recorder.order.depth
+    finite = is_finite(batch) if changed else None
+    if finite is False and recorder.entries:
+        recorder.look_closer(len(recorder.entries) - 1, batch)
     return recorder.finish(
+        generators=step.states,
         origin=arrival.origin,
         follows=True,
         worker=seen.worker,
         indices=seen.indices,
         sources=seen.sources,
-        finite=is_finite(batch) if changed else None,
+        finite=finite,
     )
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from datafetch.values.arrays import Unreadable, is_image, is_tensor, numbers_of
-from datafetch.values.statistics import Statistics, fingerprint, statistics, text_fingerprint
+from datafetch.values.statistics import Statistics, bad_rows, fingerprint, statistics, tally, text_fingerprint
 from datafetch.values.summary import Field, Summary
 from datafetch.values.walk import NUMBERS, Cut, Path, is_series, is_vector, leaves
 
@@ -30,16 +30,16 @@ def describe(value: Any) -> Summary:
     return summarise(value, {})
 
 
-def summarise(value: Any, memo: Memo | None) -> Summary:
+def summarise(value: Any, memo: Memo | None, *, count: bool = False) -> Summary:
     """With no `memo`, only the outline: types, shapes and dtypes, for which no number is read."""
-    return Summary(type(value).__name__, tuple(_field(path, leaf, memo) for path, leaf in leaves(value)))
+    return Summary(type(value).__name__, tuple(_field(path, leaf, memo, count) for path, leaf in leaves(value)))
 
 
-def _field(path: Path, leaf: Any, memo: Memo | None) -> Field:
+def _field(path: Path, leaf: Any, memo: Memo | None, count: bool) -> Field:
     field = None
     try:
         field = _outline(path, leaf)
-        return field if memo is None else _measure(field, leaf, memo)
+        return field if memo is None else _measure(field, leaf, memo, count)
     except Exception as error:
         reason = str(error) if isinstance(error, Unreadable) else f"not summarised: {type(error).__name__}"
         return (field or Field(path, type(leaf).__name__))._replace(note=reason)
@@ -88,14 +88,14 @@ def _image_outline(path: Path, mode: str, size: tuple[int, int]) -> Field:
     return Field(path, f"PIL {mode}", shape, dtype.name, None, math.prod(shape) * dtype.itemsize)
 
 
-def _measure(field: Field, leaf: Any, memo: Memo) -> Field:
+def _measure(field: Field, leaf: Any, memo: Memo, count: bool) -> Field:
     if isinstance(leaf, enum.Enum | os.PathLike | str | range) or leaf is None:
         return _with_text(field, str(leaf))
     if isinstance(leaf, bytes | bytearray):
         return _with_text(field, repr(bytes(leaf[:_PREVIEW])))._replace(fingerprint=text_fingerprint(bytes(leaf)))
     if type(leaf) in (int, float, bool) and abs(leaf) < 2**63:
         figures = Statistics(leaf + 0, leaf + 0, float(leaf), 0.0, 0, 0, 1)
-        return Field._make((*field[:6], *figures, text_fingerprint(repr(leaf)), None, None))
+        return Field._make((*field[:6], *figures, text_fingerprint(repr(leaf)), None, None, None, None, None))
     if field.dtype is None and not isinstance(leaf, NUMBERS):
         return field._replace(fingerprint=0) if field.shape == (0,) else field
     numbers, note = numbers_of(leaf), field.note
@@ -111,7 +111,10 @@ def _measure(field: Field, leaf: Any, memo: Memo) -> Field:
     key = (digest, numbers.dtype.char, numbers.size)
     if key not in memo:
         memo[key] = statistics(numbers)
-    return Field._make((*field[:6], *memo[key], digest, None, note))
+    figures = memo[key]
+    rows = bad_rows(numbers) if figures.nan or figures.inf else None
+    distinct, counts = tally(numbers) if count and numbers.size > 1 else (None, None)
+    return Field._make((*field[:6], *figures, digest, None, note, rows, distinct, counts))
 
 
 def _words(items: np.ndarray) -> str:
@@ -150,9 +153,9 @@ def strided_fingerprint(value: Any) -> int:
 
 
 def is_finite(value: Any) -> bool | None:
-    """Whether no float in a value is NaN or inf. `None` if only a wait for a device could tell."""
+    """Whether no field of a value is spoilt by NaN or inf. `None` if only a wait for a device could tell."""
     verdict: bool | None = True
-    for _, leaf in leaves(value):
+    for path, leaf in leaves(value):
         if is_tensor(leaf):
             if not (leaf.is_floating_point() or leaf.is_complex()):
                 continue
@@ -168,6 +171,7 @@ def is_finite(value: Any) -> bool | None:
             continue
         with np.errstate(all="ignore"):
             # One fast pass; the squares of large finite numbers overflow, hence the second opinion.
-            if flat.dtype.kind in "fc" and not np.isfinite(flat.dot(flat)) and not np.isfinite(flat).all():
-                return False
+            suspect = flat.dtype.kind in "fc" and not np.isfinite(flat.dot(flat))
+        if suspect and _field(path, leaf, {}, False).is_spoilt:
+            return False
     return verdict

@@ -58,6 +58,16 @@ def set_state(generator: Any, state: bytes) -> None:
         generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
 
+def get_states(generators: dict[str, Any], prefix: str = "") -> dict[str, bytes]:
+    return {prefix + name: get_state(generator) for name, generator in generators.items()}
+
+
+def restore_states(generators: dict[str, Any], states: dict[str, bytes] | None, prefix: str = "") -> None:
+    for name, generator in generators.items() if states else ():
+        if states and prefix + name in states:
+            set_state(generator, states[prefix + name])
+
+
 def _join(head: object, body: bytes) -> bytes:
     return json.dumps(head, default=np.ndarray.tolist).encode() + b"\n" + body
 

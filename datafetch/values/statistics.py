@@ -13,6 +13,9 @@ _BLOCK = 1 << 16
 _ONES = np.ones(_BLOCK, np.float32)
 # Below this size exact float64 arithmetic costs next to nothing.
 _SMALL = 4096
+# An array with no more distinct numbers than this has all of them counted.
+FEW = 64
+_MOST_IDS, _MOST_ROWS = 1 << 20, 1024
 
 
 class Statistics(NamedTuple):
@@ -33,6 +36,24 @@ def fingerprint(numbers: np.ndarray) -> int:
 
 def text_fingerprint(text: str | bytes) -> int:
     return xxhash.xxh3_64_intdigest(text.encode(errors="backslashreplace") if isinstance(text, str) else text)
+
+
+def bad_rows(numbers: np.ndarray) -> tuple[int, ...] | None:
+    if not numbers.ndim:
+        return None
+    bad = ~np.isfinite(numbers.reshape(len(numbers), -1)).all(axis=1)
+    return tuple(np.flatnonzero(bad)[:_MOST_ROWS].tolist())
+
+
+def tally(numbers: np.ndarray) -> tuple[int, tuple[tuple[float, int], ...]] | tuple[None, None]:
+    """The distinct numbers of a mask, or the commonest of a sequence of ids. Nothing for a photo."""
+    flat = numbers.reshape(-1)
+    are_ids = flat.dtype.kind == "i" and flat.size <= _MOST_IDS
+    if flat.dtype.kind == "c" or (not are_ids and len(np.unique(flat[:: flat.size // 512 | 1])) > FEW):
+        return None, None
+    values, counts = np.unique(flat, return_counts=True)
+    commonest = np.argsort(-counts, kind="stable")[: FEW if len(values) <= FEW else 4]
+    return len(values), tuple((values[at].item() + 0, int(counts[at])) for at in commonest)
 
 
 def statistics(numbers: np.ndarray) -> Statistics:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import re
 from typing import Any, NamedTuple
 
 from datafetch.values.plain import jsonable
@@ -27,6 +29,20 @@ class Field(NamedTuple):
     fingerprint: int | None = None
     text: str | None = None
     note: str | None = None
+    bad_rows: tuple[int, ...] | None = None  # the first positions along the first axis that hold NaN or inf
+    distinct: int | None = None  # how many different numbers there are, where a scan counted them
+    counts: tuple[tuple[float, int], ...] | None = None  # the commonest of them, each with its count
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) if self.shape is not None and self.dtype else 1
+
+    @property
+    def is_spoilt(self) -> bool:
+        """Whether it holds NaN or inf, other than an additive attention mask's."""
+        if self.nan or not self.inf:
+            return bool(self.nan)
+        return not (self.min == self.max == 0 or re.search("mask|bias|attn", self.name, re.IGNORECASE))
 
     @property
     def name(self) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -34,8 +34,11 @@ def checked_batches(batches: object) -> None:
 
 
 class Rehearsal(ExitStack):
-    def __init__(self, verb: str, source: Any, split: str | None, model: Any, fetcher: BaseDataFetcher) -> None:
+    def __init__(
+        self, verb: str, source: Any, split: str | None, model: Any, fetcher: BaseDataFetcher, *, tolerant: bool = False
+    ) -> None:
         super().__init__()
+        self._tolerant = tolerant
         if model is not None and not hasattr(model, "on_after_batch_transfer"):
             raise TypeError(
                 f"model= is a LightningModule whose transfer hooks should run, but got a {type(model).__name__}."
@@ -76,9 +79,7 @@ class Rehearsal(ExitStack):
         if self._model is not None:
             self.callback(setattr, self._model, "trainer", self._model._trainer)
             self._model.trainer = self.trainer
-        splits = self.splits()
-        self.trainer.enter(self._function(splits[0]), None)
-        self.datamodule.prepare_data()
+        self.splits()
 
     def splits(self) -> list[str]:
         if self._loader is not None:
@@ -97,21 +98,30 @@ class Rehearsal(ExitStack):
     def _function(self, split: str) -> str:
         return {"train": "fit", "val": "fit" if self._defines("train") else "validate"}.get(split, split)
 
-    def loaders(self, split: str) -> Any:
+    @property
+    def is_lone(self) -> bool:
+        return self._loader is not None
+
+    def loaders(self, split: str, *, set_up_anew: bool = True) -> Any:
         """What the split's hook returns, tapped, after the `setup` that a Trainer would have called."""
         function = self._function(split)
         self.trainer.current_epoch = 0
-        if self.datamodule is not None and function not in self._set_up:
-            self._set_up.add(function)
-            self.trainer.enter(function, None)
-            self.datamodule.setup(stage=self.trainer.state.fn)
-            self._rewind.remember(self._source)
         self.trainer.enter(function, split)
+        loaders: Any = None
         if self.datamodule is None:
             tap = LoaderTap(self._observers, split)
             tap.driver = self.trainer
             loaders = tap_loader(self._loader, tap, apart=True)
-        else:
+        elif not set_up_anew:
+            # A second setup might split the data differently, so it runs only if there has been none.
+            with suppress(Exception):
+                loaders = getattr(self.datamodule, f"{split}_dataloader")()
+                loaders = (
+                    loaders if all(getattr(one, "dataset", 0) is not None for _, one in each_loader(loaders)) else None
+                )
+        if loaders is None:
+            self._call_setup(function)
+            self.trainer.enter(function, split)
             loaders = getattr(self.datamodule, f"{split}_dataloader")()
         loaders = loaders.iterables if type(loaders).__name__ == "CombinedLoader" else loaders
         for _, loader in each_loader(loaders):
@@ -120,6 +130,25 @@ class Rehearsal(ExitStack):
             self._rewind.remember_samplers(inner)
             self.callback(_stop_workers, inner)
         return loaders
+
+    def _call_setup(self, function: str) -> None:
+        self.trainer.enter(function, None)
+        if not self._set_up:
+            self.datamodule.prepare_data()
+        if function not in self._set_up:
+            self._set_up.add(function)
+            self.datamodule.setup(stage=self.trainer.state.fn)
+            self._rewind.remember(self._source)
+
+    def alone(self, split: str, loader: Any, number: int, epoch: int, batches: int) -> Generator[None, None, None]:
+        """Run one loader of a split, and only its last batch through the transfer hooks."""
+        self.trainer.current_epoch = epoch
+        hooks_run = self.datamodule is not None and split not in self.datamodule._datafetch_tap.transfers.paths
+        with self._in_mode(split):
+            for step, (_, parts) in enumerate(_zipped([loader], epoch, batches), 1):
+                if hooks_run and step == batches and parts[0] is not NoBatch:
+                    self.transfer(parts[0], number)
+                yield
 
     def epoch(self, split: str, loaders: Any, epoch: int, batches: int | None) -> Generator[int, None, None]:
         """Run up to `batches` of each loader through the transfer hooks, yielding the loader's number for each."""
@@ -136,9 +165,14 @@ class Rehearsal(ExitStack):
                     yield from (group[at] for at in fresh)
 
     def transfer(self, batch: Any, loader: int) -> None:
-        batch = self.datamodule.on_before_batch_transfer(batch, loader)
-        batch = self.datamodule.transfer_batch_to_device(batch, self.trainer.strategy.root_device, loader)
-        self.datamodule.on_after_batch_transfer(batch, loader)
+        try:
+            batch = self.datamodule.on_before_batch_transfer(batch, loader)
+            batch = self.datamodule.transfer_batch_to_device(batch, self.trainer.strategy.root_device, loader)
+            self.datamodule.on_after_batch_transfer(batch, loader)
+        except Exception as error:
+            is_recorded = any(note.startswith("datafetch:") for note in getattr(error, "__notes__", ()))
+            if not (self._tolerant and is_recorded):
+                raise
 
     @contextmanager
     def _in_mode(self, split: str) -> Iterator[None]:

@@ -74,7 +74,8 @@ def test_statistics_match_exact_arithmetic(array, as_tensor):
         assert field.std == pytest.approx(float(finite.std()), abs=slack)
     else:
         assert field.min is None
-    assert is_finite(array) == bool(np.isfinite(array).all())
+    is_additive_mask = not field.nan and field.min == field.max == 0
+    assert is_finite(array) == bool(np.isfinite(array).all() or is_additive_mask)
 
 
 @pytest.mark.parametrize("offset", [0, 3, 1e4])

@@ -1,0 +1,1 @@
+"""Checks, profiles and differences: pure functions of records."""

@@ -1,0 +1,77 @@
+import json
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import datafetch
+from datafetch.analysis.checking import CODES
+from tests.analysis import cases
+from tests.support import Items, printed
+
+
+def alarms(source):
+    findings = datafetch.scan(source).check()
+    assert not [why for why in findings.skipped.values() if "fault in datafetch" in why]
+    return findings.alarms
+
+
+def brief(findings):
+    return [f"{finding.code} {finding.op} {finding.message}" for finding in findings]
+
+
+@pytest.mark.parametrize(("build", "code", "op", "indices"), cases.FAULTS)
+def test_a_fault_gives_one_finding_at_its_op(build, code, op, indices):
+    found = alarms(build(True))
+    assert [finding.code for finding in found] == [code], brief(found)
+    assert (found[0].op and found[0].op.split()[0]) == op, brief(found)
+    assert indices is None or found[0].indices == indices
+
+
+@pytest.mark.parametrize(("build", "code", "op", "indices"), cases.FAULTS)
+def test_its_healthy_twin_gives_none(build, code, op, indices):
+    assert brief(alarms(build(False))) == []
+
+
+@pytest.mark.parametrize("build", cases.HEALTHY)
+def test_a_healthy_look_alike_gives_none(build):
+    assert brief(alarms(build())) == []
+
+
+def test_every_code_has_a_case():
+    assert {case.values[1] for case in cases.FAULTS} == set(CODES) - {"loss-spike", "uneven-ranks"}
+
+
+def test_one_cause_in_two_splits_is_one_finding():
+    train = cases.two_different_normalisations(True).train_dataloader().dataset
+    val = cases.Labelled(cases.photos(seed=1), train.transform)
+    (finding,) = datafetch.scan(cases.data(train, val)).check(ignore="random-eval")
+    assert finding.message.endswith("The same goes for val.")
+
+
+@pytest.mark.parametrize("level", ["light", "stats", "values"])
+def test_any_capture_can_be_checked_and_says_what_it_lacks(level):
+    loader = datafetch.wrap(cases.silence_meets_a_log(True).train_dataloader())
+    with loader.data_fetcher.enable(level):
+        list(loader)
+    findings = loader.data_fetcher.capture.check()
+    assert [(one.code, one.indices, bool(one.op)) for one in findings] == [("non-finite", [5], level != "light")]
+    assert ("wraparound" in findings.skipped) == (level != "values")
+    assert "Not checked: mutated-dataset (needs what only scan() records)." in printed(findings)
+
+
+def test_ignore_and_extra():
+    def mine(capture):
+        yield datafetch.Finding("too-few", "info", "train", message=f"[b]{len(capture.records)} records")
+
+    capture = datafetch.scan(DataLoader(Items([torch.tensor([torch.nan])])))
+    findings = capture.check(extra=[mine])
+    assert [finding.code for finding in findings] == ["non-finite", "too-few"]
+    assert "[b]8 records" in printed(findings)
+    assert "too-few" in findings._repr_html_()
+    assert json.loads(json.dumps(findings.to_dict(), allow_nan=False))["findings"][0]["indices"] == [0]
+    assert not capture.check(ignore=["non-finite", "too-few"], extra=[mine])
+    with pytest.raises(ValueError, match="Did you mean 'non-finite'"):
+        capture.check(ignore=["nonfinite"])
+    with pytest.raises(TypeError, match="must give datafetch"):
+        capture.check(extra=[lambda capture: ["bad"]])
