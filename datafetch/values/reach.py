@@ -58,7 +58,7 @@ def _neighbours(obj: Any) -> Iterator[tuple[object, Any]]:
         yield from list(attributes_of(obj).items())
         for cls in type(obj).__mro__:
             if cls.__module__.partition(".")[0] not in (*_LIBRARIES, "builtins", "typing", "abc"):
-                yield from class_state(cls)
+                yield from ((f"{cls.__name__}.{name}", item) for name, item in class_state(cls))
 
 
 def attributes_of(obj: object) -> dict[str, Any]:

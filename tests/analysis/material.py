@@ -29,7 +29,7 @@ class Made(Dataset):
         row = self.rows[index]
         row = dict(row) if isinstance(row, dict) else row
         row = self.loader(row) if self.loader else row
-        return self.transform(row) if self.transform else row
+        return row if self.transform is None else self.transform(row)
 
 
 class Keywords(Made):

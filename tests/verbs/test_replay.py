@@ -68,7 +68,7 @@ class Shuffled(IterableDataset):
 def test_streams_are_read_again_from_their_start(dataset):
     loader = DataLoader(dataset, 2, num_workers=2)
     epochs, capture = run(loader)
-    with pytest.raises(ValueError, match="came 2 times in that epoch. Say which: batch=4"):
+    with pytest.raises(ValueError, match=r"came 2 times in that epoch\. Say which: batch=4"):
         datafetch.replay(loader, capture, 5, epoch=1)
     assert same(outputs(datafetch.replay(loader, capture, 5, epoch=1, batch=5), "collate")[0].value, epochs[1][5])
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import pairwise, product
 from typing import NamedTuple
 
 import numpy as np
 
-from datafetch.analysis.checks.base import NEEDS_VALUES, Check, Study, Tallies
+from datafetch.analysis.checks.base import NEEDS_VALUES, Check, Key, Study, Tallies
 from datafetch.analysis.checks.masks import masks_of
 from datafetch.analysis.checks.registration import (
     FLIPS,
@@ -28,7 +29,7 @@ from datafetch.analysis.trips import Journey, Trip, model_input, name
 from datafetch.records.log import STATS
 
 _POINTS = re.compile(r"box|keypoint|landmark|points", re.IGNORECASE)
-_MOST_JUDGED, _ROWS_OF_A_BATCH = 32, 8
+_MOST_JUDGED, _ROWS_OF_A_BATCH = 24, 8
 # As shares of the picture: registration is good to about half of this.
 _APART = 0.06
 # A mask that explains less of its image than this says nothing about their alignment.
@@ -46,13 +47,14 @@ class UnpairedTransform(Check):
 
     def __init__(self, study: Study) -> None:
         super().__init__(study)
-        self._tallies = Tallies(study)
+        self._tallies, self._taken = Tallies(study), Counter[Key]()
 
     def see(self, trip: Trip) -> None:
         self.ran |= any(log.values for log in trip.logs)
-        for journey in trip.samples[:_MOST_JUDGED]:
+        for journey in trip.samples[: _MOST_JUDGED - self._taken[trip.key]]:
+            self._taken[trip.key] += 1
             self._judge(journey, journey, None)
-        if trip.batch:
+        if trip.batch and trip.origin.batch < 2:
             for row, sample in enumerate(trip.samples[:_ROWS_OF_A_BATCH]):
                 self._judge(trip.batch, sample, row)
 
@@ -123,7 +125,10 @@ def _mask_parts_at(images: list[_State], masks: list[_State]) -> Step | None:
     mask_moves = {after.item.turn: (before.plane, after.plane) for before, after in pairwise(masks)}
     alone: list[tuple[Step, np.ndarray]] = []
     for before, after in pairwise(images):
-        warp, mask = find_warp(before.plane, after.plane), mask_moves.pop(after.item.turn, None)
+        mask = mask_moves.pop(after.item.turn, None)
+        if mask and association(after.plane.small, mask[1].small) >= max(_TELLING, 0.7 * association(before.plane.small, mask[0].small)):
+            continue
+        warp = find_warp(before.plane, after.plane)
         if mask is not None:
             if _differ(before.plane, after.plane, warp, *mask):
                 return after.item.step
@@ -175,16 +180,19 @@ def _points_part_at(images: list[_State], item: Item, row: int | None) -> Step |
     given, made = (
         np.atleast_2d(one if row is None else one[row]).astype(float) for one in (first.numbers, last.numbers)
     )
-    warps = [(after.item.step, find_warp(before.plane, after.plane)) for before, after in pairwise(images)]
-    if given.ndim != 2 or given.shape[1] < 2 or not warps or any(warp is None for _, warp in warps):
+    if given.ndim != 2 or given.shape[1] < 2:
         return None
-    whole = _chained([warp for _, warp in warps])
     sizes = [(state.plane.width, state.plane.height) for state in (images[0], images[-1])]
-    if _explains(given, made, whole, sizes):
+    # Boxes that were neither left alone nor flipped may be in any encoding of the user's own.
+    if not (np.array_equal(given, made) or any(_explains(given, made, flip, sizes) for flip in FLIPS)):
         return None
-    unmoved = np.array_equal(given, made)
-    if not (unmoved or any(_explains(given, made, flip, sizes) for flip in FLIPS)):
-        return None  # some encoding of the user's own
+    warps = []
+    for before, after in pairwise(images):
+        warps.append((after.item.step, find_warp(before.plane, after.plane)))
+        if warps[-1][1] is None:
+            return None
+    if not warps or _explains(given, made, _chained(warp for _, warp in warps), sizes):
+        return None
     resized = (after.item.step for before, after in pairwise(images) if before.plane.full.size != after.plane.full.size)
     return next((step for step, warp in warps if warp is not IDENTITY), None) or next(resized, last.step)
 

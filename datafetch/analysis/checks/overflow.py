@@ -85,7 +85,7 @@ def _is_wrapped_offset(before: np.ndarray, after: np.ndarray, period: float) -> 
     """A shift or noise: most numbers move alike, some by a whole period more, and next to none in between."""
     moved = after - before
     turn = np.exp(2j * np.pi * moved / period).mean()
-    if abs(turn) < 0.6 or (moved != 0).mean() < 0.5:
+    if abs(turn) < 0.6 or (moved != 0).mean() < 0.5 or not moved.sum():
         return False
     distance = np.abs(moved - np.angle(turn) * period / (2 * np.pi)) / period
     near, middle, far = (
@@ -95,7 +95,8 @@ def _is_wrapped_offset(before: np.ndarray, after: np.ndarray, period: float) -> 
     )
     rest = (moved - np.angle(turn) * period / (2 * np.pi) + period / 2) % period - period / 2
     # What was added must not depend on what it was added to, as it does in an inversion or a blur.
-    is_blind = rest.std() < 1 or abs(np.corrcoef(rest, before)[0, 1]) < 0.1
+    is_a_table = len(np.unique(before + 1j * after)) <= 3 * len(np.unique(before))
+    is_blind = rest.std() < 1 or (not is_a_table and abs(np.corrcoef(rest, before)[0, 1]) < 0.1)
     return bool(near > 0.02 and far * moved.size >= 3 and middle < 0.1 * far and is_blind)
 
 

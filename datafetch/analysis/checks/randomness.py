@@ -46,8 +46,9 @@ class RepeatedRandomness(Check):
             for journey in trip.journeys:
                 for entry in journey.entries:
                     for generator, state in entry.draws.items() if entry.draws else ():
-                        if _changed(entry):
-                            self._drawers.setdefault((trip.key, generator), Step(entry.stage, entry.op))
+                        known = self._drawers.get((trip.key, generator))
+                        if _changed(entry) and (known is None or (entry.op and not known.op)):
+                            self._drawers[trip.key, generator] = Step(entry.stage, entry.op)
                         self._count(journey, generator, state, context)
         elif trip.samples:
             self._count_batches(trip, context)

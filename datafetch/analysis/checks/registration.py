@@ -65,8 +65,9 @@ def likeness(before: Plane, after: Plane, warp: np.ndarray) -> float:
 
 def stayed(before: Plane, after: Plane) -> float:
     """How sure it is that nothing moved. Colour ops keep either the tones or the edges."""
-    edges = (np.hypot(*np.gradient(plane.small)) for plane in (before, after))
-    return max(abs(correlation(before.small, after.small)), correlation(*edges))
+    edges = correlation(*(np.hypot(*np.gradient(plane.small)) for plane in (before, after)))
+    # Edges part at a shift of a single pixel, so edges that agree leave no doubt.
+    return 1.0 if edges > 0.95 else max(abs(correlation(before.small, after.small)), edges)
 
 
 def find_warp(before: Plane, after: Plane) -> np.ndarray | None:
@@ -125,7 +126,8 @@ def _placed(before: Plane, after: Plane, width: float, height: float, flip: np.n
     if not (min(columns, rows) >= 6 and max(columns, rows) <= 4 * _SIDE):
         return
     window = after.resized(columns, rows).astype(np.float64)[:, :: 1 if flip is IDENTITY else -1]
-    scene, size = before.small.astype(np.float64), (_SIDE + rows, _SIDE + columns)
+    # Lengths with small factors transform several times as fast.
+    scene, size = before.small.astype(np.float64), tuple(-(-(_SIDE + side) // 16) * 16 for side in (rows, columns))
     scene, window = scene - scene.mean(), window - window.mean()
     ours = np.fft.rfft2(np.stack([np.ones_like(scene), scene, scene**2]), size)
     theirs = np.fft.rfft2(np.stack([np.ones_like(window), window, window**2]), size).conj()

@@ -137,7 +137,9 @@ def _scales_differ(ours: _Input, theirs: _Input, our_steps: list[Scaling], their
     (slope, shift), (their_slope, their_shift) = _line(our_steps), _line(their_steps)
     # Where the steps are known to differ, a small difference in the data confirms it.
     steps_differ = not 0.8 < slope / their_slope < 1.25 or abs(shift - their_shift) > 0.3 * max(one.std, other.std)
-    if steps_differ and (ratio > 1.25 or gap > 0.3):
+    roots = [list(side.first.lineage())[-1] for side in (ours, theirs)]
+    are_traced = {(root.step.stage, root.field.dtype) for root in roots} == {("load_sample", roots[0].field.dtype)}
+    if steps_differ and are_traced and (ratio > 1.25 or gap > 0.3):
         return True
     spans = [(total.max or 0) - (total.min or 0) for total in (one, other)]
     signed = [(total.min or 0) < -0.25 * span for total, span in zip((one, other), spans, strict=True)]
