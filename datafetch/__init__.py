@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from datafetch.analysis.findings import Finding as Finding
     from datafetch.capture import Capture as Capture
+    from datafetch.capture import load as load
     from datafetch.hooks.callback import FlashCallback as FlashCallback
     from datafetch.hooks.control_flow import ControlFlow as ControlFlow
     from datafetch.hooks.fetcher import BaseDataFetcher as BaseDataFetcher
+    from datafetch.hooks.group import CallbackGroup as CallbackGroup
     from datafetch.hooks.visualization import BaseVisualization as BaseVisualization
     from datafetch.pipeline.datamodule import DataModule as DataModule
     from datafetch.pipeline.input import DatasetInput as DatasetInput
@@ -21,11 +23,14 @@ if TYPE_CHECKING:
     from datafetch.pipeline.input import IterableInput as IterableInput
     from datafetch.pipeline.keys import ApplyToKeys as ApplyToKeys
     from datafetch.pipeline.keys import DataKeys as DataKeys
+    from datafetch.pipeline.process import ProcessInput as ProcessInput
     from datafetch.pipeline.transform import InputTransform as InputTransform
     from datafetch.records.record import Record as Record
     from datafetch.records.stages import RunningStage as RunningStage
     from datafetch.tap.current import op as op
     from datafetch.values.describe import describe as describe
+    from datafetch.verbs.fabric_config import FabricConfig as FabricConfig
+    from datafetch.verbs.monitor import DataMonitor as DataMonitor
     from datafetch.verbs.peek import peek as peek
     from datafetch.verbs.replay import replay as replay
     from datafetch.verbs.scan import scan as scan
@@ -38,20 +43,25 @@ _HOMES = {
     "ApplyToKeys": "pipeline.keys",
     "BaseDataFetcher": "hooks.fetcher",
     "BaseVisualization": "hooks.visualization",
+    "CallbackGroup": "hooks.group",
     "Capture": "capture",
     "ControlFlow": "hooks.control_flow",
     "DataKeys": "pipeline.keys",
     "DataModule": "pipeline.datamodule",
+    "DataMonitor": "verbs.monitor",
     "DatasetInput": "pipeline.input",
+    "FabricConfig": "verbs.fabric_config",
     "Finding": "analysis.findings",
     "FlashCallback": "hooks.callback",
     "Input": "pipeline.input",
     "InputTransform": "pipeline.transform",
     "IterableInput": "pipeline.input",
+    "ProcessInput": "pipeline.process",
     "Record": "records.record",
     "RunningStage": "records.stages",
     "describe": "values.describe",
     "fetcher_of": "verbs.wrap",
+    "load": "capture",
     "op": "tap.current",
     "peek": "verbs.peek",
     "replay": "verbs.replay",
@@ -62,6 +72,8 @@ __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("producer", "testing"):
+        return importlib.import_module(f"datafetch.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'datafetch' has no attribute {name!r}")
     found = globals()[name] = getattr(importlib.import_module(f"datafetch.{_HOMES[name]}"), name)

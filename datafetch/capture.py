@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from datafetch.analysis.findings import Finding, Findings
-from datafetch.records.files import checked_destination, replacing
+from datafetch.files.atomic import checked_destination, replacing
 from datafetch.records.record import Record
 from datafetch.records.selection import Filters, Selection
 from datafetch.records.stages import checked_stage, split_of
 from datafetch.records.store import Store
+
+if TYPE_CHECKING:
+    from datafetch.analysis.diff import Diff
+    from datafetch.analysis.profile import Profile
 
 _ANY: Any = object()
 
@@ -65,7 +69,31 @@ class Capture:
         ignore = [ignore] if isinstance(ignore, str) else list(ignore)
         ignored = checked_codes(ignore, ignore if extra else ())
         found = run_checks(self._selection, ignored)
-        return Findings([*found, *(finding for finding in own if finding.code not in ignored)], found.skipped)
+        return Findings(
+            [*found, *(finding for finding in own if finding.code not in ignored)],
+            found.skipped,
+            self._selection.store.run.notes,
+        )
+
+    def profile(self) -> Profile:
+        """Whether the loop waits for data, and because of what."""
+        from datafetch.analysis.profile import profile_of
+
+        return profile_of(self._selection)
+
+    def diff(self, other: Capture) -> Diff:
+        """How `other` differs from this capture. It is false when nothing does."""
+        from datafetch.analysis.diff import diff_of
+
+        if not isinstance(other, Capture):
+            raise TypeError(f"diff() takes a Capture, but got a {type(other).__name__}. Open a file with load().")
+        return diff_of(self._selection, other._selection)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the records and kept values to one file, which `load` opens. Only a capture is ever replaced."""
+        from datafetch.files.writing import save
+
+        save(self._selection, path)
 
     def show(self, *, tokenizer: Any = None) -> None:
         """Print the stage table. In a notebook, display it with the pictures, and token ids decoded by `tokenizer`."""
@@ -80,11 +108,14 @@ class Capture:
             terminal.show(self)
 
     def export(self, path: str | os.PathLike[str], *, tokenizer: Any = None) -> None:
-        """Write the notebook view as one `.html` file."""
+        """Write the notebook view as one `.html` file, or a Chrome trace as `.json`."""
+        from datafetch.render.trace import trace_of
+
         path = checked_destination(path)
-        if path.suffix.lower() not in (".html", ".htm"):
-            raise ValueError(f"Cannot tell what to write to {path}. Name a .html file.")
-        text = self._html(whole_page=True, tokenizer=tokenizer)
+        if path.suffix.lower() not in (".html", ".htm", ".json"):
+            raise ValueError(f"Cannot tell what to write to {path}. Name a .html file, or a .json file for a trace.")
+        is_trace = path.suffix.lower() == ".json"
+        text = trace_of(self._selection) if is_trace else self._html(whole_page=True, tokenizer=tokenizer)
         with replacing(path) as draft:
             draft.write_text(text, encoding="utf-8")
 
@@ -92,8 +123,9 @@ class Capture:
         from datafetch.render.page import capture_html
 
         findings = self.check()
+        findings.notes = []  # the page has them at its top
         results = [findings] if findings or options.get("whole_page") else []
-        return capture_html(self._selection, results=results, **options)
+        return capture_html(self._selection, results=results, profile=self.profile(), **options)
 
     def to_dict(self) -> dict[str, Any]:
         """Everything but the values, as strict JSON types."""
@@ -114,6 +146,13 @@ class Capture:
 
     def __repr__(self) -> str:
         return f"<Capture of {len(self.records):,} records>"
+
+
+def load(*paths: str | os.PathLike[str]) -> Capture:
+    """Open a capture file, or merge those of several ranks. Nothing is unpickled, and records are read on demand."""
+    from datafetch.files.reading import read
+
+    return Capture(read(paths))
 
 
 def _findings_of(check: Any, capture: Capture) -> list[Finding]:

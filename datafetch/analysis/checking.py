@@ -13,6 +13,7 @@ from datafetch.analysis.checks import (
     failures,
     finite,
     layout,
+    loop,
     masks,
     mutation,
     order,
@@ -34,6 +35,7 @@ CHECKS: tuple[type[Check], ...] = (
     *(masks.MaskValues, alignment.UnpairedTransform, targets.NoLabels, targets.Padding, targets.TransposedList),
     *(randomness.RepeatedRandomness, order.DuplicatedSamples, order.FixedOrder, order.SortedLabels),
     *(mutation.MutatedDataset, randomness.RandomEval, splits.SplitMismatch, splits.SplitLeak, splits.ClassMap),
+    *(loop.LossSpike, loop.UnevenRanks),
 )
 CODES = tuple(code for check in CHECKS for code in check.codes)
 # These are about particular samples, so each split's are causes of their own.
@@ -88,7 +90,7 @@ def _study(selection: Selection) -> Study:
         for key, columns in (selection.store.ledger or {}).items():
             if key[:2] in kept:
                 ledger.extend(key, *columns)
-    study, epochs = Study(selection.store.facts, ledger), Counter[tuple[str, int | None, int]]()
+    study, epochs = Study(selection.store.run, ledger), Counter[tuple[str, int | None, int]]()
     for key, (indices, _) in ledger.items():
         epochs[key[:3]] += len(indices)
     for (split, loader, _), size in epochs.items():

@@ -37,9 +37,11 @@ class Finding(Result):
 class Findings(Result, list[Finding]):
     """The gravest first. `skipped` says, by code, which checks lacked the data to run."""
 
-    def __init__(self, findings: Iterable[Finding] = (), skipped: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, findings: Iterable[Finding] = (), skipped: Mapping[str, str] | None = None, notes: Iterable[str] = ()
+    ) -> None:
         super().__init__(sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity)))
-        self.skipped = dict(skipped or {})
+        self.skipped, self.notes = dict(skipped or {}), list(notes)
 
     @property
     def alarms(self) -> list[Finding]:
@@ -47,4 +49,4 @@ class Findings(Result, list[Finding]):
         return [finding for finding in self if finding.severity != "info"]
 
     def to_dict(self) -> dict[str, Any]:
-        return {"findings": [finding.to_dict() for finding in self], "skipped": self.skipped}
+        return {"findings": [finding.to_dict() for finding in self], "skipped": self.skipped, "notes": self.notes}

@@ -34,18 +34,28 @@ def write_photos(root: Path, per_class: int = 24) -> None:
 
 
 class Photos(LightningDataModule):
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, last_op: Any = None) -> None:
         super().__init__()
-        self.root = root
+        self.root, self.last_op = root, last_op or transforms.Normalize(*_IMAGENET)
 
     def setup(self, stage: str) -> None:
         ops = [
             transforms.RandomResizedCrop(224),
             transforms.RandomHorizontalFlip(),
             transforms.ToTensor(),
-            transforms.Normalize(*_IMAGENET),
+            self.last_op,
         ]
         self.train_set = ImageFolder(self.root, transforms.Compose(ops))
 
     def train_dataloader(self) -> DataLoader[Any]:
         return DataLoader(self.train_set, batch_size=16, shuffle=True, num_workers=2)
+
+
+class Standardize:
+    def __call__(self, image: Any) -> Any:
+        return (image - image.mean()) / image.std()
+
+
+def spoil(root: Path) -> Photos:
+    Image.new("RGB", (240, 240)).save(root / "coffee" / "0057.jpg")
+    return Photos(root, Standardize())

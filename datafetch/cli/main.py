@@ -1,64 +1,179 @@
-"""Parse the command line. Commands import what they need, so that `--help` answers at once."""
+"""Run a command. Each imports what it needs: `show` on a file needs neither torch nor Lightning."""
 
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import importlib.util
+import json
+import os
 import sys
 import tempfile
-import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
+from typing import Any
 
 import datafetch
-from datafetch.cli.target import UsageError, load_target
-from datafetch.records.stages import SPLITS
+from datafetch.cli import errors
+from datafetch.cli.arguments import UsageError, parser, target_arguments
+from datafetch.cli.target import load_target
+from datafetch.verbs.fabric_config import FabricConfig
+
+# What to print, the capture to save or export, and the exit code.
+Outcome = tuple[list[Any], Any, int]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    grammar = parser()
+    options, others = grammar.parse_known_args(arguments)
+    if others and "target" not in options:
+        grammar.error(f"unrecognized arguments: {' '.join(others)}")
     try:
-        return int(options.run(options))
-    except UsageError as error:
-        print(f"datafetch: {error}", file=sys.stderr)
+        _check_outputs(options)
+        if options.command == "run":
+            from datafetch.cli.script import run
+
+            return run(options)
+        options.arguments = target_arguments(others)
+        with _stdout_to_stderr() if options.json else nullcontext():
+            results, capture, code = _COMMANDS[options.command](options)
+        if os.environ.get("RANK", "0") == os.environ.get("LOCAL_RANK", "0") == "0" or options.command != "scan":
+            _deliver(options, results, capture)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 2
+    except KeyboardInterrupt:
+        print("datafetch: interrupted.", file=sys.stderr)
+        return 2
     except Exception as error:
-        traceback.print_exception(error)
-    return 2
+        errors.report(error)
+        return 2
+    return code
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="datafetch", description="See what an input pipeline does to its data.")
-    parser.add_argument("--version", action="version", version=f"datafetch {datafetch.__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    demo = commands.add_parser("demo", help="look at a pipeline over bundled photos")
-    demo.set_defaults(run=_demo)
-    peek = commands.add_parser("peek", help="print the stage table of a few batches")
-    peek.add_argument("target", metavar="TARGET", help="path.py:Name or package.module:Name")
-    peek.add_argument("--split", choices=SPLITS)
-    peek.add_argument("--batches", type=int, default=1)
-    peek.set_defaults(run=_peek)
-    for command in (demo, peek):
-        command.add_argument("--html", metavar="FILE", help="also write a report with pictures")
-    return parser
+def _check_outputs(options: argparse.Namespace) -> None:
+    """Before the work, which may be long."""
+    if getattr(options, "save", None):
+        from datafetch.files.writing import checked_target
+
+        checked_target(options.save)
+    if html := getattr(options, "html", None):
+        from datafetch.files.atomic import checked_destination
+
+        if checked_destination(html).suffix.lower() not in (".html", ".htm"):
+            raise UsageError(f"--html writes a page, so {html} should end in .html.")
 
 
-def _report(capture: datafetch.Capture, options: argparse.Namespace) -> None:
-    capture.show()
-    if options.html:
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """By descriptor too, for workers, child programs and C code."""
+    sys.stdout.flush()
+    real, saved = sys.stdout, os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        real.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def _deliver(options: argparse.Namespace, results: list[Any], capture: Any) -> None:
+    from datafetch.render.terminal import show
+
+    if getattr(options, "save", None):
+        capture.save(options.save)
+    if getattr(options, "html", None) and capture is None:
+        from datafetch.render.page import result_html
+
+        Path(options.html).write_text(result_html(results[0], whole_page=True), encoding="utf-8")
+    elif getattr(options, "html", None):
         capture.export(options.html)
+    if options.json:
+        print(
+            json.dumps(results[-1].to_dict() if results else {"written": options.output}, allow_nan=False), flush=True
+        )
+    else:
+        for result in results:
+            show(result)
 
 
-def _peek(options: argparse.Namespace) -> int:
-    _report(datafetch.peek(load_target(options.target), options.split, options.batches), options)
-    return 0
+def _peek(options: argparse.Namespace) -> Outcome:
+    capture = datafetch.peek(load_target(options.target, options.arguments), options.split, options.batches)
+    return [capture], capture, 0
 
 
-def _demo(options: argparse.Namespace) -> int:
+def _scan(options: argparse.Namespace) -> Outcome:
+    from datafetch.analysis.checking import checked_codes
+
+    checked_codes(_ignored(options))
+    given = {field.name: getattr(options, field.name) for field in dataclasses.fields(FabricConfig)}
+    given = {
+        name: list(value) if isinstance(value, tuple) else value for name, value in given.items() if value is not None
+    }
+    fabric = FabricConfig(**given) if given else None
+    capture = datafetch.scan(
+        load_target(options.target, options.arguments), options.split, options.batches, fabric=fabric
+    )
+    results, capture, code = _findings(capture, options)
+    # A scan that was cut short has not shown the data to be clean.
+    return results, capture, code or 2 * capture._selection.store.run.interrupted
+
+
+def _ignored(options: argparse.Namespace) -> list[str]:
+    return [code for codes in options.ignore for code in codes.split(",")]
+
+
+def _findings(capture: Any, options: argparse.Namespace) -> Outcome:
+    findings = capture.check(ignore=_ignored(options))
+    return [findings], capture, int(bool(findings.alarms))
+
+
+def _profile(options: argparse.Namespace) -> Outcome:
+    from datafetch.verbs.timing import timed
+
+    capture = timed(load_target(options.target, options.arguments), options.split, options.batches)
+    return [capture.profile()], capture, 0
+
+
+def _show(options: argparse.Namespace) -> Outcome:
+    capture = datafetch.load(*options.files)
+    return [capture], capture, 0
+
+
+def _diff(options: argparse.Namespace) -> Outcome:
+    diff = datafetch.load(options.files[0]).diff(datafetch.load(options.files[1]))
+    return [diff], None, int(bool(diff))
+
+
+def _export(options: argparse.Namespace) -> Outcome:
+    datafetch.load(*options.files).export(options.output)
+    return [], None, 0
+
+
+def _demo(options: argparse.Namespace) -> Outcome:
     if not all(map(importlib.util.find_spec, ("skimage", "torchvision"))):
         raise UsageError('The demo needs scikit-image and torchvision. In a checkout, run: pip install ".[demo]"')
-    from datafetch.cli.demo import Photos, write_photos
+    from datafetch.cli.demo import Photos, spoil, write_photos
 
     with tempfile.TemporaryDirectory(prefix="datafetch-") as folder:
         write_photos(Path(folder))
-        _report(datafetch.peek(Photos(Path(folder))), options)
-    return 0
+        capture = datafetch.peek(Photos(Path(folder)))
+        findings = datafetch.scan(spoil(Path(folder))).check()
+    findings.skipped.clear()  # the demo has no val split and one rank
+    story = "\nNow one photo is blank, and each is divided by its own spread. datafetch.scan(datamodule).check():\n"
+    return [capture, story, findings], capture, 0
+
+
+_COMMANDS = {
+    "demo": _demo,
+    "peek": _peek,
+    "scan": _scan,
+    "profile": _profile,
+    "show": _show,
+    "check": lambda options: _findings(datafetch.load(*options.files), options),
+    "diff": _diff,
+    "export": _export,
+}

@@ -6,22 +6,24 @@ import importlib
 import importlib.util
 import inspect
 import os
+import re
 import sys
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from datafetch.cli.arguments import UsageError, literal
 from datafetch.records.stages import unknown
 
 
-class UsageError(Exception):
-    """Something that the user typed is wrong. The message is all that they need."""
+def load_target(target: str, arguments: dict[str, str]) -> Any:
+    if target.lower().endswith((".yaml", ".yml")):
+        from datafetch.cli.configs import from_config
 
-
-def load_target(target: str) -> Any:
+        return from_config(Path(target), arguments)
     where, _, name = target.rpartition(":")
     if not where or not name or not name.replace(".", "_").isidentifier():
-        raise UsageError(f"{target!r} is not a target. Write path.py:Name or package.module:Name.")
+        raise UsageError(f"{target!r} is not a target. Write path.py:Name, package.module:Name or config.yaml.")
     found: Any = _import_file(Path(where)) if where.endswith(".py") or os.sep in where else _import_module(where)
     for part in name.split("."):
         if not hasattr(found, part):
@@ -30,22 +32,35 @@ def load_target(target: str) -> Any:
             ]
             raise UsageError(f"In {where}: {unknown('name', part, public[:40])}")
         found = getattr(found, part)
-    return _instance(found, target)
+    return _instance(found, target, arguments)
 
 
-def _instance(found: Any, target: str) -> Any:
+def _instance(found: Any, target: str, arguments: dict[str, str]) -> Any:
     is_source = not isinstance(found, type) and (hasattr(found, "__getitem__") or hasattr(found, "__iter__"))
     if is_source or not callable(found):
+        if arguments:
+            raise UsageError(f"{target} is already built, so it takes no arguments, but got {', '.join(arguments)}.")
         return found
+    signature = inspect.signature(found)
+    takes_any = any(one.kind is one.VAR_KEYWORD for one in signature.parameters.values())
+    for key in () if takes_any else arguments.keys() - signature.parameters.keys():
+        raise UsageError(f"{target}: {unknown('argument', key, signature.parameters)}")
+    values = {key: _value(text, signature.parameters.get(key)) for key, text in arguments.items()}
     try:
-        inspect.signature(found).bind()
+        signature.bind(**values)
     except TypeError as error:
-        raise UsageError(
-            f"{target} cannot be called without arguments: {error}. Name a function that builds it."
-        ) from None
-    except ValueError:
-        pass
-    return found()
+        raise UsageError(f"{target} cannot be built: {error}. Give arguments as KEY=VALUE.") from None
+    return found(**values)
+
+
+def _value(text: str, parameter: inspect.Parameter | None) -> Any:
+    """A folder named 2024 is still a folder, where the parameter says so."""
+    kind = "" if parameter is None else str(getattr(parameter.annotation, "__name__", parameter.annotation))
+    if parameter is not None and parameter.annotation is parameter.empty:
+        kind = type(parameter.default).__name__
+    if re.fullmatch(r"(pathlib\.)?(Posix)?Path( \| None)?", kind):
+        return Path(text)
+    return text if kind in ("str", "str | None") else literal(text)
 
 
 def _import_file(path: Path) -> ModuleType:

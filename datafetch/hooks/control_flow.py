@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from datafetch.hooks.callback import FlashCallback
-from datafetch.hooks.names import checked_callbacks, hook_of
+from datafetch.hooks.names import Event, checked_callbacks, hook_of, without_repeats
 from datafetch.records.stages import RunningStage
 
 
@@ -38,3 +38,36 @@ class ControlFlow(FlashCallback):
 
     def on_per_batch_transform_on_device(self, batch: Any, running_stage: RunningStage) -> None:
         self.run_for_all_callbacks(batch, running_stage, method_name="on_per_batch_transform_on_device")
+
+    def on_epoch_start(self, event: Event) -> None:
+        self.run_for_all_callbacks(event, method_name="on_epoch_start")
+
+    def on_epoch_end(self, event: Event) -> None:
+        self.run_for_all_callbacks(event, method_name="on_epoch_end")
+
+    def on_train_step_start(self, event: Event) -> None:
+        self.run_for_all_callbacks(event, method_name="on_train_step_start")
+
+    def on_train_step_end(self, event: Event) -> None:
+        self.run_for_all_callbacks(event, method_name="on_train_step_end")
+
+    def before_backward_pass(self, event: Event) -> None:
+        self.run_for_all_callbacks(event, method_name="before_backward_pass")
+
+    def on_keyboard_interrupt(self, event: Event) -> None:
+        self.run_for_all_callbacks(event, method_name="on_keyboard_interrupt")
+
+
+def flattened(callbacks: Iterable[Any]) -> Iterator[Any]:
+    for callback in callbacks:
+        yield callback
+        if isinstance(callback, ControlFlow):
+            yield from flattened(callback._callbacks)
+
+
+def emit(callbacks: Iterable[Any], event: Event) -> None:
+    """Each callback gets the event once, however many control flows it is in."""
+    for callback in without_repeats(flattened(callbacks)):
+        hook = hook_of(callback, event.name)
+        if hook and getattr(hook, "__func__", None) is not vars(ControlFlow).get(event.name, ...):
+            hook(event)

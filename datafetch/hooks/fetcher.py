@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import dataclasses
+import os
+import time
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple, Self
+from weakref import WeakSet
 
 from datafetch.capture import Capture
+from datafetch.files.live import LiveFile
+from datafetch.files.writing import checked_target
 from datafetch.hooks.callback import FlashCallback
 from datafetch.records import stages
 from datafetch.records.log import LIGHT, STATS, BatchLog, Origin
@@ -30,6 +37,7 @@ class _Settings(NamedTuple):
     level: str = "values"
     budget: int = parse_budget(DEFAULT_BUDGET)
     every: int = 1
+    to: Path | None = None
 
 
 class BaseDataFetcher(FlashCallback):
@@ -37,28 +45,44 @@ class BaseDataFetcher(FlashCallback):
 
     enabled: bool = False
     _settings = _Settings()
+    _loop: Any = None  # follows a plain training loop, inside watch()
 
     def __init__(self, enabled: bool = False) -> None:
         self.enabled = enabled
 
     def enable(
-        self, level: str = "values", *, budget: int | str = DEFAULT_BUDGET, every: int = 1
+        self,
+        level: str = "values",
+        *,
+        budget: int | str = DEFAULT_BUDGET,
+        every: int = 1,
+        to: str | os.PathLike[str] | None = None,
     ) -> AbstractContextManager[Self]:
-        """Record inside a `with` block: one batch in `every`, within `budget` bytes."""
+        """Record inside a `with` block: one batch in `every`, within `budget` bytes, and into the file `to`."""
         if level not in _DEPTHS:
             raise ValueError(unknown("level", level, _DEPTHS))
         if isinstance(every, bool) or not isinstance(every, int) or every < 1:
             raise ValueError(f"every={every!r} must be a whole number from 1 up: one batch in so many is recorded.")
-        return self._enabled(_Settings(level, parse_budget(budget), every))
+        return self._enabled(_Settings(level, parse_budget(budget), every, None if to is None else checked_target(to)))
 
     @contextmanager
     def _enabled(self, settings: _Settings) -> Iterator[Self]:
-        before = self.enabled, self._settings
+        before, began = (self.enabled, self._settings), time.time()
+        # A block inside another goes on writing to that one's file.
+        settings = settings._replace(to=settings.to or self._settings.to)
         self.enabled, self._settings = True, settings
         try:
             yield self
         finally:
             self.enabled, self._settings = before
+            if settings.to and settings.to != self._settings.to:
+                self._file(settings.to).close(self._store, began)
+
+    def watch(self, model: Any = None, criterion: Any = None, optimizer: Any = None) -> AbstractContextManager[Self]:
+        """Follow a plain training loop: tie each loss to its batch, warn of NaN at once, and report at the end."""
+        from datafetch.hooks.watching import watching
+
+        return watching(self, model, criterion, optimizer)
 
     @property
     def capture(self) -> Capture:
@@ -90,8 +114,21 @@ class BaseDataFetcher(FlashCallback):
         """How many lone loaders of each split report here."""
         return Counter()
 
+    @cached_property
+    def _flows(self) -> WeakSet[Any]:
+        """The control flows that we are in, for a loop's events to reach their callbacks."""
+        return WeakSet()
+
+    @cached_property
+    def _recent(self) -> deque[BatchLog]:
+        return deque(maxlen=32)
+
+    @cached_property
+    def _files(self) -> dict[Path, LiveFile]:
+        return {}
+
     def _order(self, batch: int) -> Order:
-        level, budget, every = self._settings
+        level, budget, every, _ = self._settings
         if batch > 0 and batch % every:
             return Order()
         self._store.set_budget(budget)
@@ -99,7 +136,16 @@ class BaseDataFetcher(FlashCallback):
 
     def _receive(self, log: BatchLog) -> None:
         self._store.set_budget(self._settings.budget)
-        self._store.add(log, with_values=self._settings.level == "values")
+        log = self._store.add(log, with_values=self._settings.level == "values")
+        self._recent.append(dataclasses.replace(log, values={}) if log.values else log)
+        if self._settings.to:
+            self._file(self._settings.to).write(log, self._store)
+
+    def _file(self, path: Path) -> LiveFile:
+        return self._files.get(path) or self._files.setdefault(path, LiveFile(path))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: item for name, item in vars(self).items() if name not in ("_flows", "_files", "_loop")}
 
     def _record(self, stage: str, value: Any, running_stage: RunningStage) -> None:
         """Record a value that someone hands to a hook, outside any tapped loader."""

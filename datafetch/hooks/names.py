@@ -4,12 +4,36 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from datafetch.records.stages import STAGES, unknown
 
 STAGE_HOOKS = {f"on_{stage}": stage for stage in STAGES}
-HOOKS = (*STAGE_HOOKS,)
+LOOP_HOOKS = (
+    *("on_epoch_start", "on_epoch_end", "on_train_step_start", "on_train_step_end"),
+    *("before_backward_pass", "on_keyboard_interrupt"),
+)
+PHASES = ("init", "prepare_data", "setup", "loader_init", "worker_init", "first_batch")
+HOOKS = (
+    *STAGE_HOOKS,
+    *LOOP_HOOKS,
+    *(f"on_{phase}_{edge}" for phase in PHASES for edge in ("start", "end")),
+    "on_app_end",
+)
+
+
+@dataclass(frozen=True)
+class Event:
+    """The one argument of every hook that is not a stage's. What does not apply is `None`."""
+
+    name: str
+    split: str | None = None
+    epoch: int | None = None
+    batch: int | None = None
+    loss: Any = None
+    subject: Any = None  # the datamodule or loader that is starting up
+    seconds: float | None = None  # how long that took, at its end
 
 
 def checked_callbacks(callbacks: Any) -> list[Any]:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import logging
-import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from datafetch.hooks.callback import FlashCallback
-from datafetch.hooks.control_flow import ControlFlow
+from datafetch.hooks.control_flow import ControlFlow, flattened
 from datafetch.hooks.fetcher import BaseDataFetcher, dispatching
+from datafetch.hooks.group import CallbackGroup, phase
 from datafetch.hooks.names import STAGE_HOOKS, hook_of, without_repeats
+from datafetch.records.alerts import warn
 from datafetch.records.log import BatchLog, Entry, Origin
 from datafetch.records.stages import COLLATE, PER_SAMPLE_ON_DEVICE, STAGES, running_stage_of
 from datafetch.tap.order import Order, reason_for
@@ -23,6 +24,7 @@ class Observers(ControlFlow):
     def __init__(self, fetcher: BaseDataFetcher, callbacks: Iterable[Any] = (), transform: Any = None) -> None:
         super().__init__(callbacks)
         self._fetcher, self._given, self._transform = fetcher, self._callbacks, transform
+        self.guests: list[Any] = []  # they observe for the length of one Trainer call
         self._failed = False
         self._begin()
 
@@ -32,7 +34,7 @@ class Observers(ControlFlow):
         return Observers(fetcher or self._fetcher, given, self._transform)
 
     def _with(self, other: Observers) -> Observers:
-        return self.joined_by(None, other._callbacks)
+        return self.joined_by(None, [other._fetcher, *other._given, *other._attached])
 
     def connect(self, fetcher: BaseDataFetcher, transform: Any) -> None:
         self._fetcher, self._transform = fetcher, transform
@@ -40,9 +42,12 @@ class Observers(ControlFlow):
 
     def _begin(self) -> None:
         self._attached = list(self._transform.callbacks) if self._transform else []
-        self._callbacks = without_repeats([self._fetcher, *self._given, *self._attached])
-        everyone = without_repeats(_flattened(self._callbacks))
+        group = CallbackGroup.get_instance()._callbacks
+        self._callbacks = without_repeats([self._fetcher, *self._given, *self._attached, *self.guests, *group])
+        everyone = without_repeats(flattened(self._callbacks))
         self._fetchers = [one for one in everyone if isinstance(one, BaseDataFetcher)]
+        for fetcher in self._fetchers:
+            fetcher._flows.add(self)
         hooks = frozenset(stage for name, stage in STAGE_HOOKS.items() if any(_wrote(one, name) for one in everyone))
         self._for_hooks = Order(hooks=hooks) if hooks else None
 
@@ -75,11 +80,27 @@ class Observers(ControlFlow):
 
     def _learn(self, origin: Origin, facts: dict[str, Any]) -> None:
         for fetcher in self._fetchers:
-            fetcher._store.facts[origin.split, origin.loader] = facts
+            fetcher._store.run.facts[origin.split, origin.loader] = facts
+
+    def _phase(self, name: str, subject: object) -> AbstractContextManager[None]:
+        self._begin()
+        return phase(name, subject, self._callbacks)
+
+    def _arrived(self, origin: Origin, ahead: int) -> None:
+        for fetcher in self._fetchers:
+            if fetcher._loop is not None:
+                fetcher._loop.arrived(origin, ahead)
+
+    def _ended(self, origin: Origin) -> None:
+        for fetcher in self._fetchers:
+            if fetcher.enabled:
+                fetcher._store.run.end(origin)
+            if fetcher._loop is not None:
+                fetcher._loop.ended(origin)
 
     def _note(self, note: str) -> None:
         for fetcher in self._fetchers:
-            fetcher._store.notes[note] = None
+            fetcher._store.run.notes[note] = None
 
     def _fail(self, reason: str) -> None:
         if self._failed:
@@ -87,18 +108,7 @@ class Observers(ControlFlow):
         self._failed = True
         message = f"datafetch stopped recording after a fault of its own, and the run goes on: {reason}"
         self._note(message)
-        try:
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-        except RuntimeWarning:
-            # Warnings are errors in this program, and ours must not end it.
-            logging.getLogger("datafetch").warning(message)
-
-
-def _flattened(callbacks: Iterable[Any]) -> Iterator[Any]:
-    for callback in callbacks:
-        yield callback
-        if isinstance(callback, ControlFlow):
-            yield from _flattened(callback._callbacks)
+        warn(message)
 
 
 def _wrote(callback: Any, name: str) -> bool:

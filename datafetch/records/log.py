@@ -44,6 +44,7 @@ class Entry(NamedTuple):
     error: str | None = None
     note: str | None = None
     draws: dict[str, int] | None = None  # each generator that this step itself advanced, with its state's fingerprint
+    decode: float = 0.0  # the part of the duration that PIL spent decoding a lazily opened image
     wrote: bool = False  # whether the op changed its input in place
 
 
@@ -56,6 +57,21 @@ class Origin(NamedTuple):
     batch: int = 0
     sanity: bool = False
     rank: int = 0
+
+
+class Timing(NamedTuple):
+    """Seconds. Instants are on the machine's monotonic clock, which its processes share."""
+
+    start: float = 0.0  # when the making of the batch began
+    making: float = 0.0  # how long that took, our own work included
+    cpu: float = 0.0  # and how much of it was on a processor
+    ours: float = 0.0  # our own work while it was made
+    asked: float = 0.0  # when the loop asked for it
+    wait: float = 0.0  # how long the loop waited
+    step: float | None = None  # how long the loop had worked on the batch before
+    step_cpu: float = 0.0
+    ours_after: float = 0.0  # our own work in delivering the batch before
+    transfer: float = 0.0  # moving it to the device
 
 
 @dataclass(slots=True, eq=False)
@@ -78,11 +94,17 @@ class BatchLog:
     failures: tuple[int, ...] = ()  # the entries whose exceptions nobody caught
     notes: tuple[str, ...] = ()
     rewritten: tuple[int, ...] = ()  # the samples whose stored data changed while they were loaded
+    timing: Timing = field(default_factory=Timing)
+    on_device: dict[int, float] = field(default_factory=dict)  # by entry; filled in once the device has got there
     suspect: bool = False  # something went wrong later with this batch
 
     @property
     def entries(self) -> tuple[Entry, ...]:
-        return _unpack(self.packed)
+        entries = _unpack(self.packed)
+        if self.on_device:
+            times = ((entry, self.on_device.get(at)) for at, entry in enumerate(entries))
+            return tuple(entry if time is None else entry._replace(duration=time, own=time) for entry, time in times)
+        return entries
 
     @property
     def faulty(self) -> bool:

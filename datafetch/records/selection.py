@@ -22,7 +22,7 @@ class Records(Sequence[Record]):
         of_entry = [(key, wanted) for key, wanted in filters if key not in Origin._fields]
         self.parts: list[tuple[BatchLog, Sequence[int]]] = []
         for log in logs:
-            if all(getattr(log.origin, key) == wanted for key, wanted in of_batch):
+            if all(_is_any(getattr(log.origin, key), wanted) for key, wanted in of_batch):
                 positions = _positions(log, of_entry) if of_entry else range(log.size)
                 if positions:
                     self.parts.append((log, positions))
@@ -61,6 +61,10 @@ class Records(Sequence[Record]):
         return f"<{len(self):,} records>"
 
 
+def _is_any(found: object, wanted: object) -> bool:
+    return found in wanted if isinstance(wanted, tuple) else found == wanted
+
+
 def _positions(log: BatchLog, filters: list[tuple[str, Any]]) -> list[int]:
     if any(key == "index" and wanted is not None and not _holds(log, wanted) for key, wanted in filters):
         return []
@@ -82,7 +86,7 @@ def is_index(index: Any, wanted: Any) -> bool:
 
 def _passes(log: BatchLog, entry: Entry, key: str, wanted: Any) -> bool:
     if key == "stage":
-        return entry.stage in (wanted if isinstance(wanted, tuple) else (wanted,))
+        return _is_any(entry.stage, wanted)
     if key == "op":
         return (
             wanted is None if entry.op is None else wanted in (entry.op.label, entry.op.name, *entry.op.name.split(":"))
@@ -113,7 +117,7 @@ class Selection:
         return Totals(
             ((split, loader), total)
             for (split, loader), total in self.store.dropped.items()
-            if all({"split": split, "loader": loader}[key] == wanted for key, wanted in self.filters)
+            if all(_is_any({"split": split, "loader": loader}[key], wanted) for key, wanted in self.filters)
         )
 
     def totals(self) -> Totals:
@@ -126,7 +130,7 @@ class Selection:
 
     def notes(self) -> list[str]:
         store, logs = self.store, [log for log, _ in self.records.parts]
-        notes = [*store.notes, *(note for log in logs for note in log.notes)]
+        notes = [*store.run.notes, *(note for log in logs for note in log.notes)]
         notes += [note for total in self.dropped().values() for note in total.notes]
         budget = f"The budget of {store.budget / 2**20:.4g} MiB"
         if store.values_spent:

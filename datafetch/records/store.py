@@ -7,10 +7,10 @@ import dataclasses
 import re
 import sys
 from collections import deque
-from typing import Any
 
 from datafetch.records.identity import Ledger
 from datafetch.records.log import BatchLog, Origin
+from datafetch.records.run import Run
 from datafetch.records.totals import Totals
 from datafetch.values.frozen import Frozen
 
@@ -41,12 +41,11 @@ class Store:
         self.logs: list[BatchLog] = []
         self.used = self.version = 0
         self.value_ceiling: int | None = None  # in place of the usual share of the budget
-        self.facts: dict[tuple[str, int | None], dict[str, Any]] = {}  # by split and loader
+        self.run = Run()
         self.ledger: Ledger | None = None  # who the dropped samples were, where a scan needs that
         self.dropped_totals = Totals()
         self._limbo: deque[BatchLog] = deque()
-        self.values_spent = self.interrupted = False
-        self.notes: dict[str, None] = {}  # an ordered set
+        self.values_spent = False
         self._costs: list[int] = []
         self._ordinary = 0  # the bytes that eviction could free
         self._last_states: dict[tuple[int | None, str], bytes] = {}
@@ -60,7 +59,7 @@ class Store:
         for log in self.logs:
             if log.origin.split != split:
                 store.add(log, with_values=True)
-        store.facts = dict(self.facts)
+        store.run = self.run
         store.dropped_totals.update({key: total for key, total in self.dropped.items() if key[0] != split})
         return store
 
@@ -92,12 +91,14 @@ class Store:
         if len(self._limbo) > _RECENT:
             self.dropped_totals.add(self._limbo.popleft())
 
-    def add(self, log: BatchLog, *, with_values: bool) -> None:
+    def add(self, log: BatchLog, *, with_values: bool) -> BatchLog:
+        """Gives the log with the values that were admitted, whether or not it was kept."""
         if log.faulty and log.follows:
             self.protect(log.origin)
-        self._add(log, with_values=with_values)
+        self.run.count(log)
+        return self._add(log, with_values=with_values)
 
-    def _add(self, log: BatchLog, *, with_values: bool) -> None:
+    def _add(self, log: BatchLog, *, with_values: bool) -> BatchLog:
         self.version += 1
         values, log = log.values, dataclasses.replace(log, values={})
         cost = _LOG_BYTES + len(log.packed) + _SAMPLE_BYTES * len(log.indices)
@@ -109,13 +110,14 @@ class Store:
             self._enter_in_ledger(log)
             self._last_states.clear()
             self.values_spent |= with_values
-            return
+            return log
         if with_values:
             cost += self._admit(log, values, self.room_for_values - cost)
         self.logs.append(log)
         self._costs.append(cost)
         self.used += cost
         self._ordinary += 0 if log.faulty else cost
+        return log
 
     def _enter_in_ledger(self, log: BatchLog) -> None:
         if self.ledger is not None:

@@ -38,8 +38,8 @@ class FieldTotal:
     def std(self) -> float:
         return math.sqrt(self.squares / self.finite)
 
-    def add(self, one: Field) -> None:
-        self.seen += 1
+    def add(self, one: Field, times: int = 1) -> None:
+        self.seen += times
         labels = (self.types, one.type), (self.dtypes, one.dtype), (self.devices, one.device), (self.notes, one.note)
         for known, label in labels:
             if label and len(known) < _MOST_VARIANTS:
@@ -50,18 +50,37 @@ class FieldTotal:
                 (min(low, size), max(high, size)) for (low, high), size in zip(axes, one.shape, strict=True)
             ]
         if one.nbytes is not None:
-            self.nbytes = (self.nbytes or 0) + one.nbytes
+            self.nbytes = (self.nbytes or 0) + one.nbytes * times
         if self.text is None:
             self.text = one.text
-        self.nan += one.nan or 0
-        self.inf += one.inf or 0
+        self.nan += (one.nan or 0) * times
+        self.inf += (one.inf or 0) * times
         if one.finite and one.min is not None and one.max is not None and one.mean is not None:
             self.min = one.min if self.min is None else min(self.min, one.min)
             self.max = one.max if self.max is None else max(self.max, one.max)
-            count, step, std = self.finite + one.finite, one.mean - self.mean, one.std or 0.0
-            self.squares += std * std * one.finite + step * self.finite * step * one.finite / count
-            self.mean += step * one.finite / count
+            more, step, std = one.finite * times, one.mean - self.mean, one.std or 0.0
+            count = self.finite + more
+            self.squares += std * std * more + step * self.finite * step * more / count
+            self.mean += step * more / count
             self.finite = count
+
+    def merge(self, other: FieldTotal) -> None:
+        figures = (
+            other.min,
+            other.max,
+            other.mean,
+            other.std if other.finite else None,
+            other.nan,
+            other.inf,
+            other.finite,
+        )
+        self.add(Field((), "", None, None, None, other.nbytes, *figures, text=other.text))
+        for rank, axes in other.shapes.items():
+            pairs = zip(self.shapes.get(rank, axes), axes, strict=True)
+            self.shapes[rank] = [(min(one[0], two[0]), max(one[1], two[1])) for one, two in pairs]
+        self.seen += other.seen - 1
+        for name in ("types", "dtypes", "devices", "notes"):
+            getattr(self, name).update(getattr(other, name))
 
 
 @dataclass
@@ -71,6 +90,8 @@ class RowTotal:
     depth: int
     calls: int = 0
     duration: float = 0.0
+    own: float = 0.0
+    decode: float = 0.0
     fired: int | None = None
     changed: int | None = None  # the calls whose output differs from their input
     errors: int = 0
@@ -79,25 +100,42 @@ class RowTotal:
     given: dict[Path, FieldTotal] = field(default_factory=dict)
     notes: dict[str, None] = field(default_factory=dict)
 
-    def add(self, entry: Entry) -> None:
-        self.calls += 1
-        self.duration += entry.duration
+    def add(self, alike: list[Entry]) -> None:
+        """Entries that differ only in their times."""
+        entry, times = alike[0], len(alike)
+        self.calls += times
+        self.duration += sum([one.duration for one in alike])
+        self.own += sum([one.own for one in alike])
+        self.decode += sum([one.decode for one in alike])
         if entry.params and "fired" in entry.params:
-            self.fired = (self.fired or 0) + bool(entry.params["fired"])
+            self.fired = (self.fired or 0) + bool(entry.params["fired"]) * times
         if entry.error:
-            self.errors += 1
+            self.errors += times
             self.first_error = self.first_error or entry.error
         if entry.note and len(self.notes) < _MOST_VARIANTS:
             self.notes[entry.note] = None
         if entry.summary:
-            _add_fields(self.fields, entry.summary)
+            _add_fields(self.fields, entry.summary, times)
             if entry.given:
-                _add_fields(self.given, entry.given)
+                _add_fields(self.given, entry.given, times)
                 if any(one.fingerprint is not None for one in entry.summary.fields):
-                    self.changed = (self.changed or 0) + (entry.given != entry.summary)
+                    self.changed = (self.changed or 0) + (entry.given != entry.summary) * times
+
+    def merge(self, other: RowTotal) -> None:
+        _sum_into(self, other, ("calls", "duration", "own", "decode", "fired", "changed", "errors"))
+        self.first_error, self.notes = self.first_error or other.first_error, self.notes | other.notes
+        for mine, theirs in ((self.fields, other.fields), (self.given, other.given)):
+            for path, total in theirs.items():
+                mine.setdefault(path, FieldTotal()).merge(total)
 
 
-def _add_fields(totals: dict[Path, FieldTotal], summary: Summary) -> None:
+def _sum_into(total: object, other: object, names: tuple[str, ...]) -> None:
+    for name in names:
+        if getattr(other, name) is not None:
+            setattr(total, name, (getattr(total, name) or 0) + getattr(other, name))
+
+
+def _add_fields(totals: dict[Path, FieldTotal], summary: Summary, times: int) -> None:
     long = {
         one.path[:at]
         for one in summary.fields
@@ -110,7 +148,7 @@ def _add_fields(totals: dict[Path, FieldTotal], summary: Summary) -> None:
             path = tuple("*" if isinstance(key, int) and path[:at] in long else key for at, key in enumerate(path))
         if path not in totals and len(totals) >= _MOST_FIELDS:
             path, one = ("...",), Field((), "...", note="cut short: more fields")
-        (totals.get(path) or totals.setdefault(path, FieldTotal())).add(one)
+        (totals.get(path) or totals.setdefault(path, FieldTotal())).add(one, times)
 
 
 @dataclass
@@ -118,9 +156,13 @@ class LoaderTotal:
     batches: int = 0
     samples: int = 0
     records: int = 0
+    wait: float = 0.0
+    step: float = 0.0
+    transfer: float = 0.0
+    ours: float = 0.0
     rows: list[RowTotal] = field(default_factory=list)  # in running order
     notes: dict[str, None] = field(default_factory=dict)
-    _by_key: dict[tuple[str, str | None], RowTotal] = field(default_factory=dict)
+    by_key: dict[tuple[str, str | None], RowTotal] = field(default_factory=dict)
 
     def add(self, log: BatchLog, entries: list[Entry]) -> None:
         self.records += len(entries)
@@ -128,14 +170,46 @@ class LoaderTotal:
         if not log.follows:
             self.batches += 1
             self.samples += len({entry.sample for entry in entries} - {None})
+        timing = log.timing
+        self.transfer += timing.transfer
+        self.ours += timing.ours + timing.ours_after
+        if timing.step is not None:
+            self.wait += timing.wait - (timing.ours if log.worker is None else 0)
+            self.step += timing.step
+        # At level light most samples look the same, and are then counted together.
+        groups: dict[object, tuple[RowTotal, list[Entry]]] = {}
         before: RowTotal | None = None
         for entry in entries:
-            key = (entry.stage, entry.op.label if entry.op else None)
-            if key not in self._by_key:
-                self._by_key[key] = RowTotal(entry.stage, entry.op, entry.depth)
-                self._insert(self._by_key[key], before)
-            before = self._by_key[key]
-            before.add(entry)
+            form = (
+                entry.stage,
+                id(entry.op),
+                id(entry.summary),
+                id(entry.given),
+                id(entry.params),
+                entry.error,
+                entry.note,
+            )
+            if form not in groups:
+                groups[form] = self._row(entry, before), []
+            before, alike = groups[form]
+            alike.append(entry)
+        for row, alike in groups.values():
+            row.add(alike)
+
+    def merge(self, other: LoaderTotal) -> None:
+        _sum_into(self, other, ("batches", "samples", "records", "wait", "step", "transfer", "ours"))
+        self.notes |= other.notes
+        before = None
+        for row in other.rows:
+            before = self._row(Entry(row.stage, row.op, depth=row.depth), before)
+            before.merge(row)
+
+    def _row(self, entry: Entry, before: RowTotal | None) -> RowTotal:
+        key = (entry.stage, entry.op.label if entry.op else None)
+        if key not in self.by_key:
+            self.by_key[key] = RowTotal(entry.stage, entry.op, entry.depth)
+            self._insert(self.by_key[key], before)
+        return self.by_key[key]
 
     def _insert(self, row: RowTotal, before: RowTotal | None) -> None:
         """Behind the row that ran before it, and behind any branches that its container lists first."""

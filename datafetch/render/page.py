@@ -37,6 +37,7 @@ def capture_html(
     tokenizer: Any = None,
     samples: int | None = None,
     results: Sequence[Any] = (),
+    profile: Any = None,
 ) -> str:
     if tokenizer is not None and not callable(getattr(tokenizer, "decode", None)):
         raise TypeError(f"tokenizer= needs a decode(ids) method, which a {type(tokenizer).__name__} does not have.")
@@ -54,13 +55,14 @@ def capture_html(
             notes=selection.notes() if totals else [EMPTY],
             open_samples=samples or OPEN_SAMPLES,
             sections=list(map(section_of, results)),
+            profile=section_of(profile) if profile and profile.ops else None,
         )
     )
 
 
 def result_html(result: Any, *, whole_page: bool = False) -> str:
     template = _templates().get_template("page.html" if whole_page else "view.html")
-    return template.render(loaders=[], notes=[], sections=[section_of(result)])
+    return template.render(loaders=[], notes=[], profile=None, sections=[section_of(result)])
 
 
 def in_notebook() -> bool:

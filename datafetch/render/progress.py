@@ -10,6 +10,8 @@ from tqdm import tqdm
 from datafetch.render.page import in_notebook
 
 
-def progress(name: str, total: int | None) -> Any:
+def progress(name: str, total: int | None, *, shown: bool) -> Any:
     is_watched = in_notebook() or getattr(sys.stderr, "isatty", bool)()
-    return tqdm(desc=name, total=total, unit=" batches", leave=False, file=sys.stderr, disable=not is_watched)
+    return tqdm(
+        desc=name, total=total, unit=" batches", leave=False, file=sys.stderr, disable=not (shown and is_watched)
+    )

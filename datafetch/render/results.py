@@ -11,10 +11,14 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from datafetch.analysis.checks.base import short
+from datafetch.analysis.diff import Diff
 from datafetch.analysis.findings import Finding, Findings
+from datafetch.analysis.profile import Profile
 from datafetch.render import words
 from datafetch.render.terminal import encodable
 
+_MOST_ROWS = 12
 _STYLES = {"error": "bold red", "warning": "bold yellow", "info": "blue", "dim": "dim", "bold": "bold", "": ""}
 
 
@@ -39,6 +43,10 @@ class Section(NamedTuple):
 def section_of(result: Any) -> Section:
     if isinstance(result, Finding):
         return Section("Finding", [_findings([result])])
+    if isinstance(result, Profile):
+        return Section("Profile", list(_profiled(result)))
+    if isinstance(result, Diff):
+        return Section("Differences", list(_compared(result)))
     return Section("Findings", list(_checked(result)))
 
 
@@ -48,11 +56,40 @@ def _findings(findings: list[Finding]) -> Grid:
 
 def _checked(findings: Findings) -> Iterator[Grid | Sentence]:
     yield _findings(findings) if findings else Sentence("No findings.", "bold")
+    yield from (Sentence(note, "warning") for note in findings.notes)
     by_reason = defaultdict(list)
     for code, reason in findings.skipped.items():
         by_reason[reason].append(code)
     for reason, codes in by_reason.items():
         yield Sentence(f"Not checked: {', '.join(codes)} ({reason}).", "dim")
+
+
+def _profiled(profile: Profile) -> Iterator[Grid | Sentence]:
+    yield Sentence(profile.verdict, "bold")
+    splits, rows = {row.split for row in profile.ops}, list[tuple[str, ...]]()
+    for row in profile.ops[:_MOST_ROWS]:
+        slowest = ", ".join(f"#{index} {short(source)}".strip() for index, source, _ in row.slowest[:1])
+        name = f"{row.split}: {row.op}" if len(splits) > 1 else row.op
+        rows.append((name, f"{row.share:.0%}", words.duration(row.median), words.duration(row.p95), slowest))
+    if rows:
+        yield Grid(("self time", "share", "median", "95%", "slowest"), rows, (1, 2, 3))
+    if rest := profile.ops[_MOST_ROWS:]:
+        yield Sentence(f"{words.count(len(rest), 'more row')}: {sum(row.share for row in rest):.0%}.", "dim")
+    if profile.startup:
+        steps = ", ".join(f"{name} {words.duration(seconds)}" for name, seconds in profile.startup.items())
+        yield Sentence(f"Start-up, not in the rows: {steps}.", "dim")
+    if rows:
+        yield Sentence(f"datafetch's own work, not in the rows: {words.duration(profile.overhead)} in all.", "dim")
+    yield from (Sentence(note, "dim") for note in profile.notes)
+
+
+def _compared(diff: Diff) -> Iterator[Grid | Sentence]:
+    if diff.first:
+        yield Sentence(f"First difference: {diff.first.op or diff.first.stage}.", "bold")
+        yield Grid((), [(one.kind, one.split, one.message) for one in diff.differences])
+    else:
+        yield Sentence("No differences.", "bold")
+    yield from (Sentence(note, "dim") for note in diff.notes)
 
 
 def renderable(result: Any) -> _Blocks:

@@ -49,3 +49,9 @@ def op(name: str) -> Callable[[F], F]:
 def mark_of(function: object) -> Mark | None:
     plain = function.__func__ if inspect.ismethod(function) else function
     return vars(plain).get("_datafetch_mark") if inspect.isfunction(plain) else None
+
+
+def op_in_load(name: str, function: Callable[..., Any], *args: Any) -> Any:
+    """A part of loading that takes no sample, but should have a row of its own in the profile."""
+    recorder = current.get()
+    return function(*args) if recorder is None else recorder.part_of_loading(name, function, *args)

@@ -16,7 +16,7 @@ from datafetch.tap.subclass import lookalike, reduced_as, same, twin_namespace, 
 from datafetch.tap.transfer import AFTER, BEFORE, MOVE, Transfers, is_default
 
 _LOADER_HOOKS = {f"{split}_dataloader": split for split in SPLITS}
-_HOOKS = frozenset((*_LOADER_HOOKS, BEFORE, MOVE, AFTER, "setup", "teardown"))
+_HOOKS = frozenset((*_LOADER_HOOKS, BEFORE, MOVE, AFTER, "prepare_data", "setup", "teardown"))
 
 
 class ModuleTap:
@@ -31,7 +31,7 @@ class ModuleTap:
 
     def hook(self, datamodule: Any, name: str, own: Any) -> Any:
         """What stands for one of the datamodule's hooks."""
-        if name in _LOADER_HOOKS and is_default(own):
+        if (name in _LOADER_HOOKS or name == "prepare_data") and is_default(own):
             return own
 
         def tapped(*args: Any, **kwargs: Any) -> Any:
@@ -40,29 +40,35 @@ class ModuleTap:
             self._prepare(datamodule)
             if name == "teardown":
                 self.transfers.end()
-            result = own(*args, **kwargs)
-            return self._tap_loaders(result, _LOADER_HOOKS[name]) if name in _LOADER_HOOKS else result
+                return own(*args, **kwargs)
+            with self.sink._phase("loader_init" if name in _LOADER_HOOKS else name, datamodule):
+                result = own(*args, **kwargs)
+            return self.tap_loaders(result, _LOADER_HOOKS[name]) if name in _LOADER_HOOKS else result
 
         return tapped
 
     def _transfer(self, datamodule: Any, name: str, own: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # A hook that calls another one, or a model's that calls the datamodule's, gets the plain hook.
-        if self._transferring or not args:
+        trainer = getattr(datamodule, "trainer", None)
+        if self._transferring or not args or trainer is None:
             return own(*args, **kwargs)
+        model, declare = trainer.lightning_module, getattr(datamodule, "_device_stages", None)
+        owner, hook = (model, getattr(model, name)) if is_default(own) and model is not None else (datamodule, own)
         self._transferring = True
         try:
-            return self.transfers.run(datamodule, name, own, *args, **kwargs)
+            return self.transfers.run(trainer, name, owner, hook, declare, *args, **kwargs)
         finally:
             self._transferring = False
 
     def _prepare(self, datamodule: Any) -> None:
         self.transfers.own_before = not is_default(own_hook(datamodule, BEFORE))
         # All three hooks come through us and we call the model's, so Lightning must not warn that they are ignored.
-        selector = getattr(getattr(datamodule.trainer, "_data_connector", None), "_datahook_selector", None)
+        trainer = getattr(datamodule, "trainer", None)
+        selector = getattr(getattr(trainer, "_data_connector", None), "_datahook_selector", None)
         if getattr(selector, "datamodule", None) is datamodule:
             vars(selector)["model"] = None
 
-    def _tap_loaders(self, loaders: Any, split: str) -> Any:
+    def tap_loaders(self, loaders: Any, split: str) -> Any:
         combined = type(loaders).__name__ == "CombinedLoader"
         nested = loaders.iterables if combined else loaders
         paths = [path for path, _ in each_loader(nested)]

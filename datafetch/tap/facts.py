@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+import torch
 from torch.utils.data import IterableDataset
 
 from datafetch.tap.declared import keep_apart
 from datafetch.tap.discovery import inner_datasets
+from datafetch.tap.trainers import world_size
 from datafetch.values.reach import attributes_of
 
 _MAPS = (
@@ -33,7 +36,11 @@ def facts_of(loader: Any, trainer: Any) -> dict[str, Any]:
         "bare": getattr(loader, "collate_fn", None) is keep_apart,
         "workers": getattr(loader, "num_workers", 0),
         "precision": str(getattr(trainer, "precision", "")),
-        "world_size": getattr(trainer, "world_size", 1),
+        "world_size": world_size(),
+        "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
+        "rehearsal": getattr(trainer, "is_stand_in", False),
+        # seed_everything() gives every rank the same seed, unless it is asked to tell workers apart.
+        "seeded_alike": getattr(trainer, "launch_seed", os.environ.get("PL_GLOBAL_SEED")) == str(torch.initial_seed()),
     }
     with suppress(Exception):
         facts["class_maps"] = list(_class_maps(dataset))

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from time import perf_counter, process_time
 from typing import Any
 
 from torch._utils import ExceptionWrapper
 from torch.utils.data import Subset, get_worker_info
 
-from datafetch.records.log import PROBE, BatchLog, Entry
+from datafetch.records.log import PROBE, BatchLog, Entry, Timing
 from datafetch.records.stages import COLLATE, LOAD, PER_BATCH, PER_SAMPLE
 from datafetch.tap.attribution import attribute_ops
 from datafetch.tap.declared import Stages, keep_apart
+from datafetch.tap.decoding import Decoding
 from datafetch.tap.discovery import Finder
 from datafetch.tap.envelope import Envelope, NoBatch, for_the_queue
 from datafetch.tap.order import Order, reason_for
 from datafetch.tap.plan import Plan
 from datafetch.tap.probes import Draws, StoredRows
 from datafetch.tap.recorder import Recorder
-from datafetch.tap.sources import Sources, locate, named_file, opened_file
+from datafetch.tap.sources import Sources, images_in, locate, named_file, opened_file
 from datafetch.values.describe import is_finite, strided_fingerprint
 from datafetch.values.generators import get_states, global_generators, owned_generators, restore_states
 from datafetch.values.plain import plain
@@ -60,6 +62,7 @@ class Fetch:
         self._prints: list[int | None] = []
         self._last: dict[int, Entry] = {}  # each sample's latest stage output
         self._notes: list[str] = []
+        self._decoding = Decoding(self._recorder.decoded)
         self._samples: list[Any] = []
         self._rows = StoredRows() if order.depth >= PROBE and self._stream is None else None
         restore_states(survey.generators, order.restore)
@@ -67,7 +70,8 @@ class Fetch:
         if order.depth >= PROBE and survey.samples < _SAMPLES_WITH_DRAWS:
             self._recorder.draws = Draws(survey.generators)
 
-    def run(self, fetch: Callable[[Any], Any], indices: Any) -> Envelope:
+    def run(self, fetch: Callable[[Any], Any], indices: Any, began: float, cpu: float) -> Envelope:
+        self._recorder.overhead += perf_counter() - began
         stand_ins = {"collate_fn": self._collate, "dataset" if self._stream is None else "dataset_iter": self}
         attributes = vars(self._fetcher)
         originals = {name: attributes[name] for name in stand_ins}
@@ -88,7 +92,10 @@ class Fetch:
         finally:
             attributes.update(originals)
             self._recorder.on_loaded = None
+            self._decoding.release()
         log = self._recorder.guard(self._finish, batch)
+        if log is not None:
+            log.timing = Timing(began, perf_counter() - began, process_time() - cpu, self._recorder.overhead)
         try:
             return Envelope(batch, log, error, self._recorder.fault)
         finally:
@@ -193,7 +200,9 @@ class Fetch:
     def _loaded(self, value: Any) -> None:
         if self._sources and self._recorder.sample is not None:
             sample = self._recorder.sample
-            self._sources[sample] = opened_file(value) or self._sources[sample] or named_file(value)
+            images, told, self._recorder.source = images_in(value), self._recorder.source, None
+            self._decoding.watch(images)
+            self._sources[sample] = told or opened_file(images) or self._sources[sample] or named_file(value)
 
     def _stepped(self, sample: int, value: Any, is_final: bool) -> None:
         self._last[sample] = self._recorder.entries[-1]
@@ -215,7 +224,7 @@ class Fetch:
         return samples
 
     def _stepped_together(self, sample: int, value: Any) -> None:
-        self._sources[sample] = self._sources[sample] or opened_file(value)
+        self._sources[sample] = self._sources[sample] or opened_file(images_in(value))
         self._stepped(sample, value, bool(self._then))
         del self._last[sample]
 
@@ -268,6 +277,7 @@ def _plain_index(index: Any) -> Any:
 def fetch_observed(fetcher: Any, fetch: Callable[[Any], Any], order: Order, indices: Any, position: int) -> Envelope:
     if order.is_empty:
         return Envelope(fetch(indices))
+    began, cpu = perf_counter(), process_time()
     try:
         survey = vars(fetcher).get("_datafetch_survey")
         if survey is None or survey.plan.is_stale():
@@ -278,5 +288,5 @@ def fetch_observed(fetcher: Any, fetch: Callable[[Any], Any], order: Order, indi
     except Exception as error:
         fault = reason_for(error)
     else:
-        return observed.run(fetch, indices)
+        return observed.run(fetch, indices, began, cpu)
     return Envelope(fetch(indices), fault=fault)

@@ -55,11 +55,10 @@ def tapped_iterator(loader: Any, tap: LoaderTap, make: Callable[[], Any]) -> Any
         vars(loader)["worker_init_fn"] = StartWorker(
             own, [this.order(batch) for batch in range(this.received, this.sent)]
         )
-        token = starting_workers.set(True)
         try:
-            iterator = make()
+            with tap.sink._phase("worker_init", loader):
+                iterator = _without_observers(make)
         finally:
-            starting_workers.reset(token)
             vars(loader)["worker_init_fn"] = own
     else:
         iterator = make()
@@ -69,6 +68,14 @@ def tapped_iterator(loader: Any, tap: LoaderTap, make: Callable[[], Any]) -> Any
     iterator.__class__ = _tapped_class(type(iterator))
     iterator._datafetch_pass = this
     return iterator
+
+
+def _without_observers(make: Callable[[], Any]) -> Any:
+    token = starting_workers.set(True)
+    try:
+        return make()
+    finally:
+        starting_workers.reset(token)
 
 
 def _resumes_at(loader: Any) -> int:
@@ -91,11 +98,12 @@ def _tapped_class(base: Any) -> type:
 
     def _next_data(self: Any) -> Any:
         this = self._datafetch_pass
-        return base._next_data(self) if this is None else this.open(base._next_data(self))
+        return base._next_data(self) if this is None else this.next(base._next_data, self)
 
     def _reset(self: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
         # Persistent workers serve whichever loader asks, and the unwrapped one records nothing.
-        tap, before = tap_of(loader), self._datafetch_pass
+        before = self._datafetch_pass
+        tap = tap_of(loader) or (before.tap if before and before.tap.is_automatic else None)
         self._datafetch_pass = tap and Pass(tap, loader)
         if tap and before:
             self._datafetch_pass.start = before.start  # the workers keep the seeds that they began with
@@ -117,10 +125,13 @@ class Yielded:
         return self
 
     def __next__(self) -> Any:
+        if self._pass is not None:
+            return self._pass.next(next, self._iterator, self._note)
         batch = next(self._iterator)
-        if self._pass is None and self._tap.opened == self._opened:
-            self._pass = self._unused
-        return batch if self._pass is None else self._pass.open(batch, self._note)
+        if self._tap.opened != self._opened:
+            return batch
+        self._pass = self._unused
+        return self._pass.next(lambda _: batch, None, self._note)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_iterator"), name)

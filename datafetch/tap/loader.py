@@ -38,7 +38,7 @@ def torch_loader(loader: Any) -> Any:
 def tap_loader(loader: Any, tap: LoaderTap, *, apart: bool = False) -> Any:
     """A tapped loader over the same attributes or, if `apart`, over a copy of them with no workers running."""
     if (name := _inner_name(loader)) or _is_web_loader(loader):
-        outer = object.__new__(type(loader))
+        outer, tap.ahead = object.__new__(type(loader)), int(name == "base_dataloader")
         inner = tap_loader(vars(loader)[name] if name else loader.pipeline[0], tap, apart=apart)
         vars(outer).update(vars(loader), data_fetcher=inner.data_fetcher)
         vars(outer).update({name: inner} if name else {"pipeline": [inner, *loader.pipeline[1:]]})
@@ -112,7 +112,7 @@ def _following(prepare: Any) -> Any:
     def follow(dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         prepared, tap = prepare(dataloader, *args, **kwargs), tap_of(dataloader)
         if tap and (name := _inner_name(prepared)):
-            vars(prepared)[name] = tap_loader(vars(prepared)[name], tap)
+            vars(prepared)[name], tap.ahead = tap_loader(vars(prepared)[name], tap), 1
         return prepared
 
     vars(follow)["_datafetch_follows"] = True

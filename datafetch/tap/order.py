@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
@@ -47,6 +48,15 @@ class Sink(Protocol):
 
     def _learn(self, origin: Origin, facts: dict[str, Any]) -> None:
         """Facts of a loader and its dataset."""
+
+    def _phase(self, name: str, subject: object) -> AbstractContextManager[None]:
+        """Brackets a step of starting up, such as "setup"."""
+
+    def _arrived(self, origin: Origin, ahead: int) -> None:
+        """The loop got a batch, and its loader fetches so many `ahead`."""
+
+    def _ended(self, origin: Origin) -> None:
+        """A loader ran out after `origin.batch` batches."""
 
     def _note(self, note: str) -> None:
         """Something that cannot be seen at all."""

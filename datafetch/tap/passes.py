@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
+from time import perf_counter, process_time
 from typing import Any
 
 import torch
@@ -36,6 +38,8 @@ class LoaderTap:
         self.sink, self.split, self.number, self.transfers = sink, split, number, transfers
         self.driver: Any = None  # a stand-in for the Trainer
         self.epochs = self.opened = 0
+        self.is_automatic = False  # whether it taps loaders that nobody wrapped
+        self.ahead = 0  # how many batches a wrapper fetches before it yields one
         self.classes: dict[type, type] = {}
 
     def __reduce__(self) -> Any:
@@ -50,6 +54,7 @@ class Pass:
         self.sent = self.received = 0
         self._declared = isinstance(getattr(loader, "collate_fn", None), Stages)
         self._epoch: int | None = None
+        self._returned: tuple[float, float, float] | None = None  # when, the CPU clock then, and our time before
         trainer, loaders = (tap.driver, []) if tap.driver else driving_trainer()
         self._trainer = weakref.ref(trainer) if trainer else lambda: None
         self._transfers = tap.transfers if trainer else None
@@ -57,7 +62,8 @@ class Pass:
         number = tap.number
         if tap.transfers is None:
             number = next((at for at, one in enumerate(loaders) if one is loader), number)
-        split = tap.split or running_split(trainer) or "train"
+        told, running = tap.split, running_split(trainer)
+        split = (running or told if tap.is_automatic else told or running) or "train"
         self._origin = Origin(split, number, sanity=bool(trainer and trainer.sanity_checking), rank=global_rank())
         self._facts = facts_of(loader, trainer)
         # These decide the workers' seeds, which a replay needs.
@@ -70,37 +76,58 @@ class Pass:
         order = self.sink._order(batch)
         return order._replace(hook_follows=True) if order and self._hook_follows else order
 
-    def open(self, data: Any, unseen: str = PREFETCHED) -> Any:
-        """Deliver a batch's records and give the batch, or raise what its making raised."""
+    def next(self, fetch: Callable[[Any], Any], iterator: Any, unseen: str = PREFETCHED) -> Any:
+        """The next batch, once its records are delivered. Or raise what its making raised."""
+        asked = perf_counter()
+        try:
+            data = self._first(fetch, iterator) if self._epoch is None else fetch(iterator)
+        except StopIteration:
+            self.sink._ended(self._origin_of(self.received))
+            raise
         number = self.received
         self.received += 1
         self.tap.opened += 1
-        if self._epoch is None:
-            self._epoch = self.tap.epochs
-            self.tap.epochs += 1
-        if type(data) is not Envelope:
-            order = self.sink._order(number)
-            if order is None and self._transfers is None:
-                return data
-            data = self._yielded(data, order, unseen)
-        origin, log = self._origin_of(number), data.log
-        if data.fault:
-            self.sink._fail(data.fault)
+        if type(data) is Envelope:
+            return self._open(data, number, asked)
+        order = self.sink._order(number)
+        if order is None and self._transfers is None:
+            self._returned = None
+            return data
+        return self._open(self._yielded(data, order, unseen), number, asked)
+
+    def _first(self, fetch: Callable[[Any], Any], iterator: Any) -> Any:
+        self._epoch = self.tap.epochs
+        self.tap.epochs += 1
+        with self.sink._phase("first_batch", None):
+            return fetch(iterator)
+
+    def _open(self, envelope: Envelope, number: int, asked: float) -> Any:
+        got, origin, log = perf_counter(), self._origin_of(number), envelope.log
+        if envelope.fault:
+            self.sink._fail(envelope.fault)
         if log is not None:
             log.origin = origin
+            log.timing = log.timing._replace(asked=asked, wait=got - asked)
+            if self._returned is not None:
+                returned, cpu, ours = self._returned
+                step_cpu = process_time() - cpu - (log.timing.cpu if log.worker is None else 0)
+                log.timing = log.timing._replace(step=asked - returned, step_cpu=max(0, step_cpu), ours_after=ours)
             if log.generators:
                 log.generators |= self.start
             self.sink._learn(origin, self._facts)
             self.sink._deliver(log)
-        if data.error is not None:
-            _raise(data, log)
+        if envelope.error is not None:
+            _raise(envelope, log)
         if self._transfers is not None:
-            self._transfers.arrived(origin, data.batch, log)
-        return data.batch
+            self._transfers.arrived(origin, envelope.batch, log)
+        self.sink._arrived(origin, self.tap.ahead)
+        now = perf_counter()
+        self._returned = now, process_time(), now - got
+        return envelope.batch
 
     def _origin_of(self, batch: int) -> Origin:
-        trainer = self._trainer()
-        return self._origin._replace(epoch=trainer.current_epoch if trainer else self._epoch or 0, batch=batch)
+        trainer, (split, loader, _, _, sanity, rank) = self._trainer(), self._origin
+        return Origin(split, loader, trainer.current_epoch if trainer else self._epoch or 0, batch, sanity, rank)
 
     def _yielded(self, batch: Any, order: Order | None, note: str) -> Envelope:
         """All that can be recorded of a batch that was made unobserved."""

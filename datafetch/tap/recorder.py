@@ -8,7 +8,7 @@ from time import perf_counter
 from types import GeneratorType
 from typing import Any, NamedTuple
 
-from datafetch.records.log import PROBE, STATS, BatchLog, Entry, pack
+from datafetch.records.log import PROBE, STATS, BatchLog, Entry, OpInfo, pack
 from datafetch.records.stages import LOAD
 from datafetch.tap.current import current
 from datafetch.tap.libraries import params_of
@@ -36,9 +36,11 @@ class _Frame:
 
     __slots__ = (
         "began",
+        "decode",
         "depth",
         "drawn",
         "draws",
+        "event",
         "first_entry",
         "given",
         "inside",
@@ -57,7 +59,8 @@ class _Frame:
         self.drawn: Any = None
         self.first_entry = 0
         self.draws: dict[str, int] | None = None
-        self.inside = self.start = self.began = 0.0
+        self.event: Any = None
+        self.inside = self.decode = self.start = self.began = 0.0
 
 
 class Recorder:
@@ -71,6 +74,10 @@ class Recorder:
         self.owners: tuple[int, ...] = ()  # the datasets that the present sample passes through
         self.on_loaded: Callable[[Any], None] | None = None
         self.draws: Draws | None = None  # watches the generators, where a scan wants that
+        self.mark: Callable[[], Any] | None = None  # records an event on the device
+        self.events: list[tuple[int, Any, Any]] = []  # by entry, those before and after it
+        self._end_event: Any = None
+        self.source: str | None = None  # the present sample's name, where its dataset tells us
         self.calls: list[Call] | None = None  # collected only while a list
         self._stage = self._ops_stage = ""
         self.sample: int | None = None
@@ -128,6 +135,18 @@ class Recorder:
         self.guard(self._leave, frame, output)
         return output
 
+    def part_of_loading(self, name: str, function: Callable[..., Any], *args: Any) -> Any:
+        if not (self._stack and self.order.depth):
+            return function(*args)
+        frame = self._start(_Frame(Site(function, OpInfo(name, LOAD, {})), 0))
+        output = function(*args)
+        self._stack[-1].inside += self.guard(self._add, frame, NO_LOOK) or 0.0
+        return output
+
+    def decoded(self, seconds: float) -> None:
+        if self._stack:
+            self._stack[-1].decode += seconds
+
     def drew(self, op: object, drawn: Any) -> None:
         if self._stack and self._stack[-1].site and self._stack[-1].site.op is op:
             self._stack[-1].drawn = drawn
@@ -146,6 +165,8 @@ class Recorder:
             self.overhead += perf_counter() - self._paused
 
     def _start(self, frame: _Frame) -> _Frame:
+        if self.mark:
+            frame.event = self.guard(self.mark)
         frame.first_entry, frame.start = len(self.entries), perf_counter()
         frame.began = frame.start - self.overhead
         return frame
@@ -155,21 +176,25 @@ class Recorder:
 
     def _add(self, frame: _Frame, look: Look, params: dict[str, Any] | None = None, error: str | None = None) -> float:
         duration, given = self._elapsed(frame), frame.given
-        info, own = frame.site.info if frame.site else None, max(0.0, duration - frame.inside)
+        info, own = frame.site.info if frame.site else None, max(0.0, duration - frame.inside - frame.decode)
         where = (self._stage, info, self.sample, frame.depth, frame.start, duration, own)
         seen = (given.summary, look.summary, given.slot, look.slot)
         wrote = self.order.depth >= PROBE and was_written(frame.value, given.summary)
-        self.entries.append(Entry(*where, *seen, params, error, look.note, frame.draws, wrote))
-        frame.draws = None
+        self.entries.append(Entry(*where, *seen, params, error, look.note, frame.draws, frame.decode, wrote))
+        frame.draws, frame.decode = None, 0.0
+        if frame.event is not None and frame.last_site is None:
+            self.events.append((len(self.entries) - 1, frame.event, self._end_event))
         return duration
 
-    def _note_draws(self, frame: _Frame) -> None:
-        """Whatever was drawn since the last call began or ended, this frame's own code drew."""
+    def _pause(self, frame: _Frame) -> None:
+        """A frame's own code stops here. Whatever was drawn since the last call began or ended, it drew."""
+        if self.mark:
+            self._end_event = self.mark()
         if self.draws and (drawn := self.draws.since()):
             frame.draws = drawn | (frame.draws or {})
 
     def _stage_ended(self, frame: _Frame, output: Any) -> None:
-        self._note_draws(frame)
+        self._pause(frame)
         if self._stage == LOAD and self.on_loaded:
             self.on_loaded(output)
         look = self.looker.look(output, self._stage, self._ops_stage)
@@ -201,7 +226,7 @@ class Recorder:
             # A stage of a stream, such as WebDataset's: the ops that it calls are what see samples.
             return None
         outer = self._stack[-1]
-        self._note_draws(outer)
+        self._pause(outer)
         site = outer.last_site = sites[0] if len(sites) == 1 else self._resolve(sites, outer, value)
         if self._stage != self._ops_stage:
             given = self._loaded(outer, value)
@@ -241,7 +266,7 @@ class Recorder:
         site, outer = frame.site, self._stack[-1]
         if site is None or type(output) is GeneratorType:
             return
-        self._note_draws(frame)
+        self._pause(frame)
         if site.trusted and _same(output, frame.last):
             look = frame.last_look
         else:

@@ -106,12 +106,13 @@ def _file_in(row: Any, *, named: bool = False) -> str | None:
     return None
 
 
-def opened_file(value: Any) -> str | None:
-    """The file that an image in a value was opened from."""
-    for _, leaf in leaves(value):
-        if is_image(leaf) and getattr(leaf, "filename", None):
-            return os.fsdecode(leaf.filename)
-    return None
+def images_in(value: Any) -> list[Any]:
+    return [value] if is_image(value) else [leaf for _, leaf in leaves(value) if is_image(leaf)]
+
+
+def opened_file(images: list[Any]) -> str | None:
+    """The file that the first of some images was opened from."""
+    return next((os.fsdecode(image.filename) for image in images if getattr(image, "filename", None)), None)
 
 
 def named_file(value: Any) -> str | None:

@@ -6,13 +6,15 @@ import dataclasses
 import functools
 from collections import deque
 from collections.abc import Callable
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import torch
 
-from datafetch.records.log import PROBE, BatchLog, OpInfo, Origin
+from datafetch.records.log import PROBE, STATS, BatchLog, OpInfo, Origin, Timing
 from datafetch.records.stages import COLLATE, PER_BATCH, PER_BATCH_ON_DEVICE, PER_SAMPLE_ON_DEVICE
 from datafetch.tap.declared import Stages
+from datafetch.tap.device_clock import DeviceClock
 from datafetch.tap.discovery import Finder
 from datafetch.tap.envelope import failure_note
 from datafetch.tap.order import Order, Sink, reason_for
@@ -47,7 +49,9 @@ class Transfers:
         self.own_before = False  # whether the datamodule defines on_before_batch_transfer
         self.paths: dict[str, list[tuple[Any, ...]]] = {}  # by split, where a batch combines several loaders
         self._waiting: dict[tuple[str, int | None], deque[_Arrival]] = {}
+        self.current: list[Origin] = []  # what the batch that the model has now is made of
         self._claimed: list[_Arrival] = []
+        self._moved, self._clock = 0.0, DeviceClock()
         self._plans: dict[tuple[str, str], Plan] = {}
 
     def has_per_batch_hook(self, trainer: Any) -> bool:
@@ -60,6 +64,7 @@ class Transfers:
             self._waiting.pop((origin.split, origin.loader), None)
 
     def end(self) -> None:
+        self._clock.read(wait=True)
         self._waiting.clear()
         self._plans.clear()
 
@@ -82,23 +87,24 @@ class Transfers:
                 claimed.append(waiting.popleft()._replace(batch=None, path=path))
         return claimed
 
-    def run(self, datamodule: Any, name: str, own: Hook, batch: Any, *args: Any, **kwargs: Any) -> Any:
-        """Run the hook that Lightning would have run, after any stages that the datamodule declares."""
-        trainer = datamodule.trainer
-        model = getattr(trainer, "lightning_module", None)
-        owner, hook = (model, getattr(model, name)) if is_default(own) and model is not None else (datamodule, own)
-        if name == MOVE or trainer is None:
-            return hook(batch, *args, **kwargs)
+    def run(
+        self, trainer: Any, name: str, owner: Any, hook: Hook, declare: Any, batch: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Run the hook that Lightning would have run, after any stages that `declare` gives."""
+        if name == MOVE:
+            began = perf_counter()
+            batch = hook(batch, *args, **kwargs)
+            self._moved = perf_counter() - began
+            return batch
         if name == BEFORE:
             self._claimed = self._claim(trainer, batch, args[0] if args else kwargs.get("dataloader_idx", 0))
+            self.current = [arrival.origin for arrival in self._claimed]
         claimed, split = self._claimed, running_split(trainer)
         if name == AFTER:
             self._claimed = []
-        declare = getattr(datamodule, "_device_stages", None)
         stages = declare(split, batch) if declare and split and name == AFTER else None
-        step = _Step(
-            name, None if is_default(hook) else lambda value: hook(value, *args, **kwargs), stages, bool(declare)
-        )
+        own = None if is_default(hook) else lambda value: hook(value, *args, **kwargs)
+        step = _Step(name, own, stages, bool(declare), moved=self._moved if name == AFTER else 0.0)
         seen = claimed and claimed[0].log is not None and (name == AFTER or step.hook)
         order = self.sink._order(-1) if seen else None
         plan = self._plan(name, split or "", owner, hook, step) if order else None
@@ -125,6 +131,8 @@ class Transfers:
     def _record(self, order: Order, plan: Plan, claimed: list[_Arrival], step: _Step, batch: Any) -> Any:
         recorder = Recorder(order, plan)
         recorder.guard(_prepare, recorder, step)
+        if step.hook or step.stages:
+            recorder.mark = recorder.guard(self._clock.marker, batch)
         try:
             with recorder.recording():
                 batch = step.recorded(recorder, batch)
@@ -138,6 +146,8 @@ class Transfers:
 
     def _deliver(self, recorder: Recorder, claimed: list[_Arrival], step: _Step, batch: Any) -> list[BatchLog]:
         logs: list[BatchLog] = recorder.guard(_logs, recorder, claimed, step, batch) or []
+        if logs and recorder.events:
+            recorder.guard(self._clock.read_later, logs[0], recorder.events, recorder.order.depth >= STATS)
         if recorder.fault:
             self.sink._fail(recorder.fault)
         for log in logs:
@@ -153,6 +163,7 @@ class _Step:
     hook: Callable[[Any], Any] | None
     stages: Stages | None
     declared: bool
+    moved: float = 0.0
     states: dict[str, bytes] = dataclasses.field(default_factory=dict)
 
     @property
@@ -227,6 +238,7 @@ def _log(recorder: Recorder, arrival: _Arrival, step: _Step, batch: Any) -> Batc
         recorder.look_closer(len(recorder.entries) - 1, batch)
     return recorder.finish(
         generators=step.states,
+        timing=Timing(ours=recorder.overhead, transfer=step.moved),
         origin=arrival.origin,
         follows=True,
         worker=seen.worker,

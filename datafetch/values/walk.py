@@ -42,7 +42,7 @@ def leaves(value: Any) -> list[tuple[Path, Any]]:
 
 def _descend(value: Any, path: Path, above: tuple[int, ...], found: list[tuple[Path, Any]]) -> None:
     try:
-        parts = _parts(value)
+        parts = parts_of(value)
         items = list(islice(parts[1], MAX_ITEMS)) if parts else []
     except Exception as error:
         found.append((path, Cut(f"{type(value).__name__} could not be read: {type(error).__name__}")))
@@ -64,10 +64,13 @@ def _descend(value: Any, path: Path, above: tuple[int, ...], found: list[tuple[P
             found.append(((*path, "..."), Cut(f"{parts[0] - shown:,} more items")))
 
 
-def _parts(value: Any) -> tuple[int, Iterable[tuple[Key, Any]]] | None:
+def parts_of(value: Any) -> tuple[int, Iterable[tuple[Key, Any]]] | None:
     if isinstance(value, _ATOMS) or is_array(value):
         return None
     if isinstance(value, tuple) and hasattr(value, "_fields"):
+        if (parts := getattr(value, "__dict__", {}).get("parts")) is not None:
+            # What a file gives for an object of an unknown class.
+            return (len(parts), parts.items()) if parts else None
         return len(value), zip(value._fields, value, strict=True)
     if isinstance(value, Mapping):
         return _by_key(value)

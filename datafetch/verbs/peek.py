@@ -62,5 +62,7 @@ def require_data(fetcher: BaseDataFetcher, source: object, taken: Counter[str]) 
             "Check that the dataset is not empty, and that drop_last does not drop its only batch."
         )
     if not (fetcher._store.logs or fetcher._store.dropped):
-        raise ValueError(" ".join([f"Nothing could be recorded of {type(source).__name__}.", *fetcher._store.notes]))
-    fetcher._store.notes.update(dict.fromkeys(f"The {split} split gave no batch." for split in empty))
+        raise ValueError(
+            " ".join([f"Nothing could be recorded of {type(source).__name__}.", *fetcher._store.run.notes])
+        )
+    fetcher._store.run.notes.update(dict.fromkeys(f"The {split} split gave no batch." for split in empty))

@@ -35,10 +35,18 @@ def checked_batches(batches: object) -> None:
 
 class Rehearsal(ExitStack):
     def __init__(
-        self, verb: str, source: Any, split: str | None, model: Any, fetcher: BaseDataFetcher, *, tolerant: bool = False
+        self,
+        verb: str,
+        source: Any,
+        split: str | None,
+        model: Any,
+        fetcher: BaseDataFetcher,
+        *,
+        tolerant: bool = False,
+        fabric: Any = None,
     ) -> None:
         super().__init__()
-        self._tolerant = tolerant
+        self._tolerant, self._fabric = tolerant, fabric
         if model is not None and not hasattr(model, "on_after_batch_transfer"):
             raise TypeError(
                 f"model= is a LightningModule whose transfer hooks should run, but got a {type(model).__name__}."
@@ -49,10 +57,12 @@ class Rehearsal(ExitStack):
         if not is_datamodule(source):
             self._loader = source if torch_loader(source) is not None else _dataset_loader(verb, source)
             self._asked = self._asked or getattr(tap_in(source), "split", None) or "train"
-        self._observers = observers_for(source, fetcher)
+        self._observers = observers_for(source, fetcher, fabric._callbacks if fabric else ())
         package = next((cls.__module__ for cls in type(source).__mro__ if cls.__name__ == "LightningDataModule"), "")
         states = importlib.import_module(f"{package.partition('.core')[0] or 'lightning.pytorch'}.trainer.states")
         self.trainer = StandInTrainer(model, states)
+        if fabric is not None:
+            self.trainer.join(fabric)
         self.datamodule: Any = None
 
     def __enter__(self) -> Rehearsal:
@@ -124,6 +134,8 @@ class Rehearsal(ExitStack):
             self.trainer.enter(function, split)
             loaders = getattr(self.datamodule, f"{split}_dataloader")()
         loaders = loaders.iterables if type(loaders).__name__ == "CombinedLoader" else loaders
+        if self._fabric is not None:
+            loaders = map_loaders(loaders, self._shared_out)
         for _, loader in each_loader(loaders):
             inner = torch_loader(loader)
             self._rewind.remember(loader if inner is None else vars(inner))
@@ -131,10 +143,19 @@ class Rehearsal(ExitStack):
             self.callback(_stop_workers, inner)
         return loaders
 
+    def _shared_out(self, loader: Any) -> Any:
+        """With a distributed sampler and seeded workers. The transfer hooks move its batches."""
+        if not issubclass(type(loader), DataLoader):
+            return loader
+        return torch_loader(self._fabric.setup_dataloaders(loader, move_to_device=False))
+
     def _call_setup(self, function: str) -> None:
         self.trainer.enter(function, None)
         if not self._set_up:
-            self.datamodule.prepare_data()
+            per_node = getattr(self.datamodule, "prepare_data_per_node", True)
+            if (self.trainer.local_rank if per_node else self.trainer.global_rank) == 0:
+                self.datamodule.prepare_data()
+            self.trainer.strategy.barrier()
         if function not in self._set_up:
             self._set_up.add(function)
             self.datamodule.setup(stage=self.trainer.state.fn)
@@ -166,6 +187,7 @@ class Rehearsal(ExitStack):
 
     def transfer(self, batch: Any, loader: int) -> None:
         try:
+            batch = self._fabric.strategy.precision.convert_input(batch) if self._fabric else batch
             batch = self.datamodule.on_before_batch_transfer(batch, loader)
             batch = self.datamodule.transfer_batch_to_device(batch, self.trainer.strategy.root_device, loader)
             self.datamodule.on_after_batch_transfer(batch, loader)

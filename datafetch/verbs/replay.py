@@ -78,9 +78,11 @@ def replay(
                 pass
     store = replayer._store
     _verify(logs, store.logs, sample, index)
-    store.notes[f"Sample {index} of epoch {origin.epoch} was reproduced: it matches its recorded fingerprint."] = None
+    store.run.notes[f"Sample {index} of epoch {origin.epoch} was reproduced: it matches its recorded fingerprint."] = (
+        None
+    )
     if note := _batch_note(logs, store.logs):
-        store.notes[note] = None
+        store.run.notes[note] = None
     return Capture(store, (("sample", sample),))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import random
 from collections import Counter
@@ -19,7 +20,9 @@ from datafetch.records.store import parse_budget
 from datafetch.render.progress import progress
 from datafetch.tap.datamodule import each_loader
 from datafetch.tap.order import Order
+from datafetch.verbs.fabric_config import FabricConfig
 from datafetch.verbs.peek import require_data
+from datafetch.verbs.ranks import on_ranks
 from datafetch.verbs.rehearsal import Rehearsal, checked_batches
 
 _SAMPLES_WITH_VALUES = 256
@@ -53,24 +56,39 @@ def scan(
     *,
     model: Any = None,
     budget: int | str = DEFAULT_BUDGET,
+    fabric: FabricConfig | None = None,
 ) -> Capture:
     """Read every split through its real loader, and the start of a second epoch, for `check()`.
 
     It goes on past samples and batches that raise. Ctrl-C returns what it has. `batches` bounds each loader.
+    With `fabric`, each rank reads what it would under a Trainer, and the ranks share `budget`.
     """
     checked_batches(batches)
-    scanner, budget, taken = _Scanner(), parse_budget(budget), Counter[str]()
-    store = scanner._store
+    job = functools.partial(_scan, source, split, batches, model, parse_budget(budget))
+    if fabric is None:
+        return job(None)
+    # What can be refused is refused before any process starts.
+    Rehearsal("scan", source, split, model, BaseDataFetcher()).splits()
+    capture = on_ranks(fabric, job)
+    if not capture.records and not capture._selection.store.run.interrupted:
+        raise ValueError(f"{type(source).__name__} has no data: no rank's loader gave a batch.")
+    return capture
+
+
+def _scan(source: Any, split: str | None, batches: int | None, model: Any, budget: int, fabric: Any) -> Capture:
+    scanner, taken = _Scanner(), Counter[str]()
+    store, budget = scanner._store, budget // (fabric.world_size if fabric else 1)
     try:
-        with Rehearsal("scan", source, split, model, scanner, tolerant=True) as rehearsal:
+        with Rehearsal("scan", source, split, model, scanner, tolerant=True, fabric=fabric) as rehearsal:
             splits = rehearsal.splits()
             for number, name in enumerate(splits):
                 share = (budget - store.used) // (len(splits) - number)
                 _scan_split(rehearsal, scanner, name, batches, share, taken)
-        require_data(scanner, source, taken)
+        if fabric is None:
+            require_data(scanner, source, taken)
     except KeyboardInterrupt:
-        store.notes["The scan was interrupted, so it covers only a part of the data."] = None
-        store.interrupted = True
+        store.run.notes["The scan was interrupted, so it covers only a part of the data."] = None
+        store.run.interrupted = True
     # Values for some samples only is the plan here, not a shortage.
     store.budget, store.values_spent = budget, False
     return scanner.capture
@@ -100,7 +118,7 @@ def _scan_split(
 def _run(rehearsal: Rehearsal, split: str, loaders: Any, epoch: int, batches: int | None, total: int | None) -> int:
     count = 0
     with (
-        progress(f"{split}, second epoch" if epoch else split, total) as bar,
+        progress(f"{split}, second epoch" if epoch else split, total, shown=rehearsal.trainer.is_global_zero) as bar,
         closing(rehearsal.epoch(split, loaders, epoch, batches)) as steps,
     ):
         for _ in steps:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,8 +14,10 @@ from datafetch.records.stages import running_stage_of
 class StandInTrainer:
     """A real Trainer would set process-wide state, such as the rank that Lightning's logging goes by."""
 
+    is_stand_in = True
+
     def __init__(self, model: Any, states: Any) -> None:
-        self._states = states
+        self._states, self.launch_seed = states, os.environ.get("PL_GLOBAL_SEED")
         device = getattr(model, "device", torch.device("cpu"))
         self.lightning_module = self.model = model
         self.datamodule: Any = None
@@ -27,6 +30,13 @@ class StandInTrainer:
         self.loggers: list[Any] = []
         self.callbacks: list[Any] = []
         self.strategy = SimpleNamespace(root_device=device, barrier=lambda *args, **kwargs: None)
+
+    def join(self, fabric: Any) -> None:
+        for name in ("global_rank", "local_rank", "node_rank", "world_size", "is_global_zero", "strategy"):
+            setattr(self, name, getattr(fabric, name))
+        self.num_nodes = getattr(fabric.strategy, "num_nodes", 1)
+        self.num_devices, self.precision = self.world_size // self.num_nodes, fabric.strategy.precision.precision
+        self.distributed_sampler_kwargs = getattr(fabric.strategy, "distributed_sampler_kwargs", None)
 
     def enter(self, function: str, split: str | None) -> None:
         self.state.fn = self._states.TrainerFn(function)

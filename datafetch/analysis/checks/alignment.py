@@ -126,7 +126,9 @@ def _mask_parts_at(images: list[_State], masks: list[_State]) -> Step | None:
     alone: list[tuple[Step, np.ndarray]] = []
     for before, after in pairwise(images):
         mask = mask_moves.pop(after.item.turn, None)
-        if mask and association(after.plane.small, mask[1].small) >= max(_TELLING, 0.7 * association(before.plane.small, mask[0].small)):
+        if mask and association(after.plane.small, mask[1].small) >= max(
+            _TELLING, 0.7 * association(before.plane.small, mask[0].small)
+        ):
             continue
         warp = find_warp(before.plane, after.plane)
         if mask is not None:

@@ -13,6 +13,7 @@ from datafetch.analysis.items import Step
 from datafetch.analysis.trips import Journey, Trip
 from datafetch.records.identity import Ledger
 from datafetch.records.log import LIGHT
+from datafetch.records.run import Run
 from datafetch.values.walk import Path, name_of
 
 Key = tuple[str, int | None]  # a split and a loader
@@ -27,13 +28,12 @@ NEEDS_SPLITS = "a train split and a val or test split"
 class Study:
     """What is known of the capture as a whole."""
 
-    facts: dict[Key, dict[str, Any]]
+    run: Run
     ledger: Ledger
     sizes: Counter[Key] = field(default_factory=Counter)  # the samples of each loader's fullest epoch
-    missing_ranks: list[int] = field(default_factory=list)
 
     def fact(self, key: Key, name: str, default: Any = None) -> Any:
-        return self.facts.get(key, {}).get(name, default)
+        return self.run.facts.get(key, {}).get(name, default)
 
 
 class Check:

@@ -110,7 +110,8 @@ class RepeatedRandomness(Check):
                     f"{step.name} makes the same draws in different {' and '.join(kinds)}, from {whose}, in "
                     f"{tally.which()}. {advice}"
                 )
-                yield tally.finding("repeated-randomness", "warning", message)
+                is_usual = kinds == ["ranks"] and generator in _GLOBAL and self.study.fact(key, "seeded_alike")
+                yield tally.finding("repeated-randomness", "info" if is_usual else "warning", message)
 
 
 def _owner(generator: str, trip: Trip) -> Step:

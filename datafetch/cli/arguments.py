@@ -1,0 +1,94 @@
+"""The command line's grammar. It imports nothing heavy, so that `--help` answers at once."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import dataclasses
+import json
+from typing import Any
+
+import datafetch
+from datafetch.records.stages import SPLITS
+from datafetch.verbs.fabric_config import FabricConfig
+
+_EXIT_CODES = "Exit codes: 0 clean, 1 findings or differences, 2 could not run."
+_TARGET = "path.py:Name, package.module:Name or config.yaml; then its arguments as KEY=VALUE or --KEY VALUE"
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(
+        prog="datafetch", description="See what an input pipeline does to its data.", epilog=_EXIT_CODES
+    )
+    top.add_argument("--version", action="version", version=f"datafetch {datafetch.__version__}")
+    commands = top.add_subparsers(required=True, metavar="COMMAND", dest="command")
+
+    def command(name: str, about: str, *outputs: str) -> argparse.ArgumentParser:
+        # No abbreviations: --batch could be an argument of the target's.
+        one = commands.add_parser(name, help=about, description=f"{about[0].upper()}{about[1:]}.", allow_abbrev=False)
+        if "json" in outputs:
+            one.add_argument("--json", action="store_true", help="print JSON, and nothing else, on stdout")
+        if "html" in outputs:
+            one.add_argument("--html", metavar="FILE", help="also write a report")
+        if "save" in outputs:
+            one.add_argument("--save", metavar="FILE", help="also save the capture")
+        return one
+
+    command("demo", "look at a pipeline over bundled photos, and find a planted fault", "json", "html", "save")
+    peek = command("peek", "print the stage table of a few batches", "json", "html", "save")
+    scan = command("scan", "read all of the data and look for faults", "json", "html", "save")
+    profile = command("profile", "time the loaders, op by op", "json", "html", "save")
+    for one, batches in ((peek, 1), (scan, None), (profile, 50)):
+        one.add_argument("target", metavar="TARGET", help=_TARGET)
+        one.add_argument("--split", choices=SPLITS, help="only this split")
+        one.add_argument(
+            "--batches", type=int, default=batches, metavar="N", help=f"of each loader (default: {batches or 'all'})"
+        )
+    ranks = scan.add_argument_group("ranks", "Any of these spreads the scan over ranks, with Lightning Fabric.")
+    for field in dataclasses.fields(FabricConfig):
+        flags = dict.fromkeys((f"--{field.name.replace('_', '-')}", f"--{field.name}"))
+        ranks.add_argument(*flags, type=literal, help=field.metadata["help"], metavar="X")
+    run = command("run", "run a script unchanged, and report on its loaders", "html", "save")
+    run.add_argument("--level", choices=("light", "stats", "values"), default="light")
+    run.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module's name")
+    run.add_argument("script", metavar="SCRIPT")
+    run.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGS")
+    show = command("show", "print the stage table of a saved capture", "json", "html")
+    check = command("check", "look for faults in a saved capture", "json", "html")
+    export = command("export", "write a saved capture as a report (.html) or a trace (.json)", "json")
+    for one in (show, check, export):
+        one.add_argument("files", nargs="+", metavar="FILE", help="a capture, or those of several ranks")
+    export.add_argument("output", metavar="OUTPUT")
+    for one in (scan, check):
+        one.add_argument("--ignore", action="append", default=[], metavar="CODE", help="drop findings of this code")
+    diff = command("diff", "compare two saved captures", "json", "html")
+    diff.add_argument("files", nargs=2, metavar="FILE")
+    return top
+
+
+def literal(text: str) -> Any:
+    """What the text means in JSON or Python, or else the text."""
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            return parse(text)
+        except (ValueError, SyntaxError, RecursionError):
+            continue
+    return text
+
+
+def target_arguments(words: list[str]) -> dict[str, str]:
+    """From `KEY=VALUE`, `--KEY=VALUE` and `--KEY VALUE`. A `--KEY` alone is true."""
+    found, waiting = {}, list(words)
+    while waiting:
+        word = waiting.pop(0)
+        key, equals, value = word.removeprefix("--").partition("=")
+        if not equals and not word.startswith("--"):
+            raise UsageError(f"{word!r} is no option. Give a target's arguments as KEY=VALUE or --KEY VALUE.")
+        if not equals:
+            value = waiting.pop(0) if waiting and not waiting[0].startswith("--") else "true"
+        found[key.replace("-", "_")] = value
+    return found
+
+
+class UsageError(Exception):
+    """Something that the user typed is wrong. The message is all that they need."""

@@ -1,0 +1,39 @@
+"""Print an error as the user should see it: their own frames, and none of ours."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from pathlib import Path
+
+import datafetch
+
+_OURS = (str(Path(datafetch.__file__).parent), "<frozen ")
+
+
+def _without_ours(error: BaseException) -> traceback.TracebackException:
+    whole = traceback.TracebackException.from_exception(error)
+    part: traceback.TracebackException | None = whole
+    while part is not None:
+        part.stack[:] = [frame for frame in part.stack if not frame.filename.startswith(_OURS)]
+        part = part.__cause__ or part.__context__
+    return whole
+
+
+def print_traceback(error: BaseException) -> None:
+    print("".join(_without_ours(error).format()), end="", file=sys.stderr)
+
+
+def report(error: Exception) -> None:
+    """A refusal of ours is one line. Anything that passed through the user's code gets its traceback."""
+    from datafetch.render.words import safe
+
+    frames = traceback.extract_tb(error.__traceback__)
+    is_ours = frames[-1].filename.startswith(_OURS[0]) and not getattr(error, "__notes__", None)
+    is_refusal = (frames[-1].line or "").startswith("raise") or isinstance(error, OSError)
+    if is_ours and is_refusal:
+        print("\n".join(map(safe, f"datafetch: {error}".splitlines())), file=sys.stderr)
+    elif is_ours:
+        traceback.print_exception(error)
+    else:
+        print_traceback(error)

@@ -1,0 +1,1 @@
+"""The capture file. `docs/file-format.md` describes it."""

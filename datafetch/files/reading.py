@@ -1,0 +1,222 @@
+"""Open capture files, reading each batch only when it is asked for."""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+import threading
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from datafetch.files import rows
+from datafetch.files.container import CaptureFileError, connect_to_read, digest_of, unpacked
+from datafetch.files.kept import decode_value
+from datafetch.files.live import rank_file, rank_files
+from datafetch.records.identity import Ledger
+from datafetch.records.log import BatchLog, Entry, Origin
+from datafetch.records.stages import SPLITS
+from datafetch.records.store import Store
+from datafetch.records.totals import LoaderTotal
+
+# Files up to this size together are checked whole as they open; larger ones as their parts are read.
+_CHECKED_AT_ONCE = 1 << 23
+
+
+class _File:
+    def __init__(self, path: Path, into_memory: bool = False) -> None:
+        self.path, self._lock = path, threading.Lock()
+        with self.reading():
+            self._connection = connect_to_read(path)
+            if into_memory:
+                with closing(self._connection) as on_disk:
+                    self._connection = sqlite3.connect(":memory:", check_same_thread=False)
+                    on_disk.backup(self._connection)
+            # In one transaction, as a run may still be writing.
+            self._connection.execute("BEGIN")
+            run = self._connection.execute("SELECT data FROM run").fetchone()
+            heads = [unpacked(head) for (head,) in self._connection.execute("SELECT head FROM logs ORDER BY id")]
+            self._connection.execute("COMMIT")
+            if run is None:
+                raise ValueError("it has no description of its run")
+            run = unpacked(run[0])
+            if [head[0] for head in heads] != list(range(1, run["logs"] + 1)):
+                raise ValueError("some of its batches are missing")
+            self.run, self.dropped, self.ledger, self.about = rows.run_from(run["about"])
+            self.logs = [_StoredLog(self, *head) for head in heads]
+            self.budget, self.ranks = int(self.about["budget"]), self.about["ranks"]
+
+    def __del__(self) -> None:
+        if hasattr(self, "_connection"):
+            self._connection.close()
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (CaptureFileError, FileNotFoundError):
+            raise
+        except (
+            sqlite3.Error,
+            zlib.error,
+            ValueError,
+            LookupError,
+            TypeError,
+            AttributeError,
+            RecursionError,
+            OverflowError,
+            MemoryError,
+        ) as error:
+            reason = " ".join(str(error).split())[:200] or type(error).__name__
+            raise CaptureFileError(f"{self.path} is damaged or cut short: {reason}.") from None
+
+    def _one(self, query: str, *args: object) -> bytes:
+        with self._lock:
+            found = self._connection.execute(query, args).fetchone()
+        if found is None:
+            raise ValueError(f"the part {args[-1]} is missing")
+        data: bytes = found[0]
+        return data
+
+    def part(self, log: int, name: str) -> Any:
+        return unpacked(self._one("SELECT data FROM parts WHERE log = ? AND name = ?", log, name))
+
+    def buffer(self, digest: str) -> bytes:
+        data = self._one("SELECT data FROM buffers WHERE digest = ?", digest)
+        if digest_of(data) != digest:
+            raise ValueError("a buffer does not match its checksum")
+        return data
+
+    def check_whole(self) -> None:
+        with self.reading():
+            digests = set()
+            for log in self.logs:
+                header = _header(log)
+                digests.update(header["generators"].values())
+                self.part(log.number, "entries")
+                digests.update(
+                    one for slot in header["slots"] for one in self.part(log.number, f"value {slot}")["buffers"]
+                )
+            for digest in digests:
+                self.buffer(digest)
+
+
+class _StoredValue:
+    """In the place of a `Frozen`."""
+
+    def __init__(self, log: _StoredLog, slot: int) -> None:
+        self._log, self._slot = log, slot
+
+    def thaw(self) -> Any:
+        file = self._log.file
+        with file.reading():
+            node = file.part(self._log.number, f"value {self._slot}")
+            # One copy of each buffer however often it is named, so that a small file cannot fill the memory.
+            buffers = {digest: bytearray(file.buffer(digest)) for digest in set(node["buffers"])}
+            return decode_value(node["value"], [buffers[digest] for digest in node["buffers"]])
+
+
+@lru_cache(maxsize=16)
+def _header(log: _StoredLog) -> dict[str, Any]:
+    with log.file.reading():
+        node = log.file.part(log.number, "header")
+        found = rows.header_from(node)
+        if not all(type(at) is int and 0 <= at < log.size for at in found["failures"]):
+            raise ValueError("a failure is of no record")
+        values = {slot: _StoredValue(log, slot) for slot in node["slots"]}
+        return found | {"generators": dict(node["generators"]), "slots": node["slots"], "values": values}
+
+
+@lru_cache(maxsize=8)
+def _entries(log: _StoredLog) -> tuple[Entry, ...]:
+    with log.file.reading():
+        entries = rows.entries_from(log.file.part(log.number, "entries"))
+        if len(entries) != log.size:
+            raise ValueError("a batch has lost records")
+        return entries
+
+
+class _StoredLog(BatchLog):
+    """Only what is needed to find a batch is held. The slots that stay unset are read from the file."""
+
+    def __init__(self, file: _File, number: int, *head: Any) -> None:
+        self.file, self.number, self.origin = file, number, Origin(*head[:6])
+        self.size, self.depth, self.follows, self.worker, self.finite, self.suspect = head[6:]
+        counts = (
+            self.size,
+            self.depth,
+            self.origin.epoch,
+            self.origin.batch,
+            self.origin.rank,
+            self.origin.loader or 0,
+        )
+        if self.origin.split not in SPLITS or not all(type(count) is int and 0 <= count < 2**40 for count in counts):
+            raise ValueError("a batch is of no split or size")
+
+    @property
+    def entries(self) -> tuple[Entry, ...]:
+        return _entries(self)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in (
+            "indices",
+            "sources",
+            "prints",
+            "failures",
+            "notes",
+            "rewritten",
+            "timing",
+            "values",
+            "generators",
+        ):
+            raise AttributeError(name)
+        found = _header(self)[name]
+        with self.file.reading():
+            return {key: self.file.buffer(digest) for key, digest in found.items()} if name == "generators" else found
+
+
+def read(paths: Sequence[str | os.PathLike[str]], *, into_memory: bool = False) -> Store:
+    """With `into_memory`, the files may be deleted afterwards."""
+    if not paths:
+        raise TypeError("load() needs the path of a capture file.")
+    named = [Path(path).expanduser() for path in paths]
+    found = [one for path in named for one in ([path] if path.exists() else _of_the_last_run(path) or [path])]
+    files = [_File(path, into_memory) for path in {path.resolve(): path for path in found}.values()]
+    if not into_memory and sum(file.path.stat().st_size for file in files) <= _CHECKED_AT_ONCE:
+        for file in files:
+            file.check_whole()
+    store = Store(max(file.budget for file in files))
+    store.ledger = Ledger()
+    for file in sorted(files, key=lambda file: file.ranks or ()):
+        with file.reading():
+            _merge(store, store.ledger, file)
+    present = {file.ranks[0] for file in files if file.ranks}
+    expected = max((file.ranks[1] for file in files if file.ranks), default=0)
+    if missing := [str(rank) for rank in range(min(expected, 100_000)) if rank not in present]:
+        store.run.notes[f"The file of rank {', '.join(missing)} is missing, of {expected} ranks."] = None
+    return store
+
+
+def _of_the_last_run(path: Path) -> list[Path]:
+    """An earlier run with more ranks has left files that this one did not replace."""
+    paths = rank_files(path)
+    ranks = _File(max(paths, key=lambda one: one.stat().st_mtime)).ranks if paths else None
+    if not ranks or len(paths) <= ranks[1]:
+        return paths
+    return [one for one in (rank_file(path, rank) for rank in range(ranks[1])) if one in paths]
+
+
+def _merge(store: Store, ledger: Ledger, file: _File) -> None:
+    store.logs += file.logs
+    store.values_spent |= bool(file.about["values_spent"])
+    store.run.absorb(file.run)
+    for key, total in file.dropped.items():
+        store.dropped_totals.setdefault(key, LoaderTotal()).merge(total)
+    for part, columns in file.ledger.items():
+        ledger.extend(part, *columns)
+    if not file.about["finished"]:
+        whose = f"Rank {file.ranks[0]}'s capture" if file.ranks else "The capture"
+        store.run.notes[f"{whose} is unfinished: its run was killed or is still going ({file.path.name})."] = None

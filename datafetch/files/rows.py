@@ -1,0 +1,150 @@
+"""Logs and the facts of a run as JSON, and back, with the types of what comes back checked."""
+
+from __future__ import annotations
+
+import dataclasses
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+from datafetch.records.identity import Ledger
+from datafetch.records.log import BatchLog, Entry, OpInfo, Origin, Timing
+from datafetch.records.run import Run, Spike
+from datafetch.records.stages import STAGES
+from datafetch.records.totals import FieldTotal, LoaderTotal, RowTotal, Totals
+from datafetch.values.codec import CodecError, Decoder, Encoder
+from datafetch.values.summary import Field, Summary
+
+_NUMBER = (int, float)
+_FIELD_TYPES: dict[str, Any] = {
+    **dict.fromkeys(("path", "shape", "bad_rows", "counts"), tuple),
+    **dict.fromkeys(("type", "dtype", "device", "text", "note"), str),
+    **dict.fromkeys(("min", "max", "mean", "std"), _NUMBER),
+    **dict.fromkeys(("nbytes", "nan", "inf", "finite", "fingerprint", "distinct"), int),
+}
+_ENTRY_TYPES: dict[str, Any] = {
+    **dict.fromkeys(("stage", "error", "note"), str),
+    **dict.fromkeys(("op", "sample", "depth", "given", "summary", "given_slot", "slot", "wrote"), int),
+    **dict.fromkeys(("start", "duration", "own", "decode"), _NUMBER),
+    **dict.fromkeys(("params", "draws"), dict),
+}
+_HEADER = ("indices", "sources", "prints", "failures", "notes", "rewritten")
+
+
+def encode(value: Any) -> Any:
+    return Encoder().encode(value)
+
+
+def decode(node: Any) -> Any:
+    return Decoder().decode(node)
+
+
+def _typed(values: dict[str, Any], types: dict[str, Any]) -> dict[str, Any]:
+    for name, value in values.items():
+        if not isinstance(value, types[name]):
+            raise CodecError(f"{name} is a {type(value).__name__}")
+    return values
+
+
+def _tuples(node: Any) -> Any:
+    return tuple(map(_tuples, node)) if isinstance(node, list) else node
+
+
+def summary_node(summary: Summary) -> Any:
+    return [
+        summary.type,
+        [
+            {key: item for key, item in zip(Field._fields, one, strict=True) if item is not None}
+            for one in summary.fields
+        ],
+    ]
+
+
+def summary_from(node: Any) -> Summary:
+    fields = (_typed({key: _tuples(item) for key, item in one.items()}, _FIELD_TYPES) for one in node[1])
+    return Summary(str(node[0]), tuple(Field(**one) for one in fields))
+
+
+def entries_node(entries: Sequence[Entry]) -> Any:
+    """Ops and summaries stand once, and entries refer to them by number."""
+    ops: dict[int, tuple[int, OpInfo]] = {}
+    summaries: dict[int, tuple[int, Summary]] = {}
+    nodes = []
+    for entry in entries:
+        node: dict[str, Any] = {
+            key: item
+            for key, item in zip(Entry._fields, entry, strict=True)
+            if item is not None and (item or key in ("sample", "slot", "given_slot"))
+        }
+        if entry.op:
+            node["op"] = ops.setdefault(id(entry.op), (len(ops), entry.op))[0]
+        for key in {"given", "summary"} & node.keys():
+            node[key] = summaries.setdefault(id(node[key]), (len(summaries), node[key]))[0]
+        if entry.params:
+            node["params"] = encode(entry.params)
+        nodes.append(node)
+    return {
+        "ops": [[op.name, op.place, encode(op.settings)] for _, op in ops.values()],
+        "summaries": [summary_node(summary) for _, summary in summaries.values()],
+        "entries": nodes,
+    }
+
+
+def entries_from(node: Any) -> tuple[Entry, ...]:
+    ops = [OpInfo(str(name), str(place), dict(decode(settings))) for name, place, settings in node["ops"]]
+    summaries, entries = list(map(summary_from, node["summaries"])), []
+    for one in node["entries"]:
+        if _typed(one, _ENTRY_TYPES)["stage"] not in STAGES or one.get("sample", 0) < 0:
+            raise CodecError("a record is of no stage or sample")
+        for key, table in (("op", ops), ("given", summaries), ("summary", summaries)):
+            if key in one:
+                one[key] = table[one[key]]
+        if "params" in one:
+            one["params"] = dict(decode(one["params"]))
+        entries.append(Entry(**one))
+    return tuple(entries)
+
+
+def header_node(log: BatchLog) -> dict[str, Any]:
+    node = {name: encode(list(getattr(log, name))) for name in _HEADER}
+    return node | {"timing": log.timing._asdict()}
+
+
+def header_from(node: Any) -> dict[str, Any]:
+    found: dict[str, Any] = {name: list(decode(node[name])) for name in _HEADER}
+    if not len(found["indices"]) == len(found["sources"]) or not all(
+        isinstance(one, str | None) for one in found["sources"]
+    ):
+        raise CodecError("its indices and files do not match")
+    found |= {name: tuple(found[name]) for name in ("failures", "notes", "rewritten")}
+    return found | {"timing": Timing(**node["timing"])}
+
+
+def run_node(run: Run, dropped: Totals, ledger: Ledger | None, **more: Any) -> Any:
+    totals = {key: _total_node(total) for key, total in dropped.items()}
+    columns = {key: [column.tobytes().hex() for column in pair] for key, pair in (ledger or {}).items()}
+    return encode({"run": dataclasses.asdict(run), "dropped": totals, "ledger": columns, **more})
+
+
+def run_from(node: Any) -> tuple[Run, Totals, Ledger, dict[str, Any]]:
+    found = decode(node)
+    run, ledger = Run(**found.pop("run")), Ledger()
+    run.spikes = [Spike(Origin(*origin), loss, usual) for origin, loss, usual in run.spikes]
+    for key, (indices, contents) in found.pop("ledger").items():
+        ledger.extend(key, array("q", bytes.fromhex(indices)), array("Q", bytes.fromhex(contents)))
+    return run, Totals({key: _total_from(total) for key, total in found.pop("dropped").items()}), ledger, found
+
+
+def _total_node(total: LoaderTotal) -> dict[str, Any]:
+    return dataclasses.asdict(dataclasses.replace(total, by_key={}))
+
+
+def _total_from(node: dict[str, Any]) -> LoaderTotal:
+    total = LoaderTotal(**node)
+    total.rows = [RowTotal(**row) for row in node["rows"]]
+    for row in total.rows:
+        row.op = row.op and OpInfo(*row.op)
+        for fields in (row.fields, row.given):
+            fields.update({path: FieldTotal(**one) for path, one in fields.items()})  # type: ignore[arg-type]
+        total.by_key[row.stage, row.op.label if row.op else None] = row
+    return total

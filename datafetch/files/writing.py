@@ -1,0 +1,108 @@
+"""Write logs and their values into a capture file."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import platform
+import sqlite3
+import sys
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import datafetch
+from datafetch.files import rows
+from datafetch.files.atomic import checked_destination, replacing
+from datafetch.files.container import SCHEMA, digest_of, is_capture, packed
+from datafetch.files.kept import encode_value
+from datafetch.records.log import BatchLog
+from datafetch.records.run import Run
+from datafetch.records.selection import Selection
+
+_LIBRARIES = (
+    "torch",
+    "lightning",
+    "pytorch_lightning",
+    "numpy",
+    "PIL",
+    "torchvision",
+    "albumentations",
+    "monai",
+    "kornia",
+)
+
+
+def checked_target(path: str | os.PathLike[str]) -> Path:
+    path = checked_destination(path).absolute()
+    if path.exists() and (not path.is_file() or (path.stat().st_size and not is_capture(path))):
+        raise FileExistsError(
+            f"{path} exists and is not a datafetch capture, so it is left alone. Choose another name."
+        )
+    return path
+
+
+def with_versions(run: Run) -> Run:
+    loaded = {name: str(getattr(sys.modules[name], "__version__", "")) for name in _LIBRARIES if name in sys.modules}
+    here = {"datafetch": datafetch.__version__, "python": platform.python_version(), **loaded}
+    return dataclasses.replace(run, versions=run.versions or here)
+
+
+class Writer:
+    def __init__(self, path: Path) -> None:
+        is_new = not path.exists() or not path.stat().st_size
+        self.connection = sqlite3.connect(path, timeout=30, check_same_thread=False)
+        if is_new:
+            self.connection.executescript(f"BEGIN; {SCHEMA} COMMIT;")
+        (self.count,) = self.connection.execute("SELECT count(*) FROM logs").fetchone()
+
+    def add(self, log: BatchLog, positions: Sequence[int] | None = None) -> None:
+        entries, failures = log.entries, log.failures
+        if positions is not None and len(positions) < len(entries):
+            entries, failures = (
+                tuple(entries[at] for at in positions),
+                tuple(new for new, old in enumerate(positions) if old in failures),
+            )
+        wanted = {slot for entry in entries for slot in (entry.slot, entry.given_slot)}
+        slots = [slot for slot in log.values if slot in wanted]
+        header = rows.header_node(log) | {"failures": list(failures), "slots": slots}
+        header["generators"] = {name: self._buffer(state) for name, state in log.generators.items()}
+        head = [*log.origin, len(entries), log.depth, log.follows, log.worker, log.finite, log.suspect]
+        self.count += 1
+        self.connection.execute("INSERT INTO logs VALUES (?, ?)", (self.count, packed([self.count, *head])))
+        self._part("header", header)
+        self._part("entries", rows.entries_node(entries))
+        for slot in slots:
+            node, buffers = encode_value(log.values[slot].thaw())
+            self._part(f"value {slot}", {"value": node, "buffers": list(map(self._buffer, buffers))})
+
+    def _part(self, name: str, node: Any) -> None:
+        self.connection.execute("INSERT INTO parts VALUES (?, ?, ?)", (self.count, name, packed(node)))
+
+    def _buffer(self, data: Any) -> str:
+        digest = digest_of(data)
+        self.connection.execute("INSERT OR IGNORE INTO buffers VALUES (?, ?)", (digest, memoryview(data)))
+        return digest
+
+    def commit(self, run: Any) -> None:
+        self.connection.execute("REPLACE INTO run VALUES (1, ?)", (packed({"logs": self.count, "about": run}),))
+        self.connection.commit()
+
+    def close(self) -> None:
+        self.connection.close()
+
+
+def save(selection: Selection, path: str | os.PathLike[str]) -> None:
+    target, store = checked_target(path), selection.store
+    about = {"finished": True, "budget": store.budget, "values_spent": store.values_spent, "ranks": None}
+    try:
+        with replacing(target) as draft, closing(Writer(draft)) as writer:
+            for log, positions in selection.records.parts:
+                writer.add(log, positions)
+            ledger = None if selection.filters else store.ledger
+            writer.commit(rows.run_node(with_versions(store.run), selection.dropped(), ledger, **about))
+            # An earlier writer's journal would be played back into the new file.
+            target.with_name(f"{target.name}-journal").unlink(missing_ok=True)
+    except sqlite3.Error as error:
+        raise OSError(f"Could not write {target}: {error}. What was there before is unchanged.") from None

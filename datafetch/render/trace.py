@@ -1,0 +1,66 @@
+"""A capture in Chrome's trace format, which Perfetto opens."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from datafetch.records.log import BatchLog, Entry
+from datafetch.records.selection import Selection
+from datafetch.values.plain import jsonable
+
+Span = tuple[str, str, float, float, dict[str, Any]]  # track, name, start, end, arguments
+
+
+def trace_of(selection: Selection) -> str:
+    by_rank: dict[int, list[Span]] = {}
+    for log, positions in selection.records.parts:
+        by_rank.setdefault(log.origin.rank, []).extend(_spans(log, positions))
+    events: list[dict[str, Any]] = []
+    for rank, spans in by_rank.items():
+        # Ranks may be on machines whose clocks have nothing in common.
+        zero, process = min((span[2] for span in spans), default=0.0), rank + 1
+        tracks = {track: number for number, track in enumerate(sorted({span[0] for span in spans}), 1)}
+        events.append({"ph": "M", "name": "process_name", "pid": process, "tid": 0, "args": {"name": f"rank {rank}"}})
+        events += [
+            {"ph": "M", "name": "thread_name", "pid": process, "tid": tid, "args": {"name": track}}
+            for track, tid in tracks.items()
+        ]
+        for track, name, start, end, arguments in sorted(spans, key=lambda span: (span[2], -span[3])):
+            begins, ends = round((start - zero) * 1e6, 3), round((end - zero) * 1e6, 3)
+            where = {"pid": process, "tid": tracks[track], "ts": begins, "dur": round(ends - begins, 3)}
+            events.append({"ph": "X", "name": name, **where, "args": jsonable(arguments)})
+    return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"})
+
+
+def _spans(log: BatchLog, positions: Sequence[int]) -> Iterator[Span]:
+    origin, timing = log.origin, log.timing
+    loader = f"{origin.split} {origin.loader}" if origin.loader else origin.split
+    track = "consumer" if log.worker is None or log.follows else f"{loader} worker {log.worker}"
+    about = {"split": origin.split, "epoch": origin.epoch, "batch": origin.batch}
+    if timing.asked:
+        yield "consumer", f"wait for {loader} batch", timing.asked, timing.asked + timing.wait, about
+    if timing.making:
+        yield track, f"make batch {origin.batch}", timing.start, timing.start + timing.making, about
+    ends = _ends(log.entries)
+    for position in positions:
+        entry = log.entries[position]
+        if entry.duration:
+            known = entry.sample is not None and entry.sample < len(log.indices)
+            sample = (
+                {"index": log.indices[entry.sample or 0], "source": log.sources[entry.sample or 0]} if known else {}
+            )
+            yield track, entry.op.label if entry.op else entry.stage, entry.start, ends[position], about | sample
+
+
+def _ends(entries: Sequence[Entry]) -> list[float]:
+    """A duration leaves our own work out, but a span must still enclose those inside it, and end before the next."""
+    ends: list[float] = []
+    for at, entry in enumerate(entries):
+        end = entry.start + entry.duration
+        if at and entries[at - 1].start >= entry.start:
+            end = max(end, ends[-1])
+        following = entries[at + 1].start if at + 1 < len(entries) else 0.0
+        ends.append(min(end, following) if following > entry.start else end)
+    return ends

@@ -1,0 +1,39 @@
+"""Time on-device ops with CUDA events, since the host only sees them being launched."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from datafetch.records.log import BatchLog
+from datafetch.values.arrays import is_tensor
+from datafetch.values.walk import leaves
+
+
+class DeviceClock:
+    def __init__(self) -> None:
+        self._pending: deque[tuple[dict[int, float], int, Any, Any]] = deque()
+
+    def marker(self, batch: Any) -> Callable[[], Any] | None:
+        """What records an event on the batch's stream, if it is on a CUDA device."""
+        if not torch.cuda.is_initialized():
+            return None
+        device = next((leaf.device for _, leaf in leaves(batch) if is_tensor(leaf) and leaf.is_cuda), None)
+        if device is None:
+            return None
+        stream = torch.cuda.current_stream(device)
+        return lambda: stream.record_event(torch.cuda.Event(enable_timing=True))
+
+    def read_later(self, log: BatchLog, events: list[tuple[int, Any, Any]], wait: bool) -> None:
+        self._pending.extend((log.on_device, *pair) for pair in events if pair[0] < log.size)
+        self.read(wait=wait)
+
+    def read(self, *, wait: bool) -> None:
+        """Without `wait`, only the events that the device has already passed."""
+        while self._pending and (wait or self._pending[0][3].query()):
+            times, position, start, end = self._pending.popleft()
+            end.synchronize()
+            times[position] = start.elapsed_time(end) / 1000

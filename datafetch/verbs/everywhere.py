@@ -1,0 +1,151 @@
+"""Record every loader and datamodule of a program, by hooking their classes for the while."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, SequentialSampler, get_worker_info
+
+from datafetch.hooks.fetcher import BaseDataFetcher
+from datafetch.hooks.group import CallbackGroup, phase
+from datafetch.hooks.observers import Observers
+from datafetch.tap.iterator import Yielded, is_tapped, tap_of, tapped_iterator
+from datafetch.tap.passes import LoaderTap
+from datafetch.verbs.monitor import DataMonitor
+
+Around = Callable[..., Any]
+_in_iter: ContextVar[bool] = ContextVar("in_iter", default=False)
+
+
+class _Quiet(DataMonitor):
+    """Sees a Trainer's transfer hooks and losses for the program's fetcher, and neither logs nor prints."""
+
+    _reports = False
+
+    def __init__(self, fetcher: BaseDataFetcher, level: str) -> None:
+        super().__init__(level)
+        self.data_fetcher = fetcher
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        if self._stack is not None:
+            self._stack.callback(setattr, self.data_fetcher, "_loop", self.data_fetcher._loop)
+            self.data_fetcher._loop = None
+
+
+class _Loaders:
+    def __init__(self, fetcher: BaseDataFetcher) -> None:
+        self._fetcher, self._observers = fetcher, Observers(fetcher)
+        self._taps: dict[tuple[int, type, object, str], LoaderTap] = {}
+        self._has_shuffled = False
+
+    def tap_for(self, loader: Any) -> LoaderTap | None:
+        if tap_of(loader) or get_worker_info() is not None or not hasattr(loader, "dataset"):
+            return None
+        sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", getattr(loader, "sampler", None))
+        in_order = isinstance(sampler, SequentialSampler) or getattr(sampler, "shuffle", True) is False
+        # Nobody says which loader is which: evaluation runs without gradients, or in order after shuffled training.
+        split = "val" if not torch.is_grad_enabled() or (in_order and self._has_shuffled) else "train"
+        self._has_shuffled |= not in_order
+        # By dataset, since some programs make a new loader for each epoch.
+        key = (id(loader.dataset), type(loader.dataset), type(sampler), split)
+        if key not in self._taps:
+            self._taps[key] = LoaderTap(self._observers, split, self._fetcher._loaders[split])
+            self._taps[key].is_automatic = True
+            self._fetcher._loaders[split] += 1
+        frames = (frame.frame.f_globals.get("__name__") for frame in inspect.stack(0)[:12])
+        self._taps[key].ahead = int("accelerate.data_loader" in frames)
+        return self._taps[key]
+
+    def get_iterator(self, plain: Around, loader: Any) -> Any:
+        tap = self.tap_for(loader)
+        return plain(loader) if tap is None else tapped_iterator(loader, tap, lambda: plain(loader))
+
+    def iterate(self, plain: Around, loader: Any) -> Any:
+        """For a subclass with an `__iter__` of its own, which may never reach torch's."""
+        tap = None if _in_iter.get() else self.tap_for(loader)
+        token = _in_iter.set(True)
+        try:
+            opened, iterator = tap.opened if tap else 0, plain(loader)
+        finally:
+            _in_iter.reset(token)
+        return iterator if tap is None or is_tapped(iterator) else Yielded(iterator, loader, tap, opened)
+
+
+def _hook(stack: ExitStack, cls: type, name: str, around: Around) -> None:
+    plain = vars(cls).get(name)
+    if inspect.isfunction(plain):
+
+        @functools.wraps(plain)
+        def hooked(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return around(plain, self, *args, **kwargs)
+
+        setattr(cls, name, hooked)
+        stack.callback(setattr, cls, name, plain)
+
+
+def _in_phase(name: str) -> Around:
+    def around(plain: Around, subject: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with phase(name, subject, CallbackGroup.get_instance()._callbacks):
+            return plain(subject, *args, **kwargs)
+
+    return around
+
+
+def _hook_family(stack: ExitStack, base: Any, hook_one: Callable[[type], None]) -> None:
+    """The class, its subclasses, and those that the program has yet to define."""
+    waiting, seen = [base], set()
+    while waiting:
+        if (cls := waiting.pop()) not in seen:
+            seen.add(cls)
+            hook_one(cls)
+            waiting += type.__subclasses__(cls)
+
+    def on_subclass(cls: Any, /, **kwargs: Any) -> None:
+        super(base, cls).__init_subclass__(**kwargs)
+        if "_datafetch_base" not in vars(cls):
+            hook_one(cls)
+
+    base.__init_subclass__ = classmethod(on_subclass)
+    stack.callback(delattr, base, "__init_subclass__")
+
+
+@contextmanager
+def everywhere(fetcher: BaseDataFetcher, level: str) -> Iterator[None]:
+    group, loaders = CallbackGroup.get_instance(), _Loaders(fetcher)
+
+    def hook_loader(cls: type) -> None:
+        _hook(stack, cls, "__init__", _in_phase("loader_init"))
+        if cls.__module__.startswith(("torch.", "torchdata.")):
+            if not getattr(vars(cls).get("_get_iterator"), "__module__", "").startswith("datafetch"):
+                _hook(stack, cls, "_get_iterator", loaders.get_iterator)
+        elif not cls.__module__.startswith("accelerate."):
+            _hook(stack, cls, "__iter__", loaders.iterate)
+
+    def hook_datamodule(cls: type) -> None:
+        for method, name in (("__init__", "init"), ("prepare_data", "prepare_data"), ("setup", "setup")):
+            _hook(stack, cls, method, _in_phase(name))
+
+    def after_trainer_init(plain: Around, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
+        plain(trainer, *args, **kwargs)
+        group.attach(trainer)
+        trainer.callbacks.insert(0, _Quiet(fetcher, level))
+
+    with ExitStack() as stack:
+        group.register(fetcher)
+        stack.callback(group.unregister, fetcher)
+        _hook_family(stack, DataLoader, hook_loader)
+        for package in ("lightning.pytorch", "pytorch_lightning"):
+            if importlib.util.find_spec(package):
+                lightning = importlib.import_module(package)
+                _hook_family(stack, lightning.LightningDataModule, hook_datamodule)
+                _hook(stack, lightning.Trainer, "__init__", after_trainer_init)
+        yield

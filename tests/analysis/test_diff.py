@@ -1,0 +1,95 @@
+import json
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+from torchvision import transforms as T
+from torchvision.datasets import ImageFolder
+
+import datafetch
+from tests.analysis import cases
+from tests.support import printed, seed
+from tests.training import module_of
+
+
+class Scale:
+    def __init__(self, by):
+        self._by = by
+
+    def __call__(self, image):
+        return image / self._by
+
+
+def ops(**changes):
+    steps = {
+        "crop": T.RandomResizedCrop(32),
+        "rare": T.RandomApply([T.GaussianBlur(3)], 0.1),
+        "choice": T.RandomChoice([T.RandomInvert(), T.ColorJitter(0.5), T.ColorJitter(0, 0.5), T.Grayscale(3)]),
+        "extra": None,
+        "tensor": T.PILToTensor(),
+        "scale": Scale(255),
+        "norm": T.Normalize(0.5, 0.25),
+    }
+    return T.Compose([step for step in (steps | changes).values() if step])
+
+
+def look(photos, value=0, batch_size=8, **changes):
+    seed(value)
+    return datafetch.peek(DataLoader(ImageFolder(photos, ops(**changes)), batch_size, shuffle=True))
+
+
+@pytest.mark.parametrize("batch_size", [2, 8, 24])
+def test_seeds_make_no_difference(photos, batch_size):
+    captures = [look(photos, value, batch_size) for value in range(8)]
+    assert [str(diff) for one in captures for other in captures if (diff := one.diff(other))] == []
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        cases.masked_language_modelling,
+        cases.an_audio_front_end,
+        cases.mixup_and_cutmix,
+        cases.ragged_targets_and_kept_lists,
+    ],
+)
+def test_seeds_make_no_difference_to_other_data(build):
+    captures = [(seed(value), datafetch.peek(build()))[1] for value in range(6)]
+    assert [str(diff) for one in captures for other in captures if (diff := one.diff(other))] == []
+
+
+@pytest.mark.parametrize(
+    ("changes", "kind", "op"),
+    [
+        ({"extra": T.RandomVerticalFlip()}, "added", "RandomVerticalFlip (transform.3)"),
+        ({"norm": None}, "removed", "Normalize (transform.5)"),
+        ({"crop": T.RandomResizedCrop(48)}, "settings", "RandomResizedCrop (transform.0)"),
+        ({"scale": Scale(256)}, "values", "Scale (transform.4)"),
+        ({"scale": Scale(torch.full((1,), 255, dtype=torch.float64))}, "dtype", "Scale (transform.4)"),
+        ({"scale": Scale(torch.full((2, 1, 1, 1), 255))}, "shape", "Scale (transform.4)"),
+        ({"batch_size": 12}, "shape", None),
+    ],
+)
+def test_one_change_is_one_difference(photos, changes, kind, op):
+    diff = look(photos).diff(look(photos, 1, **changes))
+    assert [(one.kind, one.op) for one in diff] == [(kind, op)]
+    assert diff.first.op == op
+    assert "First difference" in printed(diff)
+    assert "Time, which is no difference" in diff._repr_html_()
+    assert json.loads(json.dumps(diff.to_dict(), allow_nan=False))["differs"]
+
+
+def test_a_new_field():
+    rows = [{"x": torch.rand(3)} for _ in range(8)]
+    diff = datafetch.peek(rows).diff(datafetch.peek([{**row, "y": 1} for row in rows]))
+    assert [one.message for one in diff] == ["load_sample now also gives the field y."]
+
+
+def test_val_against_train(photos):
+    finish = T.CenterCrop(32), T.ToTensor()
+    train, val = (ImageFolder(photos, T.Compose([*finish, *more])) for more in ([T.Normalize(0.5, 0.5)], []))
+    capture = datafetch.peek(module_of(train=DataLoader(train, 8, shuffle=True), val=DataLoader(val, 8)))
+    diff = capture.select(split="train").diff(capture.select(split="val"))
+    assert [(one.kind, one.op) for one in diff] == [("removed", "Normalize (transform.2)")]
+    with pytest.raises(ValueError, match="second capture has no records"):
+        capture.diff(capture.select(split="test"))

@@ -1,0 +1,105 @@
+"""Sleeps make the slow parts, and only lower bounds and rankings are asserted: these are no tests of speed."""
+
+import json
+import time
+from itertools import pairwise
+
+import pytest
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader
+from torchvision import transforms as T
+from torchvision.datasets import ImageFolder
+
+import datafetch
+from datafetch.analysis.forecast import Pace, verdict_of
+from datafetch.records.log import BatchLog, Origin, Timing
+from tests.support import Chain, Numbers, printed
+from tests.training import Data
+
+
+def slow(value):
+    time.sleep(0.2 if value[0] == 9 else 0.01)
+    return value
+
+
+def recorded(loader, step=0.0, **options):
+    loader = datafetch.wrap(loader)
+    with loader.data_fetcher.enable("light", **options):
+        for _ in loader:
+            time.sleep(step)
+    return loader.data_fetcher.capture
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_slow_op_and_sample_are_named_by_self_time(workers):
+    profile = recorded(DataLoader(Numbers(32, Chain(torch.neg, torch.neg, slow)), 4, num_workers=workers)).profile()
+    top = profile.ops[0]
+    assert (top.op, top.calls, top.slowest[0][0]) == ("slow (transform.steps.2)", 32, 9)
+    assert top.median >= 0.01
+    assert sum(row.share for row in profile.ops) == pytest.approx(1)
+    assert {"load_sample", "collate", "Chain (transform)"} <= {row.op for row in profile.ops}
+    assert profile.wait_share > 0.5
+    assert "waits for data" in profile.verdict
+    assert profile.speedups["without slow (transform.steps.2)"] > 1
+    assert "first batch" in profile.startup
+    assert profile.overhead > 0
+    assert max(map(len, printed(profile).splitlines())) <= 80
+    assert "slow (transform.steps.2)" in profile._repr_html_()
+    json.dumps(profile.to_dict(), allow_nan=False)
+
+
+def pace(workers, making, cpu, wait, step):
+    found = Pace("train", {"workers": workers, "cores": 4})
+    for batch in range(10):
+        timing = Timing(making=making, cpu=cpu, wait=wait, step=step)
+        found.add(BatchLog(b"", 0, Origin(batch=batch), worker=0 if workers else None, indices=[0], timing=timing))
+    return found
+
+
+def test_the_forecast():
+    rows = [("train", "A", "per_sample_transform", 3.0), ("train", "B", "per_sample_transform", 1.0)]
+
+    def speedups(*figures):
+        return verdict_of({("train", 0, 0): pace(*figures)}, rows)[1]
+
+    assert speedups(0, 0.8, 0.8, 0.8, 0.1) == pytest.approx({"without A": 3, "num_workers=4": 4.5})
+    assert speedups(0, 0.8, 0.0, 0.8, 0.1) == pytest.approx({"without A": 3, "num_workers=8": 9})
+    assert speedups(4, 0.8, 0.8, 0.1, 0.1) == pytest.approx({"without A": 2})
+    assert "not the bottleneck" in verdict_of({("train", 0, 0): pace(4, 0.8, 0.8, 0.001, 0.5)}, rows)[0]
+
+
+def test_lazy_decoding_has_a_row_of_its_own(photos):
+    dataset = ImageFolder(photos, T.Compose([T.CenterCrop(8), T.ToTensor()]), loader=Image.open)
+    capture = recorded(DataLoader(dataset, 4))
+    rows = {row.op: row for row in capture.profile().ops}
+    assert rows["decode (lazy images)"].calls == 24
+    assert rows["decode (lazy images)"].slowest[0][1].endswith(".jpg")
+    for record in capture.select(op="CenterCrop").records:
+        assert record._entry.own == pytest.approx(record.duration - record._entry.decode)
+
+
+def test_dropped_batches_still_count():
+    profile = recorded(DataLoader(Numbers(800, torch.neg), 2), budget="50kB").profile()
+    assert {row.op: row.calls for row in profile.ops}["neg (transform)"] == 800
+    assert "dropped" in profile.notes[0]
+
+
+def test_a_peek_has_a_transfer_row_and_admits_too_few_batches():
+    profile = datafetch.peek(Data(), "train").profile()
+    assert "transfer" in {row.op for row in profile.ops}
+    assert "Too few batches" in profile.verdict
+
+
+def test_the_trace_has_nested_spans_on_a_track_for_each_worker(tmp_path):
+    recorded(DataLoader(Numbers(16, Chain(torch.neg, torch.abs)), 2, num_workers=2)).export(tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    tracks = {event["tid"]: event["args"]["name"] for event in events if event["name"] == "thread_name"}
+    assert sorted(tracks.values()) == ["consumer", "train worker 0", "train worker 1"]
+    assert sum(event["name"].startswith("neg") for event in events) == 16
+    for track in tracks:
+        spans = [(one["ts"], one["ts"] + one["dur"]) for one in events if one["ph"] == "X" and one["tid"] == track]
+        assert all(one[0] <= other[0] for one, other in pairwise(spans))
+        assert not [
+            (one, other) for one in spans for other in spans if one[0] < other[0] < one[1] - 0.01 < other[1] - 0.02
+        ]

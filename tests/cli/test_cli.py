@@ -1,0 +1,203 @@
+import json
+import sys
+
+import pytest
+
+import datafetch
+from datafetch.cli.main import main
+from tests.support import python
+
+TARGETS = """
+import os
+from pathlib import Path
+import lightning as L
+import torch
+from torch.utils.data import DataLoader
+from tests.support import Items
+
+class Data(L.LightningDataModule):
+    def __init__(self, size: int = 24, low: float = 1.0, name: str = "", root: Path = Path()):
+        super().__init__()
+        assert isinstance(name, str)
+        self.rows = [torch.tensor([low, at + 1.0]) for at in range(size)]
+
+    def train_dataloader(self):
+        print("chatter")
+        os.write(1, b"more chatter")
+        return DataLoader(Items(self.rows, torch.log), batch_size=4, shuffle=True)
+
+def needs(size):
+    return Data(size)
+
+def broken():
+    raise OSError("my own trouble")
+
+built = Data()
+"""
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capfd):
+    (tmp_path / "my_data.py").write_text(TARGETS)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setenv("COLUMNS", "200")
+
+    def run(*arguments):
+        code = main(list(map(str, arguments)))
+        return code, *capfd.readouterr()
+
+    yield run
+    for name in ("my_data", "_datafetch_target"):
+        sys.modules.pop(name, None)
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        ["my_data.py:Data"],
+        ["my_data:built"],
+        ["my_data.py:needs", "size=8"],
+        ["my_data:Data", "--size", "8", "--name=007"],
+    ],
+)
+def test_peek_takes_a_class_an_instance_or_a_factory(cli, target):
+    code, out, _ = cli("peek", *target)
+    assert (code, "per_sample_transform" in out) == (0, True)
+
+
+def test_the_commands_and_their_exit_codes(cli, tmp_path):
+    assert cli("scan", "my_data:Data", "--save", "good.db")[0] == 0
+    code, out, err = cli("scan", "my_data:Data", "low=-1", "--json", "--save", "bad.db", "--html", "bad.html")
+    assert (code, json.loads(out)["findings"][0]["code"], "more chatter" in err) == (1, "non-finite", True)
+    assert "non-finite" in (tmp_path / "bad.html").read_text(encoding="utf-8")
+    for arguments, expected in [
+        (["check", "good.db"], 0),
+        (["check", "bad.db"], 1),
+        (["check", "bad.db", "--ignore", "non-finite"], 0),
+        (["show", "bad.db"], 0),
+        (["diff", "good.db", "good.db"], 0),
+        (["diff", "good.db", "bad.db", "--html", "diff.html"], 1),
+        (["export", "good.db", "trace.json"], 0),
+        (["profile", "my_data:Data"], 0),
+        (["peek", "my_data:Data", "low=-1"], 0),
+    ]:
+        assert cli(*arguments)[0] == expected, arguments
+        code, out, _ = cli(*arguments, "--json")
+        assert code == expected
+        json.loads(out, parse_constant=pytest.fail)
+    assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert "First difference" in (tmp_path / "diff.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (["peek", "my_data.py"], "is not a target"),
+        (["peek", "missing.py:Data"], "There is no file missing.py"),
+        (["peek", "missing:Data"], "There is no module 'missing'"),
+        (["peek", "my_data:Dtaa"], "Did you mean 'Data'"),
+        (["peek", "my_data:needs"], "missing a required argument: 'size'"),
+        (["peek", "my_data:Data", "sise=3"], "Did you mean 'size'"),
+        (["peek", "my_data:built", "size=3"], "is already built"),
+        (["peek", "my_data:os"], "but got a module"),
+        (["peek", "my_data:Data", "--split", "val"], "has no val split"),
+        (["peek", "my_data:Data", "--save", "my_data.py"], "is not a datafetch capture"),
+        (["peek", "my_data:Data", "--html", "no/page.html"], "does not exist"),
+        (["scan", "my_data:Data", "--ignore", "nan"], "Unknown code 'nan'"),
+        (["scan", "my_data:Data", "--devices", "0"], "devices=0"),
+        (["scan", "missing.yaml"], "There is no config file"),
+        (["show", "missing.db"], "There is no capture file missing.db"),
+        (["show", "my_data.py"], "my_data.py is not a datafetch capture"),
+        (["run", "missing.py"], "There is no script"),
+    ],
+)
+def test_a_mistake_gets_one_line(cli, arguments, said):
+    code, _, err = cli(*arguments)
+    assert (code, said in err, len(err.splitlines())) == (2, True, 1), err
+
+
+def test_the_users_exception_has_their_frames_only(cli):
+    code, _, err = cli("peek", "my_data:broken")
+    assert (code, err.count("File "), "my own trouble" in err) == (2, 1, True)
+
+
+CONFIGS = {
+    "jsonargparse": "seed_everything: 1\ntrainer:\n  max_epochs: 3\ndata:\n  class_path: my_data.Data\n  "
+    "init_args:\n    size: 3\n    low: 1e-3\n",
+    "hydra": "rows: 3\nmodel:\n  _target_: no.such.Model\ndata:\n  _target_: my_data.Data\n  size: ${rows}\n  "
+    "low: 1e-3\n",
+}
+
+
+@pytest.mark.parametrize("library", CONFIGS)
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+def test_configs_as_people_save_them(cli, tmp_path, library, encoding, newline):
+    pytest.importorskip(library)
+    (tmp_path / "run.yaml").write_text(CONFIGS[library], encoding=encoding, newline=newline)
+    assert "3 samples" in cli("peek", "run.yaml")[1]
+    assert "2 samples" in cli("peek", "run.yaml", "size=2")[1]
+    (tmp_path / "run.yaml").write_text(CONFIGS[library].replace("size", "sise"))
+    code, _, err = cli("peek", "run.yaml")
+    assert (code, "sise" in err, len(err.splitlines())) == (2, True, 1), err
+
+
+def test_hydra_defaults_and_a_config_without_its_class(cli, tmp_path):
+    pytest.importorskip("hydra")
+    pytest.importorskip("jsonargparse")
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data" / "small.yaml").write_text("_target_: my_data.Data\nsize: 3\n")
+    (tmp_path / "train.yaml").write_text("defaults:\n  - data: small\n")
+    assert "3 samples" in cli("peek", "train.yaml")[1]
+    (tmp_path / "bare.yaml").write_text("data:\n  size: 2\n")
+    assert "add class_path=" in cli("peek", "bare.yaml")[2]
+    assert "2 samples" in cli("peek", "bare.yaml", "class_path=my_data.Data")[1]
+
+
+def test_the_demo_finds_its_fault(cli):
+    code, out, _ = cli("demo")
+    assert (code, "Standardize made NaN in 1 of 96 samples: #57 coffee/0057.jpg" in out) == (0, True)
+
+
+def test_help_imports_nothing_heavy():
+    result = python("-X", "importtime", "-m", "datafetch", "scan", "--help")
+    assert "--accelerator" in result.stdout
+    assert not [
+        line for line in result.stderr.splitlines() if line.split("|")[-1].strip() in ("torch", "numpy", "rich")
+    ]
+
+
+SCRIPT = """
+import os, sys, torch, datafetch
+from torch.utils.data import DataLoader
+from tests.support import Numbers, noisy
+
+if __name__ == "__main__":
+    datafetch.CallbackGroup.get_instance().register({"on_app_end": lambda event: print("the end")})
+    torch.manual_seed(0)
+    for epoch in range(2):
+        print([batch[1].tolist() for batch in DataLoader(Numbers(12, noisy()), 4, shuffle=True, num_workers=2)])
+        list(DataLoader(Numbers(12, torch.log), 4))
+    print(sys.argv[1:])
+    ending = sys.argv[1]
+    raise SystemExit(3) if ending == "exit" else KeyboardInterrupt() if ending == "interrupt" else KeyError("mine")
+"""
+
+
+@pytest.mark.parametrize(("ending", "code"), [("exit", 3), ("error", 1), ("interrupt", 130)])
+def test_run_leaves_the_script_its_arguments_output_and_exit_code(tmp_path, ending, code):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    script = ["-m", "train"] if ending == "error" else ["train.py"]
+    result = python("-m", "datafetch", "run", "--save", "run.db", *script, ending, "--level", "x", cwd=tmp_path)
+    assert result.returncode == code, result.stderr
+    assert result.stdout.splitlines()[2:] == [str([ending, "--level", "x"]), "the end"]
+    assert ("non-finite" in result.stderr, "self time" in result.stderr, "datafetch/" in result.stderr) == (
+        True,
+        True,
+        False,
+    )
+    capture = datafetch.load(tmp_path / "run.db")
+    assert [(finding.code, finding.split) for finding in capture.check(ignore="split-leak")] == [("non-finite", "val")]
+    assert len(capture.select(split="train", loader=0, epoch=1, op="Noise").records) == 12
+    if ending == "exit":
+        assert python("train.py", ending, "--level", "x", cwd=tmp_path).stdout == result.stdout
