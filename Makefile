@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export NO_ALBUMENTATIONS_UPDATE := 1
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench
 
 demo: .venv/.demo
 	@$(BIN)/datafetch demo
@@ -16,6 +16,9 @@ lint: .venv/.test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+bench: .venv/.bench
+	FLASH_DIR=.venv/flash $(BIN)/python -m benchmarks $(PARTS)
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
@@ -26,3 +29,9 @@ $(BIN)/python:
 .venv/.test: setup.cfg | $(BIN)/python
 	$(BIN)/pip install -e ".[test,lint]"
 	@touch $@ .venv/.demo
+
+.venv/.bench: setup.cfg | $(BIN)/python
+	$(BIN)/pip install -e ".[bench]"
+	$(BIN)/pip install --no-deps --upgrade --target .venv/flash lightning-flash==0.8.2 pytorch-lightning==1.9.5 \
+		torchmetrics==0.10.3 "setuptools<70" jsonargparse==4.22.1 pyDeprecate
+	@touch $@

@@ -8,7 +8,8 @@ import warnings
 
 def warn(message: str) -> None:
     try:
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        # No line of ours would tell the user anything.
+        warnings.warn_explicit(message, RuntimeWarning, "datafetch", 0, "datafetch")
     except RuntimeWarning:
         # Warnings are errors in this program.
         logging.getLogger("datafetch").warning(message)

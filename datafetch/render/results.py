@@ -60,8 +60,9 @@ def _checked(findings: Findings) -> Iterator[Grid | Sentence]:
     by_reason = defaultdict(list)
     for code, reason in findings.skipped.items():
         by_reason[reason].append(code)
-    for reason, codes in by_reason.items():
-        yield Sentence(f"Not checked: {', '.join(codes)} ({reason}).", "dim")
+    if by_reason:
+        lacking = "; ".join(f"{', '.join(codes)} ({reason})" for reason, codes in by_reason.items())
+        yield Sentence(f"Not checked: {lacking}.", "dim")
 
 
 def _profiled(profile: Profile) -> Iterator[Grid | Sentence]:

@@ -57,7 +57,7 @@ def test_any_capture_can_be_checked_and_says_what_it_lacks(level):
     findings = loader.data_fetcher.capture.check()
     assert [(one.code, one.indices, bool(one.op)) for one in findings] == [("non-finite", [5], level != "light")]
     assert ("wraparound" in findings.skipped) == (level != "values")
-    assert "Not checked: mutated-dataset (needs what only scan() records)." in printed(findings)
+    assert "mutated-dataset (needs scan())" in printed(findings, 1000)
 
 
 def test_ignore_and_extra():

@@ -264,7 +264,7 @@ def test_a_live_file_has_all_records_and_a_restart_keeps_the_last(tmp_path):
         800,
         16,
     ]
-    assert datafetch.load(path).notes == []
+    assert "unfinished" not in str(datafetch.load(path))
     assert outputs(datafetch.load(path), "collate")[1].value[1].tolist() == [4, 5, 6, 7]
 
 

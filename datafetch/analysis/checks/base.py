@@ -17,11 +17,11 @@ from datafetch.records.run import Run
 from datafetch.values.walk import Path, name_of
 
 Key = tuple[str, int | None]  # a split and a loader
-NEEDS_STATS = "statistics: use level 'stats' or scan()"
-NEEDS_VALUES = "values: use peek() or scan()"
-NEEDS_SCAN = "what only scan() records"
-NEEDS_EPOCHS = "a second epoch of training data"
-NEEDS_SPLITS = "a train split and a val or test split"
+NEEDS_STATS = "statistics"
+NEEDS_VALUES = "values"
+NEEDS_SCAN = "scan()"
+NEEDS_EPOCHS = "two training epochs"
+NEEDS_SPLITS = "train and val or test"
 
 
 @dataclass

@@ -68,7 +68,7 @@ class NonFinite(Check):
             elif origin is None or origin.parent is None:
                 message = f"{tally.step.name} gave {what} in {which}. Impute the missing values, or drop the sample."
             else:
-                message = f"{tally.step.name} made {what} in {which}. {_advice(origin.parent)}"
+                message = f"{tally.step.name} made {what} in {which}. {_advice(origin.parent, what)}"
             yield tally.finding("non-finite", "info" if is_aside else "error", message)
 
 
@@ -79,10 +79,11 @@ def _origin(item: Item) -> Item:
     return item
 
 
-def _advice(given: Item) -> str:
+def _advice(given: Item, what: str) -> str:
     low, high = given.field.min, given.field.max
     if low is None or given.is_batch:
         return "Guard its division, log or root, or drop the sample."
     if low == high:
-        return f"Its input was all {'zeros' if low == 0 else f'{low:.3g}'}. Guard the division, or drop the sample."
+        culprit = "division" if what == "NaN" else "division or log"
+        return f"Its input was all {'zeros' if low == 0 else f'{low:.3g}'}. Guard the {culprit}, or drop the sample."
     return f"Its input spanned {between(low, high)}. Guard its division, log, root or cast, or drop the sample."

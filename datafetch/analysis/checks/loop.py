@@ -17,7 +17,7 @@ _NOWHERE = Step("load_sample", None)
 
 class LossSpike(Check):
     codes = ("loss-spike",)
-    needs, most_samples = "losses: use DataMonitor or watch()", None
+    needs, most_samples = "DataMonitor or watch()", None
 
     def __init__(self, study: Study) -> None:
         super().__init__(study)

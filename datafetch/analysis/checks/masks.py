@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from datafetch.analysis.checks.base import Check, Key, Study, Tallies
+from datafetch.analysis.checks.base import NEEDS_VALUES, Check, Key, Study, Tallies
 from datafetch.analysis.checks.relations import is_picture
 from datafetch.analysis.findings import Finding
 from datafetch.analysis.items import Item
@@ -52,7 +52,7 @@ def masks_of(journey: Journey) -> list[list[Item]]:
 
 class MaskValues(Check):
     codes = ("mask-values",)
-    depth, needs = STATS, "values or counts: use peek() or scan()"
+    depth, needs = STATS, NEEDS_VALUES
 
     def __init__(self, study: Study) -> None:
         super().__init__(study)

@@ -81,7 +81,7 @@ def _identity(journey: Journey) -> object:
 
 class SortedLabels(Check):
     codes = ("sorted-labels",)
-    depth, needs, most_samples = STATS, "several training batches with class labels", None
+    depth, needs, most_samples = STATS, "four batches of class labels", None
 
     def __init__(self, study: Study) -> None:
         super().__init__(study)

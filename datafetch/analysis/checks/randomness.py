@@ -23,7 +23,7 @@ def _changed(entry: Entry) -> bool:
 
 class RepeatedRandomness(Check):
     codes = ("repeated-randomness",)
-    needs, most_samples = "training data from two workers, ranks or epochs", None
+    needs, most_samples = "two workers, ranks or epochs", None
 
     def __init__(self, study: Study) -> None:
         super().__init__(study)
@@ -124,7 +124,7 @@ def _owner(generator: str, trip: Trip) -> Step:
 
 class RandomEval(Check):
     codes = ("random-eval",)
-    depth, needs, most_samples = STATS, f"a val or test split with {NEEDS_STATS}", None
+    depth, needs, most_samples = STATS, f"val or test, with {NEEDS_STATS}", None
 
     def __init__(self, study: Study) -> None:
         super().__init__(study)

@@ -163,6 +163,11 @@ def _unshared(candidates: list[list[Scaling]], splits: tuple[str, str]) -> tuple
     return _NOWHERE, ""
 
 
+def _known(parts: list[np.ndarray]) -> np.ndarray:
+    rows = np.unique(np.concatenate(parts), axis=0)
+    return np.asarray(rows[rows[:, 1] != UNKNOWN])
+
+
 class SplitLeak(Check):
     codes = ("split-leak",)
     needs, most_samples = NEEDS_SPLITS, None
@@ -178,13 +183,17 @@ class SplitLeak(Check):
             )
 
     def conclude(self) -> Iterator[Finding]:
-        columns: dict[Key, list[np.ndarray]] = defaultdict(list)
+        columns: dict[Key, dict[object, list[np.ndarray]]] = defaultdict(lambda: defaultdict(list))
         first_epoch: dict[Key, int] = {}
-        for (split, loader, epoch, _, _), (indices, contents) in self.study.ledger.items():
+        for (split, loader, epoch, rank, worker), (indices, contents) in self.study.ledger.items():
             if first_epoch.setdefault((split, loader), epoch) == epoch:
-                columns[split, loader].append(np.stack([np.array(indices).view(np.uint64), np.array(contents)], axis=1))
-        samples = {key: np.unique(np.concatenate(parts), axis=0) for key, parts in columns.items()}
-        samples = {key: rows[rows[:, 1] != UNKNOWN] for key, rows in samples.items()}
+                reader = rank, worker if self.study.fact((split, loader), "stream") else None
+                columns[split, loader][reader].append(
+                    np.stack([np.array(indices).view(np.uint64), np.array(contents)], axis=1)
+                )
+        # Each reader's own samples: workers and ranks that repeat each other are another fault.
+        own = {key: [_known(rows) for rows in parts.values()] for key, parts in columns.items()}
+        samples = {key: np.unique(np.concatenate(parts), axis=0) for key, parts in own.items()}
         for train, other in product(
             [key for key in samples if key[0] == "train"], [key for key in samples if key[0] in ("val", "test")]
         ):
@@ -192,9 +201,7 @@ class SplitLeak(Check):
             ours, theirs = samples[train], samples[other]
             leaked = theirs[np.isin(theirs[:, 1], ours[:, 1]), 0].view(np.int64).tolist()
             # Data with few distinct rows has twins across splits about as often as within one.
-            by_chance = 1 - len(np.unique(ours[:, 1])) / max(1, len(ours))
-            if self.study.fact(train, "stream") and len(np.unique(ours[:, 1])) > 100 and by_chance >= 0.45:
-                by_chance = 0.0  # each worker read the whole stream
+            by_chance = 1 - sum(len(np.unique(part[:, 1])) for part in own[train]) / max(1, sum(map(len, own[train])))
             if len(leaked) <= 4 * by_chance * len(theirs) + 2 * (by_chance > 0):
                 leaked = []
             tally = Tally(other, _NOWHERE)

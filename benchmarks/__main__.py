@@ -1,0 +1,23 @@
+import sys
+import warnings
+
+import torch
+
+from benchmarks import forecast, memory, overhead, scale
+
+PARTS = {
+    part.__name__: part
+    for part in (
+        *(overhead.jpeg, overhead.heavy, overhead.text, memory.peak, memory.million, memory.files),
+        *(forecast.forecast, scale.ranks, scale.merge, scale.pipe, overhead.tiny, overhead.peers),
+    )
+}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - set(PARTS):
+        sys.exit(f"Unknown parts: {', '.join(unknown)}. Choose from: {', '.join(PARTS)}.")
+    warnings.simplefilter("ignore")
+    # As in a worker. Idle OpenMP threads spin, which would count as CPU time.
+    torch.set_num_threads(1)
+    for name in sys.argv[1:] or PARTS:
+        PARTS[name]()
