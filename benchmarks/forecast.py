@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import statistics
 import time
+from itertools import pairwise
 from typing import Any
 
 from torchvision import transforms as T
@@ -26,7 +27,7 @@ def _period(loader: Any, step: float) -> float:
     # Workers deliver in waves, so whole waves are timed.
     wave = max(1, loader.num_workers)
     marks = marks[wave - 1 :: wave]
-    return statistics.fmean(b - a for a, b in zip(marks, marks[1:], strict=False)) / wave
+    return statistics.fmean(b - a for a, b in pairwise(marks)) / wave
 
 
 def forecast() -> None:

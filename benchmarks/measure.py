@@ -38,8 +38,7 @@ def compare(title: str, bare: Job, jobs: dict[str, Job], rounds: int) -> None:
     """Each round runs every job once, in a new order. A figure is the median ratio to the round's bare run."""
     jobs, order = {"": bare, "bare again (noise floor)": bare, **jobs}, random.Random(0)
     times: dict[str, list[float]] = {name: [] for name in jobs}
-    for job in jobs.values():
-        job()
+    bare()
     for _ in range(rounds):
         for name in order.sample(list(jobs), len(jobs)):
             times[name].append(cpu_seconds(jobs[name]))

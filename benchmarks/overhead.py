@@ -6,6 +6,7 @@ import os
 import pydoc_data.topics
 import sys
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ import datafetch
 from benchmarks.measure import Job, compare, drain
 
 ROUNDS = int(os.environ.get("ROUNDS", "15"))
+_ENABLED = ExitStack()
 _FOLDER = tempfile.TemporaryDirectory(prefix="datafetch-bench-")
 
 
@@ -71,10 +73,23 @@ def levels(loader: Any, *names: str) -> dict[str, Job]:
     return {"wrapped, disabled": at_level(loader, None), **{name: at_level(loader, name) for name in names}}
 
 
+def _batch_by_batch(level: str | None) -> Job:
+    """One batch a call, from one long epoch. Short runs pair closely, so a shared machine's drift cancels."""
+    dataset = jpeg_loader(0).dataset
+    loader: Any = DataLoader(dataset, 32, sampler=[at * 8 % 255 for at in range(32)] * 10_000)
+    if level != "bare":
+        loader = datafetch.wrap(loader)
+        _ENABLED.enter_context(loader.data_fetcher.enable(level or "light"))
+        loader.data_fetcher.enabled = level is not None
+    batches = iter(loader)
+    return lambda: (torch.manual_seed(0), next(batches))
+
+
 def jpeg() -> None:
-    for workers in (0, 2):
-        loader = jpeg_loader(workers)
-        compare(f"JPEG, {workers} workers", seeded(loader), levels(loader, "light", "stats"), 2 * ROUNDS)
+    jobs = {"wrapped, disabled": _batch_by_batch(None), **{name: _batch_by_batch(name) for name in ("light", "stats")}}
+    compare("JPEG, 0 workers, a batch a run", _batch_by_batch("bare"), jobs, 8 * ROUNDS)
+    loader = jpeg_loader(2)
+    compare("JPEG, 2 workers, an epoch a run", seeded(loader), levels(loader, "light", "stats"), ROUNDS)
 
 
 def heavy() -> None:
@@ -85,7 +100,7 @@ def heavy() -> None:
 
 
 def tiny() -> None:
-    for workers, rounds in ((0, ROUNDS), (2, 3)):
+    for workers, rounds in ((0, ROUNDS), (2, 2)):
         loader = DataLoader(range(200_000), 32, num_workers=workers)
         module = datafetch.DataModule(None, datafetch.Input("val", range(200_000)), batch_size=32, num_workers=workers)
         jobs = levels(loader) | {"Input and DataModule, disabled": seeded(module.val_dataloader())}

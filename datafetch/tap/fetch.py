@@ -7,7 +7,7 @@ from time import perf_counter, process_time
 from typing import Any
 
 from torch._utils import ExceptionWrapper
-from torch.utils.data import Subset, get_worker_info
+from torch.utils.data import Subset, default_collate, get_worker_info
 
 from datafetch.records.log import PROBE, BatchLog, Entry, Timing
 from datafetch.records.stages import COLLATE, LOAD, PER_BATCH, PER_SAMPLE
@@ -21,8 +21,8 @@ from datafetch.tap.plan import Plan
 from datafetch.tap.probes import Draws, StoredRows
 from datafetch.tap.recorder import Recorder
 from datafetch.tap.sources import Sources, images_in, locate, named_file, opened_file
-from datafetch.values.describe import is_finite, strided_fingerprint
 from datafetch.values.generators import get_states, global_generators, owned_generators, restore_states
+from datafetch.values.glance import glance, is_finite
 from datafetch.values.plain import plain
 
 _FAILED: Any = object()
@@ -64,6 +64,7 @@ class Fetch:
         self._notes: list[str] = []
         self._decoding = Decoding(self._recorder.decoded)
         self._samples: list[Any] = []
+        self._finite_samples = 0
         self._rows = StoredRows() if order.depth >= PROBE and self._stream is None else None
         restore_states(survey.generators, order.restore)
         self._generators = get_states(survey.generators) if order.depth else {}
@@ -104,7 +105,11 @@ class Fetch:
     def _finish(self, batch: Any) -> BatchLog:
         worker = get_worker_info()
         self._survey.samples += len(self._indices)
-        finite = is_finite(batch) if self._order.depth and batch is not NoBatch else None
+        finite = None
+        if self._order.depth and batch is not NoBatch:
+            # Samples are checked while they are still in the cache, and stacking them changes no number.
+            is_known = self._collate_fn is default_collate and self._finite_samples == len(self._indices) > 0
+            finite = is_known or is_finite(batch)
         if finite is False:
             self._look_closer(batch)
         log = self._recorder.finish(
@@ -207,8 +212,11 @@ class Fetch:
     def _stepped(self, sample: int, value: Any, is_final: bool) -> None:
         self._last[sample] = self._recorder.entries[-1]
         if is_final and self._order.depth:
-            self._sources[sample] = self._sources[sample] or named_file(value)
-            self._prints[sample] = strided_fingerprint(value)
+            self._sources[sample] = self._sources[sample] or (
+                named_file(value) if _has_text(self._last[sample]) else None
+            )
+            self._prints[sample], finite = glance(value)
+            self._finite_samples += finite
 
     def _load_together(self, indices: Any) -> Any:
         recorder = self._recorder
@@ -225,6 +233,7 @@ class Fetch:
 
     def _stepped_together(self, sample: int, value: Any) -> None:
         self._sources[sample] = self._sources[sample] or opened_file(images_in(value))
+        self._sources[sample] = self._sources[sample] or named_file(value)
         self._stepped(sample, value, bool(self._then))
         del self._last[sample]
 
@@ -259,6 +268,14 @@ class Fetch:
         self._recorder.repeat(PER_SAMPLE, sample, value, self._last.get(sample))
         self._recorder.guard(self._stepped, sample, value, True)
         return value
+
+
+def _has_text(entry: Entry) -> bool:
+    return (
+        entry.op is not None
+        or entry.summary is None
+        or any(field.dtype is None and field.type != "int" for field in entry.summary.fields)
+    )
 
 
 def _loads_together(dataset: Any) -> bool:

@@ -9,6 +9,7 @@ from datafetch.records.log import PROBE, STATS
 from datafetch.tap.order import Order
 from datafetch.values.describe import Memo, summarise
 from datafetch.values.frozen import Frozen, NotCopyable, TooLarge, freeze
+from datafetch.values.glance import outline
 from datafetch.values.summary import Summary
 
 # One value past this size, such as a whole memory-mapped file, is passed over and ends no other's copying.
@@ -35,7 +36,10 @@ class Looker:
     def look(self, value: Any, stage: str = "", or_stage: str = "") -> Look:
         """Name the stages that `value` is the output of, if any."""
         order = self._order
-        summary = summarise(value, self._memo, count=order.depth >= PROBE) if order.depth else None
+        if self._memo is not None:
+            summary: Summary | None = summarise(value, self._memo, count=order.depth >= PROBE)
+        else:
+            summary = outline(value) if order.depth else None
         hooked = stage in order.hooks or or_stage in order.hooks
         if not (hooked or self._room):
             return Look(summary)

@@ -19,8 +19,8 @@ from datafetch.tap.plan import Plan
 from datafetch.tap.recorder import Recorder
 from datafetch.tap.trainers import driving_trainer, global_rank, running_split
 from datafetch.tap.transfer import Transfers
-from datafetch.values.describe import is_finite
 from datafetch.values.generators import get_states, global_generators
+from datafetch.values.glance import is_finite
 
 START = "start:"
 PREFETCHED = "Some batches were prefetched before recording began, so only what the loader yielded was seen."

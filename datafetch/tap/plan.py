@@ -42,6 +42,7 @@ class Plan:
         self.sites: dict[int, list[Site]] = {}
         self.swaps: dict[object, ClassSwap | SlotSwap] = {}
         self.generators: dict[str, Any] = {}  # those that a transfer hook may draw from
+        self.fitting: dict[object, list[Site]] = {}  # which of an op's sites fit a call, by its context
         self.networks: list[Any] = []  # modules that were found, but are not observed
         self._watched: list[tuple[Callable[[], list[Any]], list[Any]]] = []
         self._count = 0

@@ -250,13 +250,10 @@ class Recorder:
 
     def _resolve(self, sites: list[Site], outer: _Frame, value: Any) -> Site:
         """Which of an object's places is running: the next one that its container has not yet passed."""
-        for fits in (
-            lambda site: site.section == self._ops_stage,
-            lambda site: site.owner in self.owners,
-            lambda site: site.is_inside(outer.site),
-            lambda site: site.parent is outer.site,
-        ):
-            sites = list(filter(fits, sites)) or sites
+        key = (sites[0], outer.site, self._ops_stage, self.owners)
+        sites = self.plan.fitting.get(key) or self.plan.fitting.setdefault(key, _fitting(sites, *key[1:]))
+        if len(sites) == 1:
+            return sites[0]
         last = outer.last_site
         if last in sites and outer.site and outer.site.maps_over_lists and value is not outer.last:
             return last
@@ -316,6 +313,17 @@ class Recorder:
             failures=tuple(self.failures),
             **about,
         )
+
+
+def _fitting(sites: list[Site], outer: Site | None, stage: str, owners: tuple[int, ...]) -> list[Site]:
+    for fits in (
+        lambda site: site.section == stage,
+        lambda site: site.owner in owners,
+        lambda site: site.is_inside(outer),
+        lambda site: site.parent is outer,
+    ):
+        sites = list(filter(fits, sites)) or sites
+    return sites
 
 
 def _same(one: Any, other: Any) -> bool:

@@ -50,7 +50,13 @@ class Sources:
             self._ways[id(dataset)] = _way_to_files(dataset)
         way, how = self._ways[id(dataset)]
         if way == "list":
-            return _file_in(attributes_of(dataset)[how][index], named=bool(_NAMES_FILES.search(how)))
+            row = getattr(dataset, how)[index]
+            # torchvision's (path, class) is by far the commonest.
+            return (
+                row[0]
+                if type(row) is tuple and type(row[0]) is str
+                else _file_in(row, named=bool(_NAMES_FILES.search(how)))
+            )
         if way == "column":
             return str(attributes_of(dataset)[how[0]][how[1]].iloc[index])
         if way == "inner":

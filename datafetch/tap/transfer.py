@@ -22,8 +22,8 @@ from datafetch.tap.plan import Plan, Site
 from datafetch.tap.probes import Draws
 from datafetch.tap.recorder import Recorder
 from datafetch.tap.trainers import running_split
-from datafetch.values.describe import is_finite
 from datafetch.values.generators import get_states, global_generators, owned_generators, restore_states
+from datafetch.values.glance import is_finite
 from datafetch.values.reach import attributes_of
 
 BEFORE, MOVE, AFTER = "on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"

@@ -50,6 +50,9 @@ def numbers_of(value: Any) -> np.ndarray:
 def _tensor_numbers(tensor: Any) -> np.ndarray:
     import torch
 
+    is_simple = tensor.is_cpu and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_neg())
+    if is_simple and tensor.dtype in (torch.float32, torch.uint8, torch.int64):
+        return _view(tensor)
     if tensor.is_meta:
         raise Unreadable("holds no data")
     if tensor.is_nested:
@@ -64,8 +67,24 @@ def _tensor_numbers(tensor: Any) -> np.ndarray:
         tensor = tensor.float()
     elif dtype is torch.complex32:
         tensor = tensor.to(torch.complex64)
+    return _view(tensor)
+
+
+class _Capsule:
+    """Spares the checks of `Tensor.__dlpack__`, which take longer than the rest of a look."""
+
+    __slots__ = ("_tensor",)
+
+    def __init__(self, tensor: Any) -> None:
+        self._tensor = tensor
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return sys.modules["torch"].to_dlpack(self._tensor)
+
+
+def _view(tensor: Any) -> np.ndarray:
     # Tensor.numpy() would mark the user's storage as not resizable for good.
-    return np.from_dlpack(tensor)
+    return np.from_dlpack(_Capsule(tensor))
 
 
 def is_lazy(image: Any) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from datafetch.values.arrays import Unreadable, is_image, is_tensor, numbers_of
-from datafetch.values.statistics import Statistics, bad_rows, fingerprint, statistics, tally, text_fingerprint
+from datafetch.values.statistics import Statistics, bad_rows, fingerprint, grid, statistics, tally, text_fingerprint
 from datafetch.values.summary import Field, Summary
 from datafetch.values.walk import NUMBERS, Cut, Path, is_series, is_vector, leaves
 
@@ -22,7 +22,6 @@ Memo = dict[tuple[int, str, int], Statistics]
 _PREVIEW = 80
 # A memory-mapped array may be far larger than memory; past this size only a grid of it is read.
 _MOST_NUMBERS = 1 << 28
-_PRINTED_NUMBERS = 64
 
 
 def describe(value: Any) -> Summary:
@@ -102,7 +101,7 @@ def _measure(field: Field, leaf: Any, memo: Memo, count: bool) -> Field:
     if numbers.dtype.kind not in "biufc":
         return _with_text(field, _words(numbers))
     if numbers.size > _MOST_NUMBERS:
-        numbers, note = _grid(numbers, _MOST_NUMBERS >> 8), "too large to read: figures are of an even sample"
+        numbers, note = grid(numbers, _MOST_NUMBERS >> 8), "too large to read: figures are of an even sample"
     elif numbers.dtype.kind == "c":
         note = "complex: figures are of the magnitudes"
     elif getattr(leaf, "requires_grad", False):
@@ -128,50 +127,3 @@ def _words(items: np.ndarray) -> str:
 def _with_text(field: Field, text: str) -> Field:
     preview = text if len(text) <= _PREVIEW else text[:_PREVIEW] + "..."
     return field._replace(text=preview, fingerprint=text_fingerprint(text))
-
-
-def _grid(numbers: np.ndarray, most: int) -> np.ndarray:
-    return np.asarray(numbers.flat[:: max(1, numbers.size // most) | 1])
-
-
-def strided_fingerprint(value: Any) -> int:
-    """A cheap fingerprint of a whole sample: its shapes, and a few dozen numbers of each field."""
-    parts = []
-    for _, leaf in leaves(value):
-        try:
-            if isinstance(leaf, str | bytes | int | float) or is_vector(leaf):
-                parts.append(repr(leaf))
-            elif is_tensor(leaf) and not leaf.is_cpu:
-                parts.append(repr(leaf.shape))
-            else:
-                numbers = numbers_of(leaf) if hasattr(leaf, "size") else np.empty(0)
-                if numbers.dtype.kind in "biufc":
-                    parts.append(f"{numbers.shape}{fingerprint(_grid(numbers, _PRINTED_NUMBERS))}")
-        except Exception:
-            parts.append(type(leaf).__name__)
-    return text_fingerprint("|".join(parts))
-
-
-def is_finite(value: Any) -> bool | None:
-    """Whether no field of a value is spoilt by NaN or inf. `None` if only a wait for a device could tell."""
-    verdict: bool | None = True
-    for path, leaf in leaves(value):
-        if is_tensor(leaf):
-            if not (leaf.is_floating_point() or leaf.is_complex()):
-                continue
-            if not leaf.is_cpu:
-                verdict = None
-                continue
-        elif not (isinstance(leaf, float | np.ndarray | np.floating) or is_vector(leaf)):
-            continue
-        try:
-            flat = numbers_of(leaf).ravel(order="K")
-        except Exception:
-            verdict = None
-            continue
-        with np.errstate(all="ignore"):
-            # One fast pass; the squares of large finite numbers overflow, hence the second opinion.
-            suspect = flat.dtype.kind in "fc" and not np.isfinite(flat.dot(flat))
-        if suspect and _field(path, leaf, {}, False).is_spoilt:
-            return False
-    return verdict

@@ -38,6 +38,11 @@ def text_fingerprint(text: str | bytes) -> int:
     return xxhash.xxh3_64_intdigest(text.encode(errors="backslashreplace") if isinstance(text, str) else text)
 
 
+def grid(numbers: np.ndarray, most: int) -> np.ndarray:
+    """About `most` numbers, evenly spread. The step is odd, so that it does not stay in one column."""
+    return np.asarray(numbers.flat[:: max(1, numbers.size // most) | 1])
+
+
 def bad_rows(numbers: np.ndarray) -> tuple[int, ...] | None:
     if not numbers.ndim:
         return None

@@ -14,7 +14,8 @@ from hypothesis.extra import numpy as arrays
 from PIL import Image
 
 from datafetch import describe
-from datafetch.values.describe import is_finite, strided_fingerprint
+from datafetch.values.describe import summarise
+from datafetch.values.glance import glance, is_finite, outline
 from datafetch.values.walk import MAX_LEAVES, leaves
 from tests.support import printed
 
@@ -166,11 +167,14 @@ def test_fingerprints_tell_contents_apart_and_ignore_memory_layout():
     tensor = torch.rand(3, 8, 8)
     assert only(tensor).fingerprint != only(tensor.flip(-1)).fingerprint
     assert only(tensor.mT.contiguous().mT).fingerprint == only(tensor).fingerprint
-    assert strided_fingerprint((tensor, 1)) == strided_fingerprint((tensor.clone(), 1))
-    assert strided_fingerprint((tensor, 1)) not in (
-        strided_fingerprint((tensor, 2)),
-        strided_fingerprint((tensor + 1, 1)),
-    )
+    assert glance((tensor, 1)) == glance((tensor.mT.contiguous().mT, 1))
+    assert glance((tensor, 1)) not in (glance((tensor, 2)), glance((tensor + 1, 1)))
+
+
+@given(nested)
+def test_a_shared_outline_is_the_values_own(value):
+    assert outline(value) == summarise(value, None)
+    assert not glance(value)[1] or is_finite(value) is not False
 
 
 def test_mapping_like_batches_of_other_libraries():
