@@ -18,12 +18,6 @@ Op = Callable[..., Any] | None
 _DECLARED = STAGES[1:]
 
 
-class _Callbacks(list[Any]):
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        # An op may be a method of the transform, which then travels to spawned workers.
-        return _Callbacks, ([] if starting_workers.get() else list(self),)
-
-
 class InputTransform:
     """Each method returns the callable for its stage, or `None`. Subclasses may be dataclasses.
 
@@ -41,6 +35,11 @@ class InputTransform:
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         warn_of_misspellings(cls, _DECLARED)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # An op may be a method of ours. A spawned worker then needs neither observers nor the other stages.
+        left_out = ("_callbacks", "_resolved") if starting_workers.get() else ()
+        return {name: item for name, item in vars(self).items() if name not in left_out}
 
     def per_sample_transform(self) -> Op:
         """For one sample, in the worker."""
@@ -64,7 +63,7 @@ class InputTransform:
 
     @property
     def callbacks(self) -> list[Any]:
-        found: list[Any] = vars(self).get("_callbacks") or vars(self).setdefault("_callbacks", _Callbacks())
+        found: list[Any] = vars(self).setdefault("_callbacks", [])
         return found
 
     @callbacks.setter

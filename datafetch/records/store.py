@@ -17,7 +17,7 @@ from datafetch.values.frozen import Frozen
 # Values would fill any budget within a few batches, so a part is held back for the records after them.
 _VALUE_SHARE = 0.75
 # What a log, a sample's index and fingerprint, and a frozen value cost as Python objects.
-_LOG_BYTES, _SAMPLE_BYTES, _VALUE_BYTES = 900, 90, 250
+_LOG_BYTES, _SAMPLE_BYTES, _VALUE_BYTES = 1600, 90, 250
 # A batch may turn out faulty some logs later: on the device, or by its loss.
 _RECENT = 8
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import dataloader
 
-from datafetch.tap.envelope import Tagged
+from datafetch.tap.envelope import NoBatch, Tagged
 from datafetch.tap.order import starting_workers
 from datafetch.tap.passes import LoaderTap, Pass
 from datafetch.tap.subclass import per_class
@@ -98,7 +98,11 @@ def _tapped_class(base: Any) -> type:
 
     def _next_data(self: Any) -> Any:
         this = self._datafetch_pass
-        return base._next_data(self) if this is None else this.next(base._next_data, self)
+        if this is None:
+            return base._next_data(self)
+        while (batch := this.next(base._next_data, self)) is NoBatch and this.hides_failures:
+            pass
+        return batch
 
     def _reset(self: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
         # Persistent workers serve whichever loader asks, and the unwrapped one records nothing.

@@ -8,6 +8,7 @@ from time import perf_counter, process_time
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from datafetch.records.log import BatchLog, Origin
 from datafetch.records.stages import COLLATE, PER_BATCH
@@ -53,6 +54,11 @@ class Pass:
         self.tap, self.sink = tap, tap.sink
         self.sent = self.received = 0
         self._declared = isinstance(getattr(loader, "collate_fn", None), Stages)
+        # A scan's failed batch must not reach an `__iter__` of the user's, which would work on it.
+        own_iters = (
+            cls for cls in type(loader).__mro__ if "__iter__" in vars(cls) and "_datafetch_tap" not in vars(cls)
+        )
+        self.hides_failures = not next(own_iters, DataLoader).__module__.startswith("torch")
         self._epoch: int | None = None
         self._returned: tuple[float, float, float] | None = None  # when, the CPU clock then, and our time before
         trainer, loaders = (tap.driver, []) if tap.driver else driving_trainer()

@@ -28,6 +28,11 @@ class Proxy:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For containers that ask `isinstance(op, FunctionType)`."""
+        return type(self.__wrapped__)
+
     def __eq__(self, other: object) -> bool:
         return bool(self.__wrapped__ == other)
 
@@ -70,6 +75,7 @@ def observing_class(base: Any) -> type | None:
         return method
 
     namespace = {"__call__": __call__, "__reduce_ex__": __reduce_ex__, "_datafetch_base": base}
+    namespace["__class__"] = property(lambda self: base)
     try:
         if inspect.isfunction(base.__call__):
             # Some callers choose what to pass by the signature.

@@ -6,9 +6,12 @@ import functools
 import importlib
 import importlib.util
 import inspect
+import traceback
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from itertools import islice
 from typing import Any
 
 import torch
@@ -44,7 +47,7 @@ class _Quiet(DataMonitor):
 class _Loaders:
     def __init__(self, fetcher: BaseDataFetcher) -> None:
         self._fetcher, self._observers = fetcher, Observers(fetcher)
-        self._taps: dict[tuple[int, type, object, str], LoaderTap] = {}
+        self._taps: dict[tuple[type, type, str], dict[LoaderTap, Callable[[], Any]]] = {}
         self._has_shuffled = False
 
     def tap_for(self, loader: Any) -> LoaderTap | None:
@@ -55,15 +58,24 @@ class _Loaders:
         # Nobody says which loader is which: evaluation runs without gradients, or in order after shuffled training.
         split = "val" if not torch.is_grad_enabled() or (in_order and self._has_shuffled) else "train"
         self._has_shuffled |= not in_order
-        # By dataset, since some programs make a new loader for each epoch.
-        key = (id(loader.dataset), type(loader.dataset), type(sampler), split)
-        if key not in self._taps:
-            self._taps[key] = LoaderTap(self._observers, split, self._fetcher._loaders[split])
-            self._taps[key].is_automatic = True
+        tap = self._tap_of(loader.dataset, type(sampler), split)
+        frames = (frame.f_globals.get("__name__") for frame, _ in islice(traceback.walk_stack(None), 12))
+        tap.ahead = int("accelerate.data_loader" in frames)
+        return tap
+
+    def _tap_of(self, dataset: Any, sampler: type, split: str) -> LoaderTap:
+        """Some programs make a new loader for each epoch, or even a new dataset: it carries on the old one's count."""
+        known = self._taps.setdefault((type(dataset), sampler, split), {})
+        tap = next((tap for wanted in (dataset, None) for tap, held in known.items() if held() is wanted), None)
+        if tap is None:
+            tap = LoaderTap(self._observers, split, self._fetcher._loaders[split])
+            tap.is_automatic = True
             self._fetcher._loaders[split] += 1
-        frames = (frame.frame.f_globals.get("__name__") for frame in inspect.stack(0)[:12])
-        self._taps[key].ahead = int("accelerate.data_loader" in frames)
-        return self._taps[key]
+        try:
+            known[tap] = weakref.ref(dataset)
+        except TypeError:
+            known[tap] = lambda: None  # a list cannot be referred to weakly, and must not be kept alive
+        return tap
 
     def get_iterator(self, plain: Around, loader: Any) -> Any:
         tap = self.tap_for(loader)

@@ -265,7 +265,7 @@ def test_a_live_file_has_all_records_and_a_restart_keeps_the_last(tmp_path):
         16,
     ]
     assert "unfinished" not in str(datafetch.load(path))
-    assert outputs(datafetch.load(path), "collate")[1].value[1].tolist() == [4, 5, 6, 7]
+    assert outputs(datafetch.load(path), "load_sample")[1].value[1] == 1
 
 
 STALLS = """

@@ -9,5 +9,8 @@ class Travelling(InputTransform):
     def per_sample_transform(self):
         return self.knows_too_much
 
+    def per_batch_transform_on_device(self):
+        return lambda batch: batch
+
     def knows_too_much(self, sample):
         return "lightning" in sys.modules or bool(self.callbacks)

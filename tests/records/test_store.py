@@ -45,14 +45,14 @@ def test_values_stop_at_the_budget_and_records_go_on():
 def test_real_memory_stays_within_the_budget(level):
     recorded(Numbers(8, noisy()), level)
     tracemalloc.start()
-    capture = recorded(Numbers(600, noisy()), level, budget=300_000)
+    capture = recorded(Numbers(1200, noisy()), level, budget=1_000_000)
     gc.collect()
     held = tracemalloc.get_traced_memory()[0]
     del capture
     gc.collect()
     held -= tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    assert 150_000 < held < 400_000
+    assert 600_000 < held < 1_200_000
 
 
 def test_totals_stay_exact_and_faulty_batches_outlast_ordinary_ones():

@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+import inspect
 import pickle
 
 import numpy as np
@@ -174,6 +175,20 @@ def test_sequential_nested_containers_and_awkward_callables():
     ]
     assert capture.select(op="clamp").records[0].settings == {"max": 3}
     assert Registered.registry == [Plugin]
+
+
+def test_a_container_that_asks_what_its_ops_are():
+    class Asks(Chain):
+        def __call__(self, value):
+            for step in self.steps:
+                value = step(value) + inspect.isfunction(step) + 2 * (step.__class__ is Noise)
+            return value
+
+    assert names(compared(lambda: Numbers(4, Asks(Noise(), double_in_place))), index=0) == [
+        "Noise",
+        "double_in_place",
+        "Asks",
+    ]
 
 
 def test_one_object_in_several_places_is_told_apart():

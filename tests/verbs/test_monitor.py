@@ -158,6 +158,13 @@ def test_a_spike_names_its_batch_even_past_the_budget(stream):
     assert "rows/101.npy" in finding.sources
 
 
+def test_a_spike_in_an_unrecorded_batch_is_still_reported():
+    monitor = datafetch.DataMonitor(every=10)
+    trainer(callbacks=[monitor], max_epochs=1, gradient_clip_val=1).fit(Model(), DataLoader(rows(300), 4))
+    (finding,) = monitor.capture.check()
+    assert (finding.code, finding.indices, "batch 25" in finding.message) == ("loss-spike", [], True)
+
+
 @pytest.mark.parametrize("ending", [None, ValueError, KeyboardInterrupt])
 def test_events_and_the_report_however_the_run_ends(ending, capsys):
     class Ends(Model):

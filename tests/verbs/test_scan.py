@@ -56,6 +56,15 @@ def test_a_dataset_that_loads_together_is_asked_again_one_by_one():
     assert finding.indices == [1, 4]
 
 
+def test_a_loaders_own_iter_never_gets_a_failed_batch():
+    class Doubles(DataLoader):
+        def __iter__(self):
+            return (batch * 2 for batch in super().__iter__())
+
+    (finding,) = datafetch.scan(Doubles(Items([1, 0, 2, 0], lambda value: 1 / value))).check()
+    assert finding.indices == [1, 3]
+
+
 def test_it_goes_on_past_a_hook_that_raises():
     module = module_of(train=DataLoader(torch.arange(6), 2))
     module.on_after_batch_transfer = lambda batch, _: 1 // batch[0].item()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from datafetch.analysis.checks.base import NEEDS_VALUES, Check, Key, Study, Tallies
+from datafetch.analysis.checks.base import NEEDS_VALUES, Check, Key, Study
 from datafetch.analysis.checks.masks import masks_of
 from datafetch.analysis.checks.registration import (
     FLIPS,
@@ -47,7 +47,7 @@ class UnpairedTransform(Check):
 
     def __init__(self, study: Study) -> None:
         super().__init__(study)
-        self._tallies, self._taken = Tallies(study), Counter[Key]()
+        self._taken = Counter[Key]()
 
     def see(self, trip: Trip) -> None:
         self.ran |= any(log.values for log in trip.logs)

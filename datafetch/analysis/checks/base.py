@@ -48,6 +48,7 @@ class Check:
     def __init__(self, study: Study) -> None:
         self.study = study
         self.ran = False
+        self._tallies = Tallies(study)
 
     def see(self, trip: Trip) -> None:
         raise NotImplementedError

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from datafetch.analysis.checks.base import Check, Study, Tallies, between
+from datafetch.analysis.checks.base import Check, between
 from datafetch.analysis.findings import Finding
 from datafetch.analysis.items import Item, Step
 from datafetch.analysis.trips import Journey, Trip, name
@@ -18,10 +18,6 @@ def _is_bad(item: Item) -> bool:
 class NonFinite(Check):
     codes = ("non-finite",)
     most_samples = None
-
-    def __init__(self, study: Study) -> None:
-        super().__init__(study)
-        self._tallies = Tallies(study)
 
     def see(self, trip: Trip) -> None:
         self.ran = True

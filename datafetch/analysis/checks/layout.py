@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from datafetch.analysis.checks.base import NEEDS_STATS, Check, Study, Tallies, times
+from datafetch.analysis.checks.base import NEEDS_STATS, Check, times
 from datafetch.analysis.checks.relations import fit
 from datafetch.analysis.findings import Finding
 from datafetch.analysis.items import Item
@@ -17,10 +17,6 @@ from datafetch.records.log import STATS
 class ScrambledLayout(Check):
     codes = ("scrambled-layout",)
     depth, needs, most_samples = STATS, NEEDS_STATS, 64
-
-    def __init__(self, study: Study) -> None:
-        super().__init__(study)
-        self._tallies = Tallies(study)
 
     def see(self, trip: Trip) -> None:
         self.ran = True

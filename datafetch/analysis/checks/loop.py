@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from datafetch.analysis.checks.base import Check, Key, Study, Tallies, Tally, short
+from datafetch.analysis.checks.base import Check, Key, Study, Tally, short
 from datafetch.analysis.findings import Finding
 from datafetch.analysis.items import Step
 from datafetch.analysis.trips import Trip
@@ -23,14 +23,20 @@ class LossSpike(Check):
         super().__init__(study)
         self.ran = study.run.losses > 0
         self._spikes = {spike.origin: spike for spike in study.run.spikes}
-        self._tallies, self._suspects = Tallies(study), Counter[Any]()
+        self._keys: set[Key] = set()
+        self._suspects = Counter[Any]()
 
     def see(self, trip: Trip) -> None:
-        if spike := self._spikes.get(trip.origin):
+        self._keys.add(trip.key)
+        if spike := self._spikes.pop(trip.origin, None):
             self._tallies.of(trip.key, _NOWHERE, math.isfinite(spike.loss), spike).add(trip.samples)
             self._suspects.update({(trip.key, repr(one.index), one.source) for one in trip.samples})
 
     def conclude(self) -> Iterator[Finding]:
+        for origin, spike in self._spikes.items():
+            # Its batch went unrecorded, as under every=n.
+            if origin[:2] in self._keys:
+                self._tallies.of(origin[:2], _NOWHERE, math.isfinite(spike.loss), spike).add([])
         for tally in self._tallies:
             origin, loss, usual = tally.evidence
             before = "" if usual is None else f", from about {usual:.3g},"

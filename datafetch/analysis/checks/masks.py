@@ -56,7 +56,7 @@ class MaskValues(Check):
 
     def __init__(self, study: Study) -> None:
         super().__init__(study)
-        self._tallies, self._relabelled = Tallies(study), Tallies(study)
+        self._relabelled = Tallies(study)
         self._ids: dict[Key, tuple[set[float], set[float]]] = defaultdict(lambda: (set(), set()))
 
     def see(self, trip: Trip) -> None:

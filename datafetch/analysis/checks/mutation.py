@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from datafetch.analysis.checks.base import NEEDS_SCAN, Check, Study, Tallies
+from datafetch.analysis.checks.base import NEEDS_SCAN, Check, Study
 from datafetch.analysis.findings import Finding
 from datafetch.analysis.items import Step
 from datafetch.analysis.trips import Journey, Trip
@@ -19,7 +19,6 @@ class MutatedDataset(Check):
 
     def __init__(self, study: Study) -> None:
         super().__init__(study)
-        self._tallies = Tallies(study)
         self._written: dict[object, tuple[Step, set[int | None]]] = {}
 
     def see(self, trip: Trip) -> None:

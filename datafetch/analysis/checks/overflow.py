@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from datafetch.analysis.checks.base import NEEDS_VALUES, Check, Study, Tallies, between
+from datafetch.analysis.checks.base import NEEDS_VALUES, Check, between
 from datafetch.analysis.checks.relations import side_by_side
 from datafetch.analysis.findings import Finding
 from datafetch.analysis.items import Item
@@ -21,10 +21,6 @@ _FEWEST_LEVELS = 12
 class Wraparound(Check):
     codes = ("wraparound",)
     depth, needs = STATS, NEEDS_VALUES
-
-    def __init__(self, study: Study) -> None:
-        super().__init__(study)
-        self._tallies = Tallies(study)
 
     def see(self, trip: Trip) -> None:
         self.ran |= any(log.values for log in trip.logs)

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from datafetch.analysis.checks.base import NEEDS_STATS, Check, Key, Study, Tallies
+from datafetch.analysis.checks.base import NEEDS_STATS, Check, Key, Study
 from datafetch.analysis.findings import Finding
 from datafetch.analysis.items import Step
 from datafetch.analysis.trips import Journey, Trip
@@ -27,7 +27,6 @@ class RepeatedRandomness(Check):
 
     def __init__(self, study: Study) -> None:
         super().__init__(study)
-        self._tallies = Tallies(study)
         self._contexts: dict[Key, Counter[Any]] = defaultdict(Counter)
         # By loader and generator, where each state was first seen: as (epoch, rank, worker) and sample.
         self._seen: dict[tuple[Key, str], dict[int, tuple[Any, Any]]] = defaultdict(dict)
@@ -128,7 +127,6 @@ class RandomEval(Check):
 
     def __init__(self, study: Study) -> None:
         super().__init__(study)
-        self._tallies = Tallies(study)
         self._outputs: dict[object, object] = {}
         self._seen: Counter[object] = Counter()
         self._rewritten: set[Key] = set()

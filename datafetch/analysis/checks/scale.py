@@ -139,10 +139,6 @@ class Float64(Check):
     codes = ("float64",)
     depth, needs = STATS, NEEDS_STATS
 
-    def __init__(self, study: Study) -> None:
-        super().__init__(study)
-        self._tallies = Tallies(study)
-
     def see(self, trip: Trip) -> None:
         self.ran = True
         if "64" in self.study.fact(trip.key, "precision", ""):

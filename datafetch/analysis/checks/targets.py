@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from datafetch.analysis.checks.base import NEEDS_STATS, NEEDS_VALUES, Check, Key, Study, Tallies, called
+from datafetch.analysis.checks.base import NEEDS_STATS, NEEDS_VALUES, Check, Key, Study, called
 from datafetch.analysis.checks.relations import is_picture
 from datafetch.analysis.findings import Finding
 from datafetch.analysis.items import Item, Step
@@ -41,10 +41,6 @@ def _ignore_index(path: Path, item: Item) -> float | None:
 class NoLabels(Check):
     codes = ("no-labels",)
     depth, needs = STATS, NEEDS_STATS
-
-    def __init__(self, study: Study) -> None:
-        super().__init__(study)
-        self._tallies = Tallies(study)
 
     def see(self, trip: Trip) -> None:
         self.ran = True
@@ -98,7 +94,6 @@ class Padding(Check):
 
     def __init__(self, study: Study) -> None:
         super().__init__(study)
-        self._tallies = Tallies(study)
         self._shares: dict[Key, list[float]] = defaultdict(list)
 
     def see(self, trip: Trip) -> None:
@@ -169,10 +164,6 @@ def _run_share(batch: Item) -> float | None:
 class TransposedList(Check):
     codes = ("transposed-list",)
     most_samples = 256
-
-    def __init__(self, study: Study) -> None:
-        super().__init__(study)
-        self._tallies = Tallies(study)
 
     def see(self, trip: Trip) -> None:
         self.ran = True

@@ -1,0 +1,62 @@
+"""Every Python example of the manual runs, with the names that it leaves to the reader."""
+
+import re
+import sys
+
+import lightning
+import pytest
+import torch
+from torch.utils.data import DataLoader
+from torchvision import transforms as T
+from torchvision.datasets import ImageFolder
+
+import datafetch
+from datafetch.analysis.checking import CODES
+from tests.support import ROOT
+from tests.training import module_of, trainer
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+class Classifier(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 8 * 8, 4))
+
+    def forward(self, images):
+        return self.layers(images)
+
+    def training_step(self, batch):
+        return torch.nn.functional.cross_entropy(self(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_run_and_links_lead_somewhere(page, photos, tmp_path, monkeypatch):
+    text = page.read_text(encoding="utf-8")
+    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / link).exists(), link
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    (tmp_path / "photos").symlink_to(photos)
+    dataset, model = (
+        ImageFolder(photos, T.Compose([T.CenterCrop(8), T.ToTensor(), T.Normalize(0.5, 0.5)])),
+        Classifier(),
+    )
+    loader = DataLoader(dataset, 8, shuffle=True)
+    names = {"datafetch": datafetch, "lightning": lightning, "sys": sys, "loader": loader, "model": model}
+    names |= {"datamodule": module_of(train=loader, val=DataLoader(dataset, 8)), "trainer": trainer()}
+    names |= {"criterion": torch.nn.CrossEntropyLoss(), "optimizer": model.configure_optimizers()}
+    for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        if file := re.match(r"# (\w+\.py)\n", example):
+            (tmp_path / file[1]).write_text(example)
+        else:
+            exec(example, names)
+
+
+def test_every_code_is_explained():
+    assert set(
+        re.findall(r"^\| `([\w-]+)` \|", (ROOT / "docs" / "findings.md").read_text(encoding="utf-8"), re.MULTILINE)
+    ) == set(CODES)
