@@ -22,7 +22,7 @@ from torchvision.datasets import ImageFolder
 import datafetch
 from benchmarks.measure import Job, compare, drain
 
-ROUNDS = int(os.environ.get("ROUNDS", "15"))
+ROUNDS = int(os.environ.get("ROUNDS", "12"))
 _ENABLED = ExitStack()
 _FOLDER = tempfile.TemporaryDirectory(prefix="datafetch-bench-")
 
