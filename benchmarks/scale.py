@@ -34,17 +34,13 @@ for _ in range({_COUNT} + 1):
 
 
 def ranks() -> None:
-    loader = jpeg_loader(0, None, 2048)
-    one, two = (
-        min(
-            wall_seconds(
-                lambda devices=devices: datafetch.scan(loader, "test", fabric=datafetch.FabricConfig(devices=devices))
-            )
-            for _ in range(2)
-        )
-        for devices in (1, 2)
-    )
-    print(f"\nScan of 2,048 JPEGs, best of 2: {one:.1f} s on 1 rank, {two:.1f} s on 2: {one / two:.2f}x")
+    loader = jpeg_loader(0, None, 4096)
+
+    def seconds(devices: int) -> float:
+        return wall_seconds(lambda: datafetch.scan(loader, "test", fabric=datafetch.FabricConfig(devices=devices)))
+
+    one, two = seconds(1), seconds(2)
+    print(f"\nScan of 4,096 JPEGs: {one:.1f} s on 1 rank, {two:.1f} s on 2: {one / two:.2f}x")
 
 
 def merge() -> None:
