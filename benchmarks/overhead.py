@@ -100,7 +100,7 @@ def heavy() -> None:
 
 
 def tiny() -> None:
-    for workers, rounds in ((0, ROUNDS), (2, 2)):
+    for workers, rounds in ((0, 2 * ROUNDS), (2, 2)):
         loader = DataLoader(range(200_000), 32, num_workers=workers)
         module = datafetch.DataModule(None, datafetch.Input("val", range(200_000)), batch_size=32, num_workers=workers)
         jobs = levels(loader) | {"Input and DataModule, disabled": seeded(module.val_dataloader())}
@@ -154,7 +154,7 @@ def peers() -> None:
 
     jobs = {"MONAI profiler, on each op": profiled, "MONAI profiler, tracing": traced}
     jobs["lovely-tensors, a line per op"] = seeded(jpeg_loader(0, list(map(lovely, ops()))))
-    compare("JPEG, 0 workers, peers", seeded(jpeg_loader(0)), jobs | _flash_jpeg(), 5)
+    compare("JPEG, 0 workers, peers", seeded(jpeg_loader(0)), jobs | _flash_jpeg(), 3)
 
 
 def _flash() -> Any:

@@ -90,7 +90,7 @@ def _resumes_at(loader: Any) -> int:
 def _tapped_class(base: Any) -> type:
     def _next_index(self: Any) -> Any:
         indices, this = base._next_index(self), self._datafetch_pass
-        if this is None:
+        if this is None or this.is_idle:
             return indices
         order = this.order(this.sent)
         this.sent += 1
@@ -99,6 +99,12 @@ def _tapped_class(base: Any) -> type:
     def _next_data(self: Any) -> Any:
         this = self._datafetch_pass
         if this is None:
+            return base._next_data(self)
+        # All that a loader without workers pays while nobody watches.
+        this.is_idle = this.may_idle and this.sink._order(this.received) is None
+        if this.is_idle:
+            this.sent = this.received = this.received + 1
+            this.returned = None
             return base._next_data(self)
         while (batch := this.next(base._next_data, self)) is NoBatch and this.hides_failures:
             pass

@@ -53,6 +53,7 @@ class Pass:
     def __init__(self, tap: LoaderTap, loader: Any) -> None:
         self.tap, self.sink = tap, tap.sink
         self.sent = self.received = 0
+        self.may_idle = self.is_idle = False
         self._declared = isinstance(getattr(loader, "collate_fn", None), Stages)
         # A scan's failed batch must not reach an `__iter__` of the user's, which would work on it.
         own_iters = (
@@ -60,7 +61,7 @@ class Pass:
         )
         self.hides_failures = not next(own_iters, DataLoader).__module__.startswith("torch")
         self._epoch: int | None = None
-        self._returned: tuple[float, float, float] | None = None  # when, the CPU clock then, and our time before
+        self.returned: tuple[float, float, float] | None = None  # when, the CPU clock then, and our time before
         trainer, loaders = (tap.driver, []) if tap.driver else driving_trainer()
         self._trainer = weakref.ref(trainer) if trainer else lambda: None
         self._transfers = tap.transfers if trainer else None
@@ -97,13 +98,14 @@ class Pass:
             return self._open(data, number, asked)
         order = self.sink._order(number)
         if order is None and self._transfers is None:
-            self._returned = None
+            self.returned = None
             return data
         return self._open(self._yielded(data, order, unseen), number, asked)
 
     def _first(self, fetch: Callable[[Any], Any], iterator: Any) -> Any:
         self._epoch = self.tap.epochs
         self.tap.epochs += 1
+        self.may_idle = not self._facts["workers"] and self._transfers is None
         with self.sink._phase("first_batch", None):
             return fetch(iterator)
 
@@ -114,8 +116,8 @@ class Pass:
         if log is not None:
             log.origin = origin
             log.timing = log.timing._replace(asked=asked, wait=got - asked)
-            if self._returned is not None:
-                returned, cpu, ours = self._returned
+            if self.returned is not None:
+                returned, cpu, ours = self.returned
                 step_cpu = process_time() - cpu - (log.timing.cpu if log.worker is None else 0)
                 log.timing = log.timing._replace(step=asked - returned, step_cpu=max(0, step_cpu), ours_after=ours)
             if log.generators:
@@ -128,7 +130,7 @@ class Pass:
             self._transfers.arrived(origin, envelope.batch, log)
         self.sink._arrived(origin, self.tap.ahead)
         now = perf_counter()
-        self._returned = now, process_time(), now - got
+        self.returned = now, process_time(), now - got
         return envelope.batch
 
     def _origin_of(self, batch: int) -> Origin:
