@@ -144,15 +144,11 @@ def peers() -> None:
 
         return run
 
-    def profiled() -> None:
-        with WorkflowProfiler(call_selector=None) as profiler:
-            seeded(jpeg_loader(0, [profiler.profile_callable(type(op).__name__)(op) for op in ops()]))()
-
     def traced() -> None:
         with WorkflowProfiler(lambda frame: frame.f_code.co_name in ("forward", "__call__")):
             seeded(jpeg_loader(0))()
 
-    jobs = {"MONAI profiler, on each op": profiled, "MONAI profiler, tracing": traced}
+    jobs = {"MONAI's WorkflowProfiler": traced}
     jobs["lovely-tensors, a line per op"] = seeded(jpeg_loader(0, list(map(lovely, ops()))))
     compare("JPEG, 0 workers, peers", seeded(jpeg_loader(0)), jobs | _flash_jpeg(), 3)
 

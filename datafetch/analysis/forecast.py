@@ -11,6 +11,8 @@ from datafetch.records.log import BatchLog, Timing
 # A loop that waits less than this has little to gain.
 _WAITS = 0.1
 _MOST_WORKERS = 16
+# About what it costs to pass even a tiny batch from a worker.
+_HANDOVER = 1e-3
 _STRAGGLES = 1.3
 
 
@@ -64,9 +66,9 @@ class Pace:
 
     def period_with(self, workers: int) -> float:
         """Workers overlap the loop and each other, until the processors are all busy."""
-        cpu = max(0.0, self.mean("cpu") - self.mean("ours"))
+        cpu = max(0.0, self.mean("cpu") - self.mean("ours")) + _HANDOVER
         cores = max(1, self.facts.get("cores", 1))
-        return max(self.mean("step"), self.making / workers, (cpu + self.mean("step_cpu")) / cores)
+        return max(self.mean("step"), (self.making + _HANDOVER) / workers, (cpu + self.mean("step_cpu")) / cores)
 
 
 def verdict_of(
@@ -75,7 +77,7 @@ def verdict_of(
     """The verdict, the speed-ups that it names, and the rank that straggles. `rows` is slowest first."""
     if not paces:
         return "Nothing was timed: no batch was recorded.", {}, None
-    key, pace = max(paces.items(), key=lambda pair: pair[1].waited)
+    key, pace = max(paces.items(), key=lambda pair: (pair[1].split == "train", pair[1].waited))
     mine = [row for row in rows if row[0] == pace.split and "on_device" not in row[2] and row[2] != "transfer"]
     top, share = (mine[0][1], mine[0][3] / (sum(row[3] for row in mine) or 1)) if mine else (None, 0.0)
     blame = f" {top} takes {share:.0%} of the loading." if top and pace.samples else ""

@@ -67,7 +67,7 @@ def _by_jsonargparse(path: Path, node: dict[str, Any], arguments: dict[str, str]
     parser.add_subclass_arguments(cls, "data", required=True, fail_untyped=False)
     try:
         words = [
-            f"--data={json.dumps(node, default=str)}",
+            f"--data={json.dumps(node, default=str, ensure_ascii=False)}",
             *(f"--data.init_args.{key}={value}" for key, value in arguments.items()),
         ]
         parsed = parser.parse_args(words)

@@ -63,9 +63,10 @@ def test_the_forecast():
     def speedups(*figures):
         return verdict_of({("train", 0, 0): pace(*figures)}, rows)[1]
 
-    assert speedups(0, 0.8, 0.8, 0.8, 0.1) == pytest.approx({"without A": 3, "num_workers=4": 4.5})
-    assert speedups(0, 0.8, 0.0, 0.8, 0.1) == pytest.approx({"without A": 3, "num_workers=8": 9})
+    assert speedups(0, 0.8, 0.8, 0.8, 0.1) == pytest.approx({"without A": 3, "num_workers=4": 4.5}, rel=0.01)
+    assert speedups(0, 0.8, 0.0, 0.8, 0.1) == pytest.approx({"without A": 3, "num_workers=8": 9}, rel=0.01)
     assert speedups(4, 0.8, 0.8, 0.1, 0.1) == pytest.approx({"without A": 2})
+    assert list(speedups(0, 1e-4, 1e-4, 1e-4, 1e-4)) == ["without A"]
     assert "not the bottleneck" in verdict_of({("train", 0, 0): pace(4, 0.8, 0.8, 0.001, 0.5)}, rows)[0]
 
 

@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 
 import pytest
@@ -134,7 +135,8 @@ CONFIGS = {
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
 def test_configs_as_people_save_them(cli, tmp_path, library, encoding, newline):
     pytest.importorskip(library)
-    (tmp_path / "run.yaml").write_text(CONFIGS[library], encoding=encoding, newline=newline)
+    named = re.sub(r"( +)low:", r"\1name: é👩\n\1low:", CONFIGS[library])
+    (tmp_path / "run.yaml").write_text(named, encoding=encoding, newline=newline)
     assert "3 samples" in cli("peek", "run.yaml")[1]
     assert "2 samples" in cli("peek", "run.yaml", "size=2")[1]
     (tmp_path / "run.yaml").write_text(CONFIGS[library].replace("size", "sise"))
