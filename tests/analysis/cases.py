@@ -1,6 +1,8 @@
 """Faults, each with a healthy twin, and healthy pipelines that resemble faults."""
 
+import functools
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -42,11 +44,14 @@ def healthy(build):
 
 
 def albumentations():
-    return pytest.importorskip("albumentations")
+    """Its containers, and MONAI's, seed themselves from fresh entropy unless they are told otherwise."""
+    module = pytest.importorskip("albumentations")
+    return SimpleNamespace(**{**vars(module), "Compose": functools.partial(module.Compose, seed=1)})
 
 
 def monai():
-    return pytest.importorskip("monai.transforms")
+    module = pytest.importorskip("monai.transforms")
+    return SimpleNamespace(**{**vars(module), "Compose": lambda ops: module.Compose(ops).set_random_state(1)})
 
 
 def pcm(wave):
@@ -461,7 +466,7 @@ def albumentations_moves_everything_together():
         A.Normalize(),
     )
     rows = [{"image": one["image"], "mask": one["mask"], "bboxes": one["boxes"]} for one in coins()]
-    return data(Keywords(rows, A.Compose(ops, A.BboxParams("pascal_voc"), seed=1)), collate_fn=list)
+    return data(Keywords(rows, A.Compose(ops, A.BboxParams("pascal_voc"))), collate_fn=list)
 
 
 @healthy

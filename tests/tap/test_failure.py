@@ -74,11 +74,21 @@ def test_an_exception_that_the_dataset_handles_is_recorded_and_no_more():
 
 def test_a_killed_worker_gives_torchs_error():
     def die(value):
-        return os.kill(os.getpid(), signal.SIGKILL) if value[0] == 5 else value.repeat(500_000)
+        if value[0] == 5:
+            # With a batch of a dead worker's still unread, torch itself may raise a connection error instead.
+            all_read.wait(60)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return value.repeat(500_000)
 
-    loader = datafetch.wrap(DataLoader(Numbers(12, die), 2, num_workers=2))
+    def read():
+        for number, _ in enumerate(loader):
+            if number == 1:
+                all_read.set()
+
+    all_read = torch.multiprocessing.Event()
+    loader = datafetch.wrap(DataLoader(Numbers(6, die), 2, num_workers=2))
     with loader.data_fetcher.enable(), pytest.raises(RuntimeError, match=r"DataLoader worker \(pid"):
-        list(loader)
+        read()
 
 
 @pytest.mark.parametrize("workers", [0, 2])
