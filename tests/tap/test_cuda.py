@@ -41,3 +41,34 @@ def test_declared_modules_move_to_the_gpu():
     datamodule = datafetch.DataModule(datafetch.DatasetInput("train", Numbers()), transform=Learned(), batch_size=4)
     trainer(accelerator="cuda", devices=1).fit(model, datamodule)
     assert model.seen[0]["input"].is_cuda
+
+
+def test_on_device_ops_are_timed_by_events_and_light_never_waits():
+    def spin(batch):
+        torch.cuda._sleep(10**7)
+        return batch
+
+    class Spins(datafetch.InputTransform):
+        def per_batch_transform_on_device(self):
+            return spin
+
+    class Strict(Model):
+        def transfer_batch_to_device(self, batch, device, dataloader_idx):
+            batch = super().transfer_batch_to_device(batch, device, dataloader_idx)
+            torch.cuda.set_sync_debug_mode("error")
+            return batch
+
+        def training_step(self, batch, batch_idx):
+            torch.cuda.set_sync_debug_mode("default")
+            return super().training_step(batch, batch_idx)
+
+    monitor = datafetch.DataMonitor()
+    datamodule = datafetch.DataModule(datafetch.DatasetInput("train", Numbers()), transform=Spins(), batch_size=4)
+    try:
+        trainer(accelerator="cuda", devices=1, callbacks=[monitor]).fit(Strict(), datamodule)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    records = monitor.capture.select(op="spin").records
+    assert len(records) == 6
+    assert all(record._position in record._log.on_device for record in records)
+    assert not monitor.capture.notes

@@ -64,6 +64,7 @@ class Tally:
     key: Key
     step: Step
     evidence: Any = None  # from the first of them
+    is_stream: bool = False  # then an index is one worker's, and names no sample by itself
     hits: int = 0
     samples: dict[Any, tuple[Any, str | None]] = field(default_factory=dict)
 
@@ -76,8 +77,6 @@ class Tally:
         if index is not None:
             self.samples.setdefault((repr(index), source or (stream if self.is_stream else None)), (index, source))
 
-    is_stream: bool = False
-
     def which(self, total: int | None = None) -> str:
         """`2 of 96 samples: #5 cats/5.jpg, #9 cats/9.jpg`."""
         named = self._sorted()
@@ -85,7 +84,10 @@ class Tally:
             return f"{self.hits:,} batch{'es' * (self.hits > 1)}"
         shown = ", ".join(f"#{index} {short(source)}".strip() for index, source in named[:3])
         count = f"{len(named):,} of {max(total, len(named)):,}" if total else f"{len(named):,}"
-        return f"{count} sample{'s' * (max(total or 0, len(named)) > 1)}: {shown}{', ...' * (len(named) > 3)}"
+        return (
+            f"{count} sample{'s' * (max(total or 0, len(named)) > 1)}: "
+            f"{shown}{f' and {len(named) - 3:,} more' * (len(named) > 3)}"
+        )
 
     def _sorted(self) -> list[tuple[Any, str | None]]:
         named = list(self.samples.values())

@@ -99,12 +99,12 @@ class RepeatedRandomness(Check):
                 if generator in _GLOBAL:
                     whose = f"{_GLOBAL[generator]} global generator"
                     advice = "Do not seed it with a constant in an op or a worker_init_fn."
-                    advice = "Seed each rank differently." if kinds == ["ranks"] else advice
                 else:
                     whose = f"a generator of its own ({generator.lstrip('.')})"
                     advice = (
                         "Each worker starts from a copy of it: seed it in worker_init_fn from get_worker_info().seed."
                     )
+                advice = "Seed each rank differently." if kinds == ["ranks"] else advice
                 message = (
                     f"{step.name} makes the same draws in different {' and '.join(kinds)}, from {whose}, in "
                     f"{tally.which()}. {advice}"
