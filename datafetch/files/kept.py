@@ -7,10 +7,8 @@ import importlib.util
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
-
 from datafetch.files.rows import summary_from, summary_node
-from datafetch.values.arrays import base_tensor, decoded, is_image, is_tensor
+from datafetch.values.arrays import base_tensor, bytes_of, decoded, is_image, is_tensor
 from datafetch.values.codec import CodecError, Decoder, Encoder, checked_shape
 from datafetch.values.describe import describe
 from datafetch.values.summary import Summary
@@ -67,7 +65,7 @@ def _tensor_node(value: Any, encoder: Encoder) -> Any:
         parts = [_tensor_node(part, encoder) for part in (entries.indices(), entries.values())]
         return {"$": "sparse", "shape": list(value.shape), "indices": parts[0], "values": parts[1]}
     dense = base_tensor(value).contiguous()
-    data = np.from_dlpack(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8))
+    data = bytes_of(dense)
     node = {"$": "tensor", "dtype": str(value.dtype)[6:], "shape": list(value.shape), "buffer": encoder.buffer(data)}
     if type(value).__module__.startswith("torchvision") and type(value).__name__ in _VISION:
         node["vision"] = type(value).__name__

@@ -36,6 +36,13 @@ def base_tensor(tensor: Any) -> Any:
     return tensor.detach() if tensor.requires_grad else tensor
 
 
+def bytes_of(tensor: Any) -> np.ndarray:
+    """The memory of a contiguous CPU tensor, whatever its dtype."""
+    import torch
+
+    return np.from_dlpack(tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8))
+
+
 def numbers_of(value: Any) -> np.ndarray:
     """A view where one is possible. Of a sparse or nested tensor, the stored values."""
     if is_tensor(value):

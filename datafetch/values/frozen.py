@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from datafetch.values.arrays import base_tensor, decoded, is_image, is_tensor
+from datafetch.values.arrays import base_tensor, bytes_of, decoded, is_image, is_tensor
 
 
 @dataclass(frozen=True)
@@ -163,7 +163,7 @@ def _reduce_tensor(tensor: Any) -> Any:
     if tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.layout is not torch.strided:
         return (tensor.detach() if tensor.is_meta else tensor.detach().cpu()).__reduce_ex__(5)
     dense = base_tensor(tensor).cpu().resolve_conj().resolve_neg().contiguous()
-    raw = np.from_dlpack(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8))
+    raw = bytes_of(dense)
     return _tensor, (pickle.PickleBuffer(raw.data), dense.dtype, tuple(dense.shape), type(tensor), vars(tensor))
 
 

@@ -17,6 +17,7 @@ from datafetch.records.run import Run
 from datafetch.values.walk import Path, name_of
 
 Key = tuple[str, int | None]  # a split and a loader
+NOWHERE = Step("load_sample", None)  # the step of a finding that no op is to blame for
 NEEDS_STATS = "statistics"
 NEEDS_VALUES = "values"
 NEEDS_SCAN = "scan()"

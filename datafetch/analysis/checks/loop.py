@@ -7,12 +7,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from datafetch.analysis.checks.base import Check, Key, Study, Tally, short
+from datafetch.analysis.checks.base import NOWHERE, Check, Key, Study, Tally, short
 from datafetch.analysis.findings import Finding
-from datafetch.analysis.items import Step
 from datafetch.analysis.trips import Trip
-
-_NOWHERE = Step("load_sample", None)
 
 
 class LossSpike(Check):
@@ -29,14 +26,14 @@ class LossSpike(Check):
     def see(self, trip: Trip) -> None:
         self._keys.add(trip.key)
         if spike := self._spikes.pop(trip.origin, None):
-            self._tallies.of(trip.key, _NOWHERE, math.isfinite(spike.loss), spike).add(trip.samples)
+            self._tallies.of(trip.key, NOWHERE, math.isfinite(spike.loss), spike).add(trip.samples)
             self._suspects.update({(trip.key, repr(one.index), one.source) for one in trip.samples})
 
     def conclude(self) -> Iterator[Finding]:
         for origin, spike in self._spikes.items():
             # Its batch went unrecorded, as under every=n.
             if origin[:2] in self._keys:
-                self._tallies.of(origin[:2], _NOWHERE, math.isfinite(spike.loss), spike).add([])
+                self._tallies.of(origin[:2], NOWHERE, math.isfinite(spike.loss), spike).add([])
         for tally in self._tallies:
             origin, loss, usual = tally.evidence
             before = "" if usual is None else f", from about {usual:.3g},"
@@ -82,6 +79,6 @@ class UnevenRanks(Check):
                     f"{effect} Give each rank equally many, by dropping or padding the rest."
                 )
                 found.setdefault(
-                    key, Tally(key, _NOWHERE).finding("uneven-ranks", "error" if key[0] == "train" else "info", message)
+                    key, Tally(key, NOWHERE).finding("uneven-ranks", "error" if key[0] == "train" else "info", message)
                 )
         yield from found.values()

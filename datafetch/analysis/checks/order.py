@@ -9,14 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from datafetch.analysis.checks.base import NEEDS_EPOCHS, Check, Key, Study, Tally
+from datafetch.analysis.checks.base import NEEDS_EPOCHS, NOWHERE, Check, Key, Study, Tally
 from datafetch.analysis.findings import Finding
-from datafetch.analysis.items import Step
 from datafetch.analysis.trips import Journey, Trip, name
 from datafetch.records.identity import UNKNOWN, content_of
 from datafetch.records.log import STATS
 
-_NOWHERE = Step("load_sample", None)
 _LABEL = re.compile(r"(^|[._])(labels?|targets?|y|class|cls|category)(_?(id|idx|index))?$", re.IGNORECASE)
 # Ten samples fall into the same order by chance once in millions of times.
 _FEWEST_COMPARED, _MOST_COMPARED = 10, 512
@@ -67,7 +65,7 @@ class FixedOrder(Check):
                     f"Training sees the same order in each epoch: all {count:,} samples compared came in the same "
                     "place. Shuffle, and call the sampler's set_epoch. If this is no training data, pass split='val'."
                 )
-                found[key] = Tally(key, _NOWHERE).finding("fixed-order", "warning", message)
+                found[key] = Tally(key, NOWHERE).finding("fixed-order", "warning", message)
         yield from found.values()
 
 
@@ -119,7 +117,7 @@ class SortedLabels(Check):
                     f"Training batches hold {seen:.1f} of the {len(counts):,} classes on average, where chance gives "
                     f"{chance:.1f}, over {len(batches):,} batches. Shuffle the data, or use a larger shuffle buffer."
                 )
-                yield Tally(key, _NOWHERE).finding("sorted-labels", "info" if is_by_design else "warning", message)
+                yield Tally(key, NOWHERE).finding("sorted-labels", "info" if is_by_design else "warning", message)
 
 
 class DuplicatedSamples(Check):
@@ -174,7 +172,7 @@ class DuplicatedSamples(Check):
             # A distributed sampler fills its last batches with fewer samples than there are ranks.
             if in_step or (len(shared) >= max(ranks, 4) and len(shared) / len(distinct) > 0.2 + 4 * by_chance):
                 kind = "ranks" if first[0] != other[0] else "workers"
-                tally = Tally(key, _NOWHERE)
+                tally = Tally(key, NOWHERE)
                 for index in indices[first][: len(mine)][np.isin(mine, shared)[: len(indices[first])]][
                     :10_000
                 ].tolist():

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from datafetch.analysis.checks.base import NEEDS_SPLITS, Check, Key, Study, Tally, between, times
+from datafetch.analysis.checks.base import NEEDS_SPLITS, NOWHERE, Check, Key, Study, Tally, between, times
 from datafetch.analysis.checks.order import label_of
 from datafetch.analysis.checks.relations import channel_axis, is_picture
 from datafetch.analysis.checks.scalings import Scaling, Scalings
@@ -21,8 +21,6 @@ from datafetch.analysis.trips import Trip, model_input
 from datafetch.records.identity import UNKNOWN
 from datafetch.records.log import STATS
 from datafetch.records.totals import FieldTotal
-
-_NOWHERE = Step("load_sample", None)
 
 
 def _pairs(keys: Any) -> Iterator[tuple[Key, Key]]:
@@ -160,7 +158,7 @@ def _unshared(candidates: list[list[Scaling]], splits: tuple[str, str]) -> tuple
                 has_twin = any(one.step.op and one.step.name == scaling.step.name for one in candidates[1 - side])
                 how = "differs between them" if has_twin else f"does this in {splits[side]} only"
                 return scaling.step, f"{scaling.step.name} {how}. "
-    return _NOWHERE, ""
+    return NOWHERE, ""
 
 
 def _known(parts: list[np.ndarray]) -> np.ndarray:
@@ -204,7 +202,7 @@ class SplitLeak(Check):
             by_chance = 1 - sum(len(np.unique(part[:, 1])) for part in own[train]) / max(1, sum(map(len, own[train])))
             if len(leaked) <= 4 * by_chance * len(theirs) + 2 * (by_chance > 0):
                 leaked = []
-            tally = Tally(other, _NOWHERE)
+            tally = Tally(other, NOWHERE)
             for index in {*leaked, *self._same_files(train, other)}:
                 tally.name(index, self._sources[other].get(index))
             if tally.samples:
@@ -261,5 +259,5 @@ class ClassMap(Check):
                         f"{f'Only one of the splits has {min(lacking)}. ' if lacking else ''}Use train's class "
                         "map for both."
                     )
-                    yield Tally(other, _NOWHERE).finding("class-map", "error", message)
+                    yield Tally(other, NOWHERE).finding("class-map", "error", message)
                     break
