@@ -112,7 +112,7 @@ class BatchLog:
 
 
 def pack(entries: Iterable[tuple[Any, ...]]) -> bytes:
-    """Entries as bytes: a tenth of their size as objects, and a size that is known exactly."""
+    """Entries as bytes: a fraction of their size as objects, and a size that is known exactly."""
     return zlib.compress(pickle.dumps(list(map(tuple, entries)), protocol=5), 1)
 
 

@@ -34,16 +34,15 @@ def attribute_ops(recorder: Recorder, samples: Any, count: int, then: str) -> li
         inside = [ops[at]._replace(sample=sample) for call in mine for at in call.entries]
         top = min((entry.depth for entry in inside), default=0)
         inside = [entry._replace(depth=entry.depth - top) for entry in inside]
-        look = recorder.looker.look(value, LOAD, then)
-        output = Entry(
-            LOAD, None, sample, 0, whole.start, share, share, None, look.summary, None, look.slot, note=look.note
-        )
+        summary, slot, note = recorder.looker.look(value, LOAD, then)
+        output = Entry(LOAD, None, sample, 0, whole.start, share, share, None, summary, None, slot, note=note)
         if not then:
             entries += [*inside, output]
             continue
-        first = mine[0].given if mine else look
+        if mine:
+            summary, slot, note = mine[0].given
         duration = sum(entry.duration for entry in inside if not entry.depth)
-        loaded = output._replace(summary=first.summary, slot=first.slot, note=first.note)
+        loaded = output._replace(summary=summary, slot=slot, note=note)
         entries += [loaded, *inside, output._replace(stage=then, duration=duration, own=0.0)]
     recorder.entries[:] = entries
     if unowned:

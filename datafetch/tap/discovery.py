@@ -165,17 +165,20 @@ class Finder:
         swap = None if marked else class_swap(op)
         if not (swap or marked or replaceable):
             return None
-        raw = libraries.raw_settings(op)
-        info = OpInfo(libraries.name_of(op), place or self.section, libraries.settings_of(raw))
         target = op.__func__ if marked and inspect.ismethod(op) else op
-        site = Site(target, info, parent, self.section, self._owner, raw=raw or None)
-        site.recorded, site.trusted = not libraries.is_chain(op), libraries.is_trusted_chain(op)
-        self.plan.add(site)
         if parent is not None:
             parent.is_container = True
-        self._above.append(id(op))
-        self._in_callable(op, place, site)
-        self._above.pop()
+        # torchvision's datasets hold their transform twice, under one name.
+        known = {(site.info.place, site.section, site.owner) for site in self.plan.sites.get(id(target), ())}
+        if (place or self.section, self.section, self._owner) not in known:
+            raw = libraries.raw_settings(op)
+            info = OpInfo(libraries.name_of(op), place or self.section, libraries.settings_of(raw))
+            site = Site(target, info, parent, self.section, self._owner, raw=raw or None)
+            site.recorded, site.trusted = not libraries.is_chain(op), libraries.is_trusted_chain(op)
+            self.plan.add(site)
+            self._above.append(id(op))
+            self._in_callable(op, place, site)
+            self._above.pop()
         if swap:
             self.plan.swaps.setdefault(id(op), swap)
         return None if swap or marked else Proxy(op)

@@ -7,7 +7,7 @@ from time import perf_counter, process_time
 from typing import Any
 
 from torch._utils import ExceptionWrapper
-from torch.utils.data import Subset, default_collate, get_worker_info
+from torch.utils.data import Subset, get_worker_info
 
 from datafetch.records.log import PROBE, BatchLog, Entry, Timing
 from datafetch.records.stages import COLLATE, LOAD, PER_BATCH, PER_SAMPLE
@@ -20,9 +20,9 @@ from datafetch.tap.order import Order, reason_for
 from datafetch.tap.plan import Plan
 from datafetch.tap.probes import Draws, StoredRows
 from datafetch.tap.recorder import Recorder
-from datafetch.tap.sources import Sources, images_in, locate, named_file, opened_file
+from datafetch.tap.sources import Sources, locate, named_file, opened_file, opened_images
 from datafetch.values.generators import get_states, global_generators, owned_generators, restore_states
-from datafetch.values.glance import glance, is_finite
+from datafetch.values.glance import is_finite, strided_fingerprint
 from datafetch.values.plain import plain
 
 _FAILED: Any = object()
@@ -64,7 +64,7 @@ class Fetch:
         self._notes: list[str] = []
         self._decoding = Decoding(self._recorder.decoded)
         self._samples: list[Any] = []
-        self._finite_samples = 0
+        self._unprinted: dict[int, Any] = {}
         self._rows = StoredRows() if order.depth >= PROBE and self._stream is None else None
         restore_states(survey.generators, order.restore)
         self._generators = get_states(survey.generators) if order.depth else {}
@@ -105,11 +105,8 @@ class Fetch:
     def _finish(self, batch: Any) -> BatchLog:
         worker = get_worker_info()
         self._survey.samples += len(self._indices)
-        finite = None
-        if self._order.depth and batch is not NoBatch:
-            # Samples are checked while they are still in the cache, and stacking them changes no number.
-            is_known = self._collate_fn is default_collate and self._finite_samples == len(self._indices) > 0
-            finite = is_known or is_finite(batch)
+        self._print()
+        finite = is_finite(batch) if self._order.depth and batch is not NoBatch else None
         if finite is False:
             self._look_closer(batch)
         log = self._recorder.finish(
@@ -191,11 +188,11 @@ class Fetch:
         source = None
         if self._stream is None:
             try:
-                chain = locate(self._dataset, index)
-                self._recorder.owners = tuple(id(dataset) for dataset, _ in chain)
-                if self._rows and chain:
-                    self._rows.watch(len(self._indices), *chain[-1])
-                source = self._survey.sources.listed(*chain[-1]) if chain else None
+                self._recorder.owners, dataset, inner = locate(self._dataset, index)
+                if dataset is not None:
+                    if self._rows:
+                        self._rows.watch(len(self._indices), dataset, inner)
+                    source = self._survey.sources.listed(dataset, inner)
             except Exception:
                 source = None  # a dataset of any shape must load; its files are a bonus
         self._indices.append(index)
@@ -205,18 +202,24 @@ class Fetch:
     def _loaded(self, value: Any) -> None:
         if self._sources and self._recorder.sample is not None:
             sample = self._recorder.sample
-            images, told, self._recorder.source = images_in(value), self._recorder.source, None
-            self._decoding.watch(images)
-            self._sources[sample] = told or opened_file(images) or self._sources[sample] or named_file(value)
+            source, self._recorder.source = self._recorder.source, None
+            if images := opened_images(value):
+                self._decoding.watch(images)
+                source = source or opened_file(images)
+            self._sources[sample] = source or self._sources[sample] or named_file(value)
 
     def _stepped(self, sample: int, value: Any, is_final: bool) -> None:
         self._last[sample] = self._recorder.entries[-1]
         if is_final and self._order.depth:
-            self._sources[sample] = self._sources[sample] or (
-                named_file(value) if _has_text(self._last[sample]) else None
-            )
-            self._prints[sample], finite = glance(value)
-            self._finite_samples += finite
+            self._unprinted[sample] = value
+            if not self._sources[sample] and _has_text(self._last[sample]):
+                self._sources[sample] = named_file(value)
+
+    def _print(self) -> None:
+        """All samples in one go, which takes a third of the time that it would between their ops."""
+        for sample, value in self._unprinted.items():
+            self._prints[sample] = strided_fingerprint(value)
+        self._unprinted.clear()
 
     def _load_together(self, indices: Any) -> Any:
         recorder = self._recorder
@@ -232,7 +235,7 @@ class Fetch:
         return samples
 
     def _stepped_together(self, sample: int, value: Any) -> None:
-        self._sources[sample] = self._sources[sample] or opened_file(images_in(value))
+        self._sources[sample] = self._sources[sample] or opened_file(opened_images(value))
         self._sources[sample] = self._sources[sample] or named_file(value)
         self._stepped(sample, value, bool(self._then))
         del self._last[sample]
@@ -243,6 +246,7 @@ class Fetch:
         if declared:
             samples = [self._transform(declared, sample, value) for sample, value in enumerate(samples)]
             collate = declared.collate
+        recorder.guard(self._print)
         if not self._fetcher.auto_collation:
             self._samples = [samples]
         elif isinstance(samples, list):

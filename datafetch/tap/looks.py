@@ -3,26 +3,22 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
-from datafetch.records.log import PROBE, STATS
+from datafetch.records.log import LIGHT, PROBE, STATS
 from datafetch.tap.order import Order
 from datafetch.values.describe import Memo, summarise
 from datafetch.values.frozen import Frozen, NotCopyable, TooLarge, freeze
-from datafetch.values.glance import outline
+from datafetch.values.outline import outline
 from datafetch.values.summary import Summary
 
 # One value past this size, such as a whole memory-mapped file, is passed over and ends no other's copying.
 _HUGE = 1 << 28
 
 
-class Look(NamedTuple):
-    summary: Summary | None
-    slot: int | None = None
-    note: str | None = None
-
-
-NO_LOOK = Look(None)
+# A value's summary, the slot of its copy, and a note on that. A plain tuple, since every op's call makes one.
+Look = tuple[Summary | None, int | None, str | None]
+NO_LOOK: Look = (None, None, None)
 
 
 class Looker:
@@ -32,9 +28,12 @@ class Looker:
         self._order, self._room = order, order.room
         self._memo: Memo | None = {} if order.depth >= STATS else None
         self._pool: dict[bytes, bytes] = {}
+        self._only_outlines = order.depth == LIGHT and not (order.hooks or order.room)
 
     def look(self, value: Any, stage: str = "", or_stage: str = "") -> Look:
         """Name the stages that `value` is the output of, if any."""
+        if self._only_outlines:
+            return outline(value), None, None
         order = self._order
         if self._memo is not None:
             summary: Summary | None = summarise(value, self._memo, count=order.depth >= PROBE)
@@ -42,20 +41,18 @@ class Looker:
             summary = outline(value) if order.depth else None
         hooked = stage in order.hooks or or_stage in order.hooks
         if not (hooked or self._room):
-            return Look(summary)
+            return summary, None, None
         known = len(self._pool)
         try:
             frozen = freeze(value, math.inf if hooked else self._room, self._pool)
         except NotCopyable as error:
-            return Look(summary, None, f"Not copied: {error}.")
+            return summary, None, f"Not copied: {error}."
         except TooLarge:
             if summary is None or sum(field.nbytes or 0 for field in summary.fields) < _HUGE:
                 self._room, self.out_of_room = 0, True
-            return Look(summary, None, "Not copied: too large for the budget.")
+            return summary, None, "Not copied: too large for the budget."
         fresh = reversed(self._pool)
         spent = len(frozen.skeleton) + sum(len(next(fresh)) for _ in range(len(self._pool) - known))
         self._room = max(0, self._room - spent)
         self.values[len(self.values)] = frozen
-        return Look(
-            summary, len(self.values) - 1, f"Copied without: {', '.join(frozen.gaps)}." if frozen.gaps else None
-        )
+        return summary, len(self.values) - 1, f"Copied without: {', '.join(frozen.gaps)}." if frozen.gaps else None

@@ -91,4 +91,4 @@ def _rows(dataset: Any, index: int, depth: int) -> Iterator[tuple[Any, Any]]:
                 yield holder, index
     for _, inner in inner_datasets(dataset) if depth else ():
         if hasattr(inner, "__len__") and len(inner) == size:
-            yield from _rows(*locate(inner, index)[-1], depth - 1)
+            yield from _rows(*locate(inner, index)[1:], depth - 1)

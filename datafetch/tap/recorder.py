@@ -19,6 +19,7 @@ from datafetch.tap.probes import Draws, was_written
 from datafetch.values.describe import describe
 
 _NOTHING: Any = object()
+_new: Any = tuple.__new__
 
 
 class Call(NamedTuple):
@@ -32,34 +33,20 @@ class Call(NamedTuple):
 
 
 class _Frame:
-    """A stage or op that is running."""
+    """A stage or op that is running. One is made for every call, so what few of them get is left to the class."""
 
-    __slots__ = (
-        "began",
-        "decode",
-        "depth",
-        "drawn",
-        "draws",
-        "event",
-        "first_entry",
-        "given",
-        "inside",
-        "last",
-        "last_look",
-        "last_site",
-        "site",
-        "start",
-        "value",
-    )
+    drawn: Any = None
+    draws: dict[str, int] | None = None
+    event: Any = None
+    first_entry = level = 0
 
-    def __init__(self, site: Site | None, depth: int, value: Any = _NOTHING, given: Look = NO_LOOK) -> None:
-        self.site, self.depth, self.value, self.given = site, depth, value, given
-        self.last, self.last_look = value, given  # what the next op inside is likely to get
+    def __init__(self, site: Site | None, depth: int, value: Any, given: Look) -> None:
+        self.site = site
+        self.depth = depth
+        # `last` is what the next op inside is likely to get.
+        self.value = self.last = value
+        self.given = self.last_look = given
         self.last_site: Site | None = None
-        self.drawn: Any = None
-        self.first_entry = 0
-        self.draws: dict[str, int] | None = None
-        self.event: Any = None
         self.inside = self.decode = self.start = self.began = 0.0
 
 
@@ -67,6 +54,7 @@ class Recorder:
     def __init__(self, order: Order, plan: Plan) -> None:
         self.order, self.plan = order, plan
         self.looker = Looker(order)
+        self._depth, self._look = order.depth, self.looker.look
         self.entries: list[Entry] = []
         self.failures: list[int] = []
         self.fault: str | None = None
@@ -81,7 +69,7 @@ class Recorder:
         self.calls: list[Call] | None = None  # collected only while a list
         self._stage = self._ops_stage = ""
         self.sample: int | None = None
-        self._stack: list[_Frame] = []
+        self._frame: _Frame | None = None  # the innermost
         self._blamed: tuple[BaseException, int] | None = None
 
     @contextmanager
@@ -101,8 +89,7 @@ class Recorder:
         self._stage, self._ops_stage, self.sample = stage, then or stage, sample
         if self.draws:
             self.guard(self.draws.since)
-        frame = self._start(_Frame(None, 0))
-        self._stack = [frame]
+        frame = self._frame = self._start(_Frame(None, 0, _NOTHING, NO_LOOK))
         try:
             output = function(*args)
         except StopIteration:
@@ -111,7 +98,7 @@ class Recorder:
             self.guard(self._stage_failed, frame, error)
             raise
         finally:
-            self._stack = []
+            self._frame = None
         self.guard(self._stage_ended, frame, output)
         return output
 
@@ -120,36 +107,53 @@ class Recorder:
         self.guard(self._repeat, stage, sample, value, like)
 
     def observe(self, op: Any, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Run an op and record what it did."""
-        frame = self.guard(self._enter, op, args, kwargs)
-        if frame is None:
+        """Run an op and record what it did. This is most of what `light` costs, so `guard` is written out."""
+        outer = self._frame
+        if outer is None or self.fault:
             return call(*args, **kwargs)
-        self._stack.append(self._start(frame))
+        paused = self._paused = perf_counter()
+        try:
+            frame = self._enter(outer, op, args, kwargs)
+        except Exception as error:
+            frame, self.fault = None, reason_for(error)
+        if frame is None:
+            self.overhead += perf_counter() - paused
+            return call(*args, **kwargs)
+        self._frame, frame.began = frame, paused - self.overhead
+        frame.start = perf_counter()
+        self.overhead += frame.start - paused
         try:
             output = call(*args, **kwargs)
-        except BaseException as error:
-            self._stack.pop()
-            self.guard(self._op_failed, frame, error)
+        except Exception as error:
+            self.guard(self._blame, frame, error)
             raise
-        self._stack.pop()
-        self.guard(self._leave, frame, output)
+        finally:
+            self._frame = outer
+        paused = self._paused = perf_counter()
+        try:
+            self._leave(outer, frame, output)
+        except Exception as error:
+            self.fault = reason_for(error)
+        self.overhead += perf_counter() - paused
         return output
 
     def part_of_loading(self, name: str, function: Callable[..., Any], *args: Any) -> Any:
-        if not (self._stack and self.order.depth):
+        outer = self._frame
+        if outer is None or not self._depth:
             return function(*args)
-        frame = self._start(_Frame(Site(function, OpInfo(name, LOAD, {})), 0))
+        frame = self._start(_Frame(Site(function, OpInfo(name, LOAD, {})), 0, _NOTHING, NO_LOOK))
         output = function(*args)
-        self._stack[-1].inside += self.guard(self._add, frame, NO_LOOK) or 0.0
+        outer.inside += self.guard(self._add, frame, NO_LOOK) or 0.0
         return output
 
     def decoded(self, seconds: float) -> None:
-        if self._stack:
-            self._stack[-1].decode += seconds
+        if self._frame:
+            self._frame.decode += seconds
 
     def drew(self, op: object, drawn: Any) -> None:
-        if self._stack and self._stack[-1].site and self._stack[-1].site.op is op:
-            self._stack[-1].drawn = drawn
+        frame = self._frame
+        if frame and frame.site and frame.site.op is op:
+            frame.drawn = drawn
 
     def guard(self, step: Callable[..., Any], *args: Any) -> Any:
         """Do work of our own: its time is no op's, and its faults are not the run's."""
@@ -167,22 +171,24 @@ class Recorder:
     def _start(self, frame: _Frame) -> _Frame:
         if self.mark:
             frame.event = self.guard(self.mark)
-        frame.first_entry, frame.start = len(self.entries), perf_counter()
+        frame.start = perf_counter()
         frame.began = frame.start - self.overhead
         return frame
 
-    def _elapsed(self, frame: _Frame) -> float:
-        return max(0.0, self._paused - self.overhead - frame.began)
-
     def _add(self, frame: _Frame, look: Look, params: dict[str, Any] | None = None, error: str | None = None) -> float:
-        duration, given = self._elapsed(frame), frame.given
-        info, own = frame.site.info if frame.site else None, max(0.0, duration - frame.inside - frame.decode)
-        where = (self._stage, info, self.sample, frame.depth, frame.start, duration, own)
-        seen = (given.summary, look.summary, given.slot, look.slot)
-        wrote = self.order.depth >= PROBE and was_written(frame.value, given.summary)
-        self.entries.append(Entry(*where, *seen, params, error, look.note, frame.draws, frame.decode, wrote))
-        frame.draws, frame.decode = None, 0.0
-        if frame.event is not None and frame.last_site is None:
+        duration = self._paused - self.overhead - frame.began
+        own = duration - frame.inside - frame.decode
+        (given, given_slot, _), (summary, slot, note) = frame.given, look
+        # Not Entry(...), which takes three times as long.
+        # fmt: off
+        self.entries.append(_new(Entry, (
+            self._stage, frame.site and frame.site.info, self.sample, frame.depth,
+            frame.start, duration if duration > 0.0 else 0.0, own if own > 0.0 else 0.0,
+            given, summary, given_slot, slot, params, error, note, frame.draws, frame.decode,
+            self._depth >= PROBE and was_written(frame.value, given),
+        )))
+        # fmt: on
+        if self.mark and frame.event is not None and frame.last_site is None:
             self.events.append((len(self.entries) - 1, frame.event, self._end_event))
         return duration
 
@@ -194,29 +200,27 @@ class Recorder:
             frame.draws = drawn | (frame.draws or {})
 
     def _stage_ended(self, frame: _Frame, output: Any) -> None:
-        self._pause(frame)
+        if self.mark or self.draws:
+            self._pause(frame)
         if self._stage == LOAD and self.on_loaded:
             self.on_loaded(output)
-        look = self.looker.look(output, self._stage, self._ops_stage)
-        self._add(frame, look)
+        self._add(frame, self._look(output, self._stage, self._ops_stage))
         if self._stage != self._ops_stage:
             self._repeat(self._ops_stage, self.sample, output, self.entries[-1])
 
     def _repeat(self, stage: str, sample: int | None, value: Any, like: Entry | None) -> None:
         usable = like is not None and (like.slot is not None or stage not in self.order.hooks)
-        look = Look(like.summary, like.slot, like.note) if like and usable else self.looker.look(value, stage)
-        self.entries.append(
-            Entry(stage, None, sample, 0, self._paused, summary=look.summary, slot=look.slot, note=look.note)
-        )
+        summary, slot, note = (like.summary, like.slot, like.note) if like and usable else self._look(value, stage)
+        self.entries.append(Entry(stage, None, sample, 0, self._paused, summary=summary, slot=slot, note=note))
 
     def _stage_failed(self, frame: _Frame, error: BaseException) -> None:
         self._blame(frame, error)
         assert self._blamed
         self.failures.append(self._blamed[1])
 
-    def _enter(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Frame | None:
+    def _enter(self, outer: _Frame, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Frame | None:
         sites = self.plan.sites.get(id(op))
-        if not sites or not self._stack or not (args or kwargs):
+        if not sites or not (args or kwargs):
             return None
         if args:
             value = args[0] if len(args) == 1 else args
@@ -225,27 +229,33 @@ class Recorder:
         if type(value) is GeneratorType:
             # A stage of a stream, such as WebDataset's: the ops that it calls are what see samples.
             return None
-        outer = self._stack[-1]
-        self._pause(outer)
+        if self.mark or self.draws:
+            self._pause(outer)
+        around = outer.site
         site = outer.last_site = sites[0] if len(sites) == 1 else self._resolve(sites, outer, value)
         if self._stage != self._ops_stage:
             given = self._loaded(outer, value)
         elif self.calls is not None:
-            given = self.looker.look(value, LOAD)
-        elif not self.order.depth:
+            given = self._look(value, LOAD)
+        elif not self._depth:
             return None
-        elif outer.site and outer.site.trusted and _same(value, outer.last):
+        elif around and around.trusted and (value is outer.last or _same(value, outer.last)):
             given = outer.last_look
         else:
-            given = self.looker.look(value)
-        return _Frame(site, outer.depth + bool(outer.site and outer.site.recorded), value, given)
+            given = self._look(value)
+        frame = _Frame(site, outer.depth + 1 if around and around.recorded else outer.depth, value, given)
+        if self.calls is not None:
+            frame.first_entry, frame.level = len(self.entries), outer.level + 1
+        if self.mark:
+            frame.event = self.mark()
+        return frame
 
     def _loaded(self, frame: _Frame, value: Any) -> Look:
         if self.on_loaded:
             self.on_loaded(value)
-        look = self.looker.look(value, LOAD)
+        look = self._look(value, LOAD)
         frame.began += self._add(frame, look)
-        frame.start, self._stage = self._paused, self._ops_stage
+        frame.start, frame.draws, frame.decode, self._stage = self._paused, None, 0.0, self._ops_stage
         return look
 
     def _resolve(self, sites: list[Site], outer: _Frame, value: Any) -> Site:
@@ -259,31 +269,28 @@ class Recorder:
             return last
         return next((site for site in sites if last is None or site.rank > last.rank), sites[0])
 
-    def _leave(self, frame: _Frame, output: Any) -> None:
-        site, outer = frame.site, self._stack[-1]
+    def _leave(self, outer: _Frame, frame: _Frame, output: Any) -> None:
+        site = frame.site
         if site is None or type(output) is GeneratorType:
             return
-        self._pause(frame)
-        if site.trusted and _same(output, frame.last):
+        if self.mark or self.draws:
+            self._pause(frame)
+        if site.trusted and (output is frame.last or _same(output, frame.last)):
             look = frame.last_look
         else:
-            look = self.looker.look(output) if site.recorded or (outer.site and outer.site.trusted) else NO_LOOK
-        if site.recorded and self.order.depth:
-            params = None
-            if self.order.depth >= STATS:
-                ran_inside = frame.last_site is not None if site.is_container else None
-                params = params_of(site.op, frame.drawn, _same(output, frame.value), ran_inside)
-            outer.inside += self._add(frame, look, params)
-        else:
+            look = self._look(output) if site.recorded or (outer.site and outer.site.trusted) else NO_LOOK
+        if not (site.recorded and self._depth):
             outer.inside += frame.inside
+        elif self._depth < STATS:
+            outer.inside += self._add(frame, look)
+        else:
+            ran_inside = frame.last_site is not None if site.is_container else None
+            params = params_of(site.op, frame.drawn, _same(output, frame.value), ran_inside)
+            outer.inside += self._add(frame, look, params)
         outer.last, outer.last_look = output, look
         if self.calls is not None:
             entries = range(frame.first_entry, len(self.entries))
-            self.calls.append(Call(site.info.label, frame.given, output, entries, len(self._stack)))
-
-    def _op_failed(self, frame: _Frame, error: BaseException) -> None:
-        if isinstance(error, Exception):
-            self._blame(frame, error)
+            self.calls.append(Call(site.info.label, frame.given, output, entries, frame.level))
 
     def _blame(self, frame: _Frame, error: BaseException) -> None:
         """Only the innermost op gets the error, also where a container raises its own from it."""

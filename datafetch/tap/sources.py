@@ -21,22 +21,20 @@ _NAMES_FILES = re.compile(r"path|file|__key__|url", re.IGNORECASE)
 _NAMES_TARGETS = re.compile(r"mask|label|target|annot|seg|text|caption|sentence", re.IGNORECASE)
 
 
-def locate(dataset: Any, index: Any) -> list[tuple[Any, int]]:
-    """The datasets that an index passes through, outermost first, each with the index that it gets."""
+def locate(dataset: Any, index: Any) -> tuple[tuple[int, ...], Any, int]:
+    """The ids of the datasets that an index passes through, the innermost of them, and the index that it gets."""
     if not isinstance(index, int):
-        return []
-    chain = [(dataset, index)]
-    while len(chain) < 16:
+        return (), None, 0
+    ids: tuple[int, ...] = (id(dataset),)
+    while isinstance(dataset, (ConcatDataset, Subset)) and len(ids) < 16:
         if isinstance(dataset, ConcatDataset):
             index %= len(dataset)
             part = bisect_right(dataset.cumulative_sizes, index)
             dataset, index = dataset.datasets[part], index - (dataset.cumulative_sizes[part - 1] if part else 0)
-        elif isinstance(dataset, Subset):
-            dataset, index = dataset.dataset, int(dataset.indices[index])
         else:
-            break
-        chain.append((dataset, index))
-    return chain
+            dataset, index = dataset.dataset, int(dataset.indices[index])
+        ids += (id(dataset),)
+    return ids, dataset, index
 
 
 class Sources:
@@ -62,7 +60,7 @@ class Sources:
         if way == "inner":
             inner, positions = how
             index = int(attributes_of(dataset)[positions][index]) if positions else index
-            return self.listed(*locate(inner, index)[-1])
+            return self.listed(*locate(inner, index)[1:])
         return None
 
 
@@ -112,8 +110,8 @@ def _file_in(row: Any, *, named: bool = False) -> str | None:
     return None
 
 
-def images_in(value: Any) -> list[Any]:
-    return [value] if is_image(value) else [leaf for _, leaf in leaves(value) if is_image(leaf)]
+def opened_images(value: Any) -> list[Any]:
+    return [leaf for _, leaf in leaves(value) if is_image(leaf) and hasattr(leaf, "filename")]
 
 
 def opened_file(images: list[Any]) -> str | None:

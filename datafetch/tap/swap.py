@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-import torch
+from torch.compiler import is_dynamo_compiling
 
 from datafetch.tap.current import current
 from datafetch.tap.libraries import drawing_methods
@@ -59,7 +59,7 @@ def observing_class(base: Any) -> type | None:
 
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = super(cls, self).__call__
-        recorder = None if torch.compiler.is_compiling() else current.get()
+        recorder = None if is_dynamo_compiling() else current.get()
         return call(*args, **kwargs) if recorder is None else recorder.observe(self, call, args, kwargs)
 
     def __reduce_ex__(self: Any, protocol: Any) -> Any:
@@ -68,7 +68,7 @@ def observing_class(base: Any) -> type | None:
     def reporting(name: str) -> Callable[..., Any]:
         def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             drawn = getattr(super(cls, self), name)(*args, **kwargs)
-            if not torch.compiler.is_compiling() and (recorder := current.get()) is not None:
+            if not is_dynamo_compiling() and (recorder := current.get()) is not None:
                 recorder.drew(self, drawn)
             return drawn
 

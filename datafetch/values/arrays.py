@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import sys
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -45,10 +46,14 @@ def bytes_of(tensor: Any) -> np.ndarray:
 
 def numbers_of(value: Any) -> np.ndarray:
     """A view where one is possible. Of a sparse or nested tensor, the stored values."""
-    if is_tensor(value):
+    torch = sys.modules.get("torch")
+    if torch and isinstance(value, torch.Tensor):
+        is_plain = type(value) is torch.Tensor and value.dtype in (torch.float32, torch.uint8, torch.int64)
+        if is_plain and value.is_cpu and value.layout is torch.strided and not (value.is_nested or value.is_neg()):
+            return _view(value.detach() if value.requires_grad else value)
         return _tensor_numbers(base_tensor(value))
     if is_image(value):
-        return np.asarray(decoded(value))
+        return _pixels(decoded(value))
     if isinstance(value, np.ma.MaskedArray):
         return np.asarray(value.compressed())
     return np.asarray(value)
@@ -57,9 +62,6 @@ def numbers_of(value: Any) -> np.ndarray:
 def _tensor_numbers(tensor: Any) -> np.ndarray:
     import torch
 
-    is_simple = tensor.is_cpu and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_neg())
-    if is_simple and tensor.dtype in (torch.float32, torch.uint8, torch.int64):
-        return _view(tensor)
     if tensor.is_meta:
         raise Unreadable("holds no data")
     if tensor.is_nested:
@@ -92,6 +94,18 @@ class _Capsule:
 def _view(tensor: Any) -> np.ndarray:
     # Tensor.numpy() would mark the user's storage as not resizable for good.
     return np.from_dlpack(_Capsule(tensor))
+
+
+def _pixels(image: Any) -> np.ndarray:
+    """PIL's own way packs a photo in pieces and joins them, which takes half as long again."""
+    if image.mode == "RGB":
+        with suppress(Exception):
+            image.load()
+            width, height = image.size
+            encoder = sys.modules["PIL.Image"]._getencoder("RGB", "raw", "RGB")
+            encoder.setimage(image.im, (0, 0, width, height))
+            return np.ndarray((height, width, 3), np.uint8, encoder.encode(height * width * 3)[2])
+    return np.asarray(image)
 
 
 def is_lazy(image: Any) -> bool:

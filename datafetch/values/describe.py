@@ -5,14 +5,24 @@ from __future__ import annotations
 import enum
 import math
 import os
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from datafetch.values.arrays import Unreadable, is_image, is_tensor, numbers_of
-from datafetch.values.statistics import Statistics, bad_rows, fingerprint, grid, statistics, tally, text_fingerprint
+from datafetch.values.statistics import (
+    Statistics,
+    bad_rows,
+    fingerprint,
+    fingerprints_by_row,
+    grid,
+    pooled,
+    statistics,
+    tally,
+    text_fingerprint,
+)
 from datafetch.values.summary import Field, Summary
 from datafetch.values.walk import NUMBERS, Cut, Path, is_series, is_vector, leaves
 
@@ -22,6 +32,8 @@ Memo = dict[tuple[int, str, int], Statistics]
 _PREVIEW = 80
 # A memory-mapped array may be far larger than memory; past this size only a grid of it is read.
 _MOST_NUMBERS = 1 << 28
+_BATCH_NUMBERS, _ROW_NUMBERS = 1 << 20, 1 << 13
+_new: Callable[[type[Field], tuple[Any, ...]], Field] = tuple.__new__
 
 
 def describe(value: Any) -> Summary:
@@ -31,7 +43,7 @@ def describe(value: Any) -> Summary:
 
 def summarise(value: Any, memo: Memo | None, *, count: bool = False) -> Summary:
     """With no `memo`, only the outline: types, shapes and dtypes, for which no number is read."""
-    return Summary(type(value).__name__, tuple(_field(path, leaf, memo, count) for path, leaf in leaves(value)))
+    return Summary(type(value).__name__, tuple([_field(path, leaf, memo, count) for path, leaf in leaves(value)]))
 
 
 def _field(path: Path, leaf: Any, memo: Memo | None, count: bool) -> Field:
@@ -88,15 +100,21 @@ def _image_outline(path: Path, mode: str, size: tuple[int, int]) -> Field:
 
 
 def _measure(field: Field, leaf: Any, memo: Memo, count: bool) -> Field:
-    if isinstance(leaf, enum.Enum | os.PathLike | str | range) or leaf is None:
+    if field.dtype is not None:
+        return _with_numbers(field, leaf, memo, count)
+    if type(leaf) in (int, float, bool) and abs(leaf) < 2**63:
+        figures = (leaf + 0, leaf + 0, float(leaf), 0.0, 0, 0, 1)
+        return _new(Field, (*field[:6], *figures, text_fingerprint(repr(leaf)), None, None, None, None, None))
+    if isinstance(leaf, str | enum.Enum | os.PathLike | range) or leaf is None:
         return _with_text(field, str(leaf))
     if isinstance(leaf, bytes | bytearray):
         return _with_text(field, repr(bytes(leaf[:_PREVIEW])))._replace(fingerprint=text_fingerprint(bytes(leaf)))
-    if type(leaf) in (int, float, bool) and abs(leaf) < 2**63:
-        figures = Statistics(leaf + 0, leaf + 0, float(leaf), 0.0, 0, 0, 1)
-        return Field._make((*field[:6], *figures, text_fingerprint(repr(leaf)), None, None, None, None, None))
-    if field.dtype is None and not isinstance(leaf, NUMBERS):
-        return field._replace(fingerprint=0) if field.shape == (0,) else field
+    if isinstance(leaf, NUMBERS):
+        return _with_numbers(field, leaf, memo, count)
+    return field._replace(fingerprint=0) if field.shape == (0,) else field
+
+
+def _with_numbers(field: Field, leaf: Any, memo: Memo, count: bool) -> Field:
     numbers, note = numbers_of(leaf), field.note
     if numbers.dtype.kind not in "biufc":
         return _with_text(field, _words(numbers))
@@ -106,14 +124,25 @@ def _measure(field: Field, leaf: Any, memo: Memo, count: bool) -> Field:
         note = "complex: figures are of the magnitudes"
     elif getattr(leaf, "requires_grad", False):
         note = note or "requires grad"
-    digest = fingerprint(numbers)
-    key = (digest, numbers.dtype.char, numbers.size)
-    if key not in memo:
-        memo[key] = statistics(numbers)
-    figures = memo[key]
+    digest, figures = _figures(numbers, memo)
     rows = bad_rows(numbers) if figures.nan or figures.inf else None
     distinct, counts = tally(numbers) if count and numbers.size > 1 else (None, None)
-    return Field._make((*field[:6], *figures, digest, None, note, rows, distinct, counts))
+    return _new(Field, (*field[:6], *figures, digest, None, note, rows, distinct, counts))
+
+
+def _figures(numbers: np.ndarray, memo: Memo) -> tuple[int, Statistics]:
+    kind, size, figures = numbers.dtype.char, numbers.size, None
+    row = size // len(numbers) if size > _BATCH_NUMBERS and numbers.ndim > 1 else 0
+    if row >= _ROW_NUMBERS and (fingerprint(numbers[0]), kind, row) in memo:
+        # A batch of samples that were measured: its figures follow from theirs, if its rows still equal them.
+        digest, rows = fingerprints_by_row(numbers)
+        if all((one, kind, row) in memo for one in rows):
+            figures = pooled([memo[one, kind, row] for one in rows])
+    else:
+        digest = fingerprint(numbers)
+    if (digest, kind, size) not in memo:
+        memo[digest, kind, size] = figures or statistics(numbers)
+    return digest, memo[digest, kind, size]
 
 
 def _words(items: np.ndarray) -> str:

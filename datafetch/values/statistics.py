@@ -31,7 +31,17 @@ class Statistics(NamedTuple):
 
 
 def fingerprint(numbers: np.ndarray) -> int:
-    return xxhash.xxh3_64_intdigest(np.ascontiguousarray(numbers).reshape(-1).view(np.uint8).data)
+    return xxhash.xxh3_64_intdigest(numbers.ravel().view(np.uint8).data)
+
+
+def fingerprints_by_row(numbers: np.ndarray) -> tuple[int, list[int]]:
+    """Of the whole and of each row, in one pass through memory."""
+    whole, rows = xxhash.xxh3_64(), []
+    for row in numbers:
+        data = row.ravel().view(np.uint8).data
+        whole.update(data)
+        rows.append(xxhash.xxh3_64_intdigest(data))
+    return whole.intdigest(), rows
 
 
 def text_fingerprint(text: str | bytes) -> int:
@@ -40,7 +50,8 @@ def text_fingerprint(text: str | bytes) -> int:
 
 def grid(numbers: np.ndarray, most: int) -> np.ndarray:
     """About `most` numbers, evenly spread. The step is odd, so that it does not stay in one column."""
-    return np.asarray(numbers.flat[:: max(1, numbers.size // most) | 1])
+    step = numbers.size // most | 1
+    return numbers.ravel()[::step] if numbers.flags.c_contiguous else np.asarray(numbers.flat[::step])
 
 
 def bad_rows(numbers: np.ndarray) -> tuple[int, ...] | None:
@@ -81,25 +92,48 @@ def statistics(numbers: np.ndarray) -> Statistics:
                     low, high = flat.min().item(), flat.max().item()
         if not flat.size:
             return Statistics(None, None, None, None, nan, inf, 0)
-        mean, std = (float(low), 0.0) if low == high else _moments(flat, max(abs(low), abs(high)))
+        magnitude = max(-low, high)
+        mean, std = (float(low), 0.0) if low == high else _in_float32(flat, magnitude) or _in_float64(flat, magnitude)
     return Statistics(low, high, mean, std, nan, inf, flat.size)
 
 
-def _moments(flat: np.ndarray, magnitude: float) -> tuple[float, float]:
-    if flat.size > _SMALL and flat.dtype in (np.float32, np.uint8) and 1e-12 < magnitude < 1e12:
-        total = squares = 0.0
-        for start in range(0, flat.size, _BLOCK):
-            block = flat[start : start + _BLOCK].astype(np.float32, copy=False)
-            total += float(block.dot(_ONES[: block.size]))
-            squares += float(block.dot(block))
-        mean = total / flat.size
-        variance = squares / flat.size - mean * mean
-        # Where the mean dwarfs the spread, the subtraction has cancelled the digits that matter.
-        if variance > 0.01 * mean * mean:
-            return mean, math.sqrt(variance)
+def pooled(parts: list[Statistics]) -> Statistics | None:
+    """Of an array, from those of its equally large parts. `None` unless all of their numbers are finite."""
+    if any(part.nan or part.inf or not part.finite for part in parts):
+        return None
+    lows, highs, means, stds, *_, counts = zip(*parts, strict=True)
+    # hypot, since the squares of extreme numbers overflow.
+    mean = math.fsum(one / len(parts) for one in means)
+    std = math.hypot(*stds, *(one - mean for one in means)) / math.sqrt(len(parts))
+    low, high = min(lows), max(highs)
+    return Statistics(low, high, *((float(low), 0.0) if low == high else (mean, std)), 0, 0, sum(counts))
+
+
+def _in_float32(flat: np.ndarray, magnitude: float) -> tuple[float, float] | None:
+    """Mean and spread the quick way, where that is accurate."""
+    if flat.size <= _SMALL or flat.dtype.char not in "fB" or not 1e-12 < magnitude < 1e12:
+        return None
+    total = squares = 0.0
+    for start in range(0, flat.size, _BLOCK):
+        block = flat[start : start + _BLOCK].astype(np.float32, copy=False)
+        total += float(block.dot(_ONES[: block.size]))
+        squares += float(block.dot(block))
+    mean = total / flat.size
+    variance = squares / flat.size - mean * mean
+    # Where the mean dwarfs the spread, the subtraction has cancelled the digits that matter.
+    return (mean, math.sqrt(variance)) if variance > 0.01 * mean * mean else None
+
+
+def _in_float64(flat: np.ndarray, magnitude: float) -> tuple[float, float]:
     # Scaling by a power of two is exact, and keeps the squares of extreme numbers in range.
     scale = 2.0 ** (math.frexp(magnitude)[1] - 1)
-    blocks = [flat[start : start + _BLOCK] for start in range(0, flat.size, _BLOCK)]
-    mean = sum(float(np.divide(block, scale, dtype=np.float64).sum()) for block in blocks) / flat.size
-    squares = sum(float(np.square(np.divide(block, scale, dtype=np.float64) - mean).sum()) for block in blocks)
+    mean = squares = 0.0
+    for start in range(0, flat.size, _BLOCK):
+        block = np.divide(flat[start : start + _BLOCK], scale, dtype=np.float64)
+        own = float(np.add.reduce(block)) / block.size
+        block -= own
+        # Each block's spread is about its own mean; the step between the means adds the rest.
+        step, share = own - mean, block.size / (start + block.size)
+        squares += float(np.add.reduce(np.square(block, out=block))) + step * step * start * share
+        mean += step * share
     return mean * scale, math.sqrt(squares / flat.size) * scale

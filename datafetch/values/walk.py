@@ -25,6 +25,10 @@ LONGEST_VECTOR = 1_000_000
 
 NUMBERS = (bool, int, float, complex, np.number, np.bool_)
 _ATOMS = (*NUMBERS, str, bytes, bytearray, memoryview, range, type(None), enum.Enum, os.PathLike, type)
+_PLACES = [(at,) for at in range(SHORTEST_VECTOR_TUPLE)]
+# The types that were found to have no parts. Asking `isinstance` each time is most of a walk's cost.
+_leaf_types: set[type] = set()
+_MOST_LEAF_TYPES = 256
 
 
 class Cut(NamedTuple):
@@ -35,12 +39,20 @@ class Cut(NamedTuple):
 
 def leaves(value: Any) -> list[tuple[Path, Any]]:
     """Every leaf with its path. A list of numbers or of strings is one leaf."""
+    # Most values are a lone array or a short record of them, which need no walk.
+    if type(value) in _leaf_types:
+        return [((), value)]
+    if type(value) is tuple and 0 < len(value) < SHORTEST_VECTOR_TUPLE and _leaf_types.issuperset(map(type, value)):
+        return list(zip(_PLACES, value, strict=False))
     found: list[tuple[Path, Any]] = []
     _descend(value, (), (), found)
     return found
 
 
 def _descend(value: Any, path: Path, above: tuple[int, ...], found: list[tuple[Path, Any]]) -> None:
+    if type(value) in _leaf_types:
+        found.append((path, value))
+        return
     try:
         parts = parts_of(value)
         items = list(islice(parts[1], MAX_ITEMS)) if parts else []
@@ -66,6 +78,8 @@ def _descend(value: Any, path: Path, above: tuple[int, ...], found: list[tuple[P
 
 def parts_of(value: Any) -> tuple[int, Iterable[tuple[Key, Any]]] | None:
     if isinstance(value, _ATOMS) or is_array(value):
+        if len(_leaf_types) < _MOST_LEAF_TYPES:
+            _leaf_types.add(type(value))
         return None
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         if (parts := getattr(value, "__dict__", {}).get("parts")) is not None:

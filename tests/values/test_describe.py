@@ -15,7 +15,8 @@ from PIL import Image
 
 from datafetch import describe
 from datafetch.values.describe import summarise
-from datafetch.values.glance import glance, is_finite, outline
+from datafetch.values.glance import is_finite, strided_fingerprint
+from datafetch.values.outline import outline
 from datafetch.values.walk import MAX_LEAVES, leaves
 from tests.support import printed
 
@@ -167,14 +168,27 @@ def test_fingerprints_tell_contents_apart_and_ignore_memory_layout():
     tensor = torch.rand(3, 8, 8)
     assert only(tensor).fingerprint != only(tensor.flip(-1)).fingerprint
     assert only(tensor.mT.contiguous().mT).fingerprint == only(tensor).fingerprint
-    assert glance((tensor, 1)) == glance((tensor.mT.contiguous().mT, 1))
-    assert glance((tensor, 1)) not in (glance((tensor, 2)), glance((tensor + 1, 1)))
+    samples = [(tensor, 1), (tensor.mT.contiguous().mT, 1), (tensor, 2), (tensor + 1, 1)]
+    prints = list(map(strided_fingerprint, samples))
+    assert prints[0] == prints[1]
+    assert len(set(prints)) == 3
 
 
 @given(nested)
 def test_a_shared_outline_is_the_values_own(value):
     assert outline(value) == summarise(value, None)
-    assert not glance(value)[1] or is_finite(value) is not False
+
+
+def test_values_of_nearly_one_form_keep_their_own_outlines():
+    ones = torch.ones(2)
+    with warnings.catch_warnings(action="ignore"):
+        nests = [torch.nested.nested_tensor([ones], layout=layout) for layout in (torch.strided, torch.jagged)]
+    tensors = [ones, ones.double(), ones.to("meta"), ones.to_sparse(), torch.nn.Parameter(ones), ones.numpy(), *nests]
+    images = [Image.new("L", (2, 1)), Image.new("L", (1, 2)), Image.new("P", (2, 1))]
+    lists = [[1, 2], [1, 2.0], [1, "a"], ["a", 1], ["a", "b"], [[1], [2]], [[1], [2.0]], (1, 2), [], (), {}, "a", b"a"]
+    values = [*tensors, *images, *lists, {1: 0}, {True: 0}, {1.0: 0}, {"1": 0}]
+    for value in 2 * [*values, *((one, 0) for one in values)]:
+        assert outline(value) == summarise(value, None)
 
 
 def test_mapping_like_batches_of_other_libraries():
@@ -182,3 +196,24 @@ def test_mapping_like_batches_of_other_libraries():
     batch = tensordict.TensorDict({"x": torch.ones(4, 2), "more": {"y": torch.zeros(4)}}, [4])
     assert [(field.name, field.shape) for field in describe(batch).fields] == [("x", (4, 2)), ("more.y", (4,))]
     assert only(transformers.BatchEncoding({"input_ids": torch.ones(2, 5)})).name == "input_ids"
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32, torch.float64])
+@pytest.mark.parametrize("change", [None, 7, math.nan])
+def test_a_batch_gets_its_own_figures_whatever_became_of_its_samples(dtype, change):
+    samples = [(torch.rand(3, 224, 224) * 20 * at).to(dtype) for at in range(8)]
+    memo = {}
+    for sample in samples:
+        summarise(sample, memo)
+    batch = torch.stack(samples)
+    if change is not None and dtype.is_floating_point:
+        batch[5, 0, 0, 0] = change
+    (field,), alone = summarise(batch, memo).fields, only(batch)
+    assert field._replace(mean=0, std=0) == alone._replace(mean=0, std=0)
+    assert (field.mean, field.std) == pytest.approx((alone.mean, alone.std), rel=1e-5)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (0, 3), (7, 5), (500, 375)])
+def test_an_image_measures_as_its_array_does(size):
+    pixels = np.random.default_rng(0).integers(0, 256, (size[1], size[0], 3), np.uint8)
+    assert only(Image.fromarray(pixels))[2:] == only(pixels)[2:]
