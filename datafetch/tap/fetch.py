@@ -295,7 +295,7 @@ def _plain_index(index: Any) -> Any:
     return plain(index)
 
 
-def fetch_observed(fetcher: Any, fetch: Callable[[Any], Any], order: Order, indices: Any, position: int) -> Envelope:
+def fetch_observed(fetcher: Any, fetch: Callable[[Any], Any], order: Order, position: int, indices: Any) -> Envelope:
     if order.is_empty:
         return Envelope(fetch(indices))
     began, cpu = perf_counter(), process_time()

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.utils.data import dataloader
 
-from datafetch.tap.envelope import NoBatch, Tagged
+from datafetch.tap.envelope import Tagged
+from datafetch.tap.fetch import fetch_observed
 from datafetch.tap.order import starting_workers
 from datafetch.tap.passes import LoaderTap, Pass
 from datafetch.tap.subclass import per_class
-from datafetch.tap.worker import StartWorker, tap_fetcher
+from datafetch.tap.worker import StartWorker
 
 _PRIVATE_NAMES = (
     "DataLoader._get_iterator",
@@ -60,12 +62,12 @@ def tapped_iterator(loader: Any, tap: LoaderTap, make: Callable[[], Any]) -> Any
                 iterator = _without_observers(make)
         finally:
             vars(loader)["worker_init_fn"] = own
+        iterator.__class__ = _class_with_workers(type(iterator))
     else:
         iterator = make()
         if not hasattr(iterator, "_dataset_fetcher"):
             return iterator
-        tap_fetcher(iterator._dataset_fetcher, [], this.received * (loader.batch_size or 1))
-    iterator.__class__ = _tapped_class(type(iterator))
+        iterator.__class__ = _class_without_workers(type(iterator))
     iterator._datafetch_pass = this
     return iterator
 
@@ -87,10 +89,36 @@ def _resumes_at(loader: Any) -> int:
 
 
 @per_class
-def _tapped_class(base: Any) -> type:
+def _class_without_workers(base: Any) -> type:
+    def _next_data(self: Any) -> Any:
+        this = self._datafetch_pass
+        # All that a loader pays while nobody watches.
+        if this.may_idle and this.sink._order(this.received) is None:
+            this.received += 1
+            this.returned = None
+            return base._next_data(self)
+        return this.next_shown(fetch_as_ordered, self)
+
+    def fetch_as_ordered(self: Any) -> Any:
+        this, fetcher = self._datafetch_pass, self._dataset_fetcher
+        order = this.order(this.received)
+        if order is None:
+            return base._next_data(self)
+        position = this.received * this.batch_size
+        fetcher.fetch = functools.partial(fetch_observed, fetcher, fetcher.fetch, order, position)
+        try:
+            return base._next_data(self)
+        finally:
+            del fetcher.fetch
+
+    return type(base.__name__, (base,), {"_next_data": _next_data})
+
+
+@per_class
+def _class_with_workers(base: Any) -> type:
     def _next_index(self: Any) -> Any:
         indices, this = base._next_index(self), self._datafetch_pass
-        if this is None or this.is_idle:
+        if this is None:
             return indices
         order = this.order(this.sent)
         this.sent += 1
@@ -98,17 +126,7 @@ def _tapped_class(base: Any) -> type:
 
     def _next_data(self: Any) -> Any:
         this = self._datafetch_pass
-        if this is None:
-            return base._next_data(self)
-        # All that a loader without workers pays while nobody watches.
-        this.is_idle = this.may_idle and this.sink._order(this.received) is None
-        if this.is_idle:
-            this.sent = this.received = this.received + 1
-            this.returned = None
-            return base._next_data(self)
-        while (batch := this.next(base._next_data, self)) is NoBatch and this.hides_failures:
-            pass
-        return batch
+        return base._next_data(self) if this is None else this.next_shown(base._next_data, self)
 
     def _reset(self: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
         # Persistent workers serve whichever loader asks, and the unwrapped one records nothing.

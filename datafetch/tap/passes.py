@@ -13,9 +13,9 @@ from torch.utils.data import DataLoader
 from datafetch.records.log import BatchLog, Origin
 from datafetch.records.stages import COLLATE, PER_BATCH
 from datafetch.tap.declared import Stages
-from datafetch.tap.envelope import Envelope, failure_note
+from datafetch.tap.envelope import Envelope, NoBatch, failure_note
 from datafetch.tap.facts import facts_of
-from datafetch.tap.order import Order, Sink
+from datafetch.tap.order import Order, Sink, reason_for
 from datafetch.tap.plan import Plan
 from datafetch.tap.recorder import Recorder
 from datafetch.tap.trainers import driving_trainer, global_rank, running_split
@@ -53,13 +53,14 @@ class Pass:
     def __init__(self, tap: LoaderTap, loader: Any) -> None:
         self.tap, self.sink = tap, tap.sink
         self.sent = self.received = 0
-        self.may_idle = self.is_idle = False
+        self.may_idle = False
+        self.batch_size = getattr(loader, "batch_size", None) or 1
         self._declared = isinstance(getattr(loader, "collate_fn", None), Stages)
         # A scan's failed batch must not reach an `__iter__` of the user's, which would work on it.
         own_iters = (
             cls for cls in type(loader).__mro__ if "__iter__" in vars(cls) and "_datafetch_tap" not in vars(cls)
         )
-        self.hides_failures = not next(own_iters, DataLoader).__module__.startswith("torch")
+        self._hides_failures = not next(own_iters, DataLoader).__module__.startswith("torch")
         self._epoch: int | None = None
         self.returned: tuple[float, float, float] | None = None  # when, the CPU clock then, and our time before
         trainer, loaders = (tap.driver, []) if tap.driver else driving_trainer()
@@ -72,10 +73,13 @@ class Pass:
         told, running = tap.split, running_split(trainer)
         split = (running or told if tap.is_automatic else told or running) or "train"
         self._origin = Origin(split, number, sanity=bool(trainer and trainer.sanity_checking), rank=global_rank())
-        self._facts = facts_of(loader, trainer)
-        # These decide the workers' seeds, which a replay needs.
-        self.start = get_states(seeding_generators(loader), START)
         self.sink._begin()
+        self._facts: dict[str, Any] = {}
+        self.start: dict[str, bytes] = {}  # the states that decide the workers' seeds, which a replay needs
+        try:
+            self._facts, self.start = facts_of(loader, trainer), get_states(seeding_generators(loader), START)
+        except Exception as error:
+            self.sink._fail(reason_for(error))
         if self._transfers:
             self._transfers.begin(self._origin)
 
@@ -102,10 +106,15 @@ class Pass:
             return data
         return self._open(self._yielded(data, order, unseen), number, asked)
 
+    def next_shown(self, fetch: Callable[[Any], Any], iterator: Any) -> Any:
+        while (batch := self.next(fetch, iterator)) is NoBatch and self._hides_failures:
+            pass
+        return batch
+
     def _first(self, fetch: Callable[[Any], Any], iterator: Any) -> Any:
         self._epoch = self.tap.epochs
         self.tap.epochs += 1
-        self.may_idle = not self._facts["workers"] and self._transfers is None
+        self.may_idle = self._transfers is None
         with self.sink._phase("first_batch", None):
             return fetch(iterator)
 

@@ -1,4 +1,4 @@
-"""Tap the dataset fetcher, which is the one place that sees both the indices and the samples."""
+"""Tap a worker's dataset fetcher, which is the one place that sees both the indices and the samples."""
 
 from __future__ import annotations
 
@@ -27,16 +27,16 @@ def _tapped_class(base: Any) -> type:
             self._position += len(indices) if self.auto_collation else 1
         if order is None:
             return base.fetch(self, indices)
-        return fetch_observed(self, super(cls, self).fetch, order, indices, position)
+        return fetch_observed(self, super(cls, self).fetch, order, position, indices)
 
     cls: Any = type(base.__name__, (base,), {"fetch": fetch})
     tapped: type = cls
     return tapped
 
 
-def tap_fetcher(fetcher: Any, first_orders: list[Order | None], position: int = 0) -> Any:
+def _tap_fetcher(fetcher: Any, first_orders: list[Order | None]) -> Any:
     fetcher.__class__ = _tapped_class(type(fetcher))
-    fetcher._first_orders, fetcher._position = first_orders, position
+    fetcher._first_orders, fetcher._position = first_orders, 0
     fetcher._is_stream = hasattr(fetcher, "dataset_iter")
     return fetcher
 
@@ -62,7 +62,7 @@ class StartWorker:
             if dataset is not info.dataset:
                 return fetcher
             orders, waiting[:] = list(waiting), []
-            return tap_fetcher(fetcher, orders)
+            return _tap_fetcher(fetcher, orders)
 
         # This process is the worker's alone, so the patch needs no undoing.
         kinds.create_fetcher = staticmethod(create_tapped)
