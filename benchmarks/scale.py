@@ -39,8 +39,10 @@ def ranks() -> None:
     def seconds(devices: int) -> float:
         return wall_seconds(lambda: datafetch.scan(loader, "test", fabric=datafetch.FabricConfig(devices=devices)))
 
-    one, two = seconds(1), seconds(2)
-    print(f"\nScan of 4,096 JPEGs: {one:.1f} s on 1 rank, {two:.1f} s on 2: {one / two:.2f}x")
+    print("\nScan of 4,096 JPEGs:")
+    for _ in range(3):
+        one, two = seconds(1), seconds(2)
+        print(f"  {one:.1f} s on 1 rank, {two:.1f} s on 2: {one / two:.2f}x", flush=True)
 
 
 def merge() -> None:

@@ -158,7 +158,14 @@ def test_sanity_checks_are_marked():
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize(
-    "broken", ["tap.looks.summarise", "tap.fetch.owned_generators", "tap.recorder.pack", "records.store.Store.add"]
+    "broken",
+    [
+        "tap.looks.summarise",
+        "tap.fetch.owned_generators",
+        "tap.passes.facts_of",
+        "tap.recorder.pack",
+        "records.store.Store.add",
+    ],
 )
 @pytest.mark.parametrize("action", ["always", "error"])
 def test_a_fault_of_ours_warns_once_and_the_run_goes_on(monkeypatch, caplog, broken, workers, action):

@@ -205,6 +205,21 @@ def plain_loop(loader, model, criterion, optimizer):
         optimizer.step()
 
 
+def test_watch_reaches_the_module_inside_ddp(tmp_path):
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        seed()
+        model, loader, criterion = Listens(2, 1), datafetch.wrap(DataLoader(Items(rows(300)), 4)), torch.nn.MSELoss()
+        model.losses, optimizer = [], torch.optim.SGD(model.parameters(), 1e-3)
+        parallel = torch.nn.parallel.DistributedDataParallel(model)
+        with loader.data_fetcher.watch(parallel, criterion, optimizer) as fetcher:
+            plain_loop(loader, parallel, criterion, optimizer)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert len(model.losses) == 30
+    assert [(one.code, one.indices) for one in fetcher.capture.check()] == [("loss-spike", [100, 101, 102, 103])]
+
+
 @pytest.mark.parametrize("criterion", [torch.nn.MSELoss(), torch.nn.functional.mse_loss])
 @pytest.mark.parametrize("accelerated", [False, True])
 def test_watch_ties_each_loss_to_its_batch(criterion, accelerated, capsys):
