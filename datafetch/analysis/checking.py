@@ -10,6 +10,7 @@ import numpy as np
 
 from datafetch.analysis.checks import (
     alignment,
+    classes,
     failures,
     finite,
     layout,
@@ -18,6 +19,7 @@ from datafetch.analysis.checks import (
     mutation,
     order,
     overflow,
+    precision,
     randomness,
     scale,
     splits,
@@ -31,9 +33,10 @@ from datafetch.records.selection import Selection
 from datafetch.records.stages import unknown
 
 CHECKS: tuple[type[Check], ...] = (
-    *(failures.Failures, finite.NonFinite, scale.Scale, overflow.Wraparound, scale.Float64, layout.ScrambledLayout),
-    *(masks.MaskValues, alignment.UnpairedTransform, targets.NoLabels, targets.Padding, targets.TransposedList),
-    *(randomness.RepeatedRandomness, order.DuplicatedSamples, order.FixedOrder, order.SortedLabels),
+    *(failures.Failures, finite.NonFinite, scale.Scale, overflow.Wraparound, precision.Float64),
+    *(layout.ScrambledLayout, masks.MaskValues, alignment.UnpairedTransform, targets.NoLabels),
+    *(targets.Padding, targets.TransposedList, randomness.RepeatedRandomness, order.DuplicatedSamples),
+    *(order.FixedOrder, classes.SortedLabels),
     *(mutation.MutatedDataset, randomness.RandomEval, splits.SplitMismatch, splits.SplitLeak, splits.ClassMap),
     *(loop.LossSpike, loop.UnevenRanks),
 )

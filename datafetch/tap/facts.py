@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
@@ -15,18 +17,11 @@ from datafetch.tap.discovery import inner_datasets
 from datafetch.tap.trainers import world_size
 from datafetch.values.reach import attributes_of
 
-_MAPS = (
-    "class_to_idx",
-    "class_to_index",
-    "class_to_id",
-    "label2id",
-    "label_to_id",
-    "label_to_idx",
-    "class_map",
-    "label_map",
-)
+_MAP = re.compile(r"class|label|categor|(^|_)(cat|cls|tag|word)s?(_?to|2)|stoi|vocab", re.IGNORECASE)
+_SURE_MAP = re.compile(r"(class|label)(_to_(idx|index|id)|2id|_map)")
+_NO_MAP = re.compile(r"count|freq|size|num|weight", re.IGNORECASE)
 _LISTS = ("classes", "class_names")
-_MOST_DATASETS = 64
+_MOST_DATASETS, _MOST_CLASSES = 64, 25_000
 
 
 def facts_of(loader: Any, trainer: Any) -> dict[str, Any]:
@@ -50,14 +45,34 @@ def facts_of(loader: Any, trainer: Any) -> dict[str, Any]:
 def _class_maps(dataset: Any) -> Iterator[dict[str, int]]:
     datasets, given = [dataset], []
     for one in datasets:
-        attributes = attributes_of(one)
-        found: Any = next((attributes[name] for name in _MAPS if isinstance(attributes.get(name), Mapping)), None)
-        names = next((attributes[name] for name in _LISTS if isinstance(attributes.get(name), list | tuple)), None)
-        if found is None and names and isinstance(names[0], str):
-            found = {name: at for at, name in enumerate(names)}
-        if found and found not in given and all(isinstance(number, int) for number in found.values()):
+        found = _class_map(attributes_of(one))
+        if found and found not in given:
             given.append(found)
-            yield {str(name): int(number) for name, number in found.items()}
+            yield found
         # A wrapper with a map of its own may renumber the classes below it.
         elif not found and len(datasets) < _MOST_DATASETS:
             datasets += [inner for _, inner in inner_datasets(one)]
+
+
+def _class_map(attributes: dict[str, Any]) -> dict[str, int] | None:
+    maps = [item for name, item in attributes.items() if _MAP.search(name) and _numbers_names(name, item)]
+    if maps:
+        return {str(name): int(number) for name, number in maps[0].items()}
+    # The last are scikit-learn's encoders.
+    lists = [*map(attributes.get, _LISTS), *(attributes_of(item).get("classes_") for item in attributes.values())]
+    for names in lists:
+        if isinstance(names, list | tuple | np.ndarray) and len(names) and isinstance(names[0], str):
+            return {str(name): at for at, name in enumerate(names)}
+    return None
+
+
+def _numbers_names(name: str, item: Any) -> bool:
+    """Whether it gives each class a number, and not, say, a count."""
+    if not isinstance(item, Mapping) or not 0 < len(item) <= _MOST_CLASSES:
+        return False
+    if not all(isinstance(number, int) for number in item.values()):
+        return False
+    is_dense = len(set(item.values())) == len(item) >= max(item.values())
+    return bool(_SURE_MAP.fullmatch(name)) or (
+        is_dense and not _NO_MAP.search(name) and isinstance(next(iter(item)), str)
+    )

@@ -9,6 +9,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from PIL import Image
+from scipy import ndimage
+from sklearn.preprocessing import LabelEncoder
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset, default_collate, get_worker_info
 from torchvision import transforms as T
@@ -194,6 +196,42 @@ def an_own_op_centres_bytes(bad):
     return data(Labelled(photos(), chain(lambda image: image.astype("float32") / (1 if bad else 255), centre)))
 
 
+def preprocess(image):
+    image = F.interpolate(torch.as_tensor(image).permute(2, 0, 1)[None].float(), 32)[0]
+    return T.functional.normalize(image / 255, *IMAGENET)
+
+
+@fault("double-scaling", "preprocess")
+def a_processor_that_does_it_all_gets_floats(bad):
+    return data(Labelled(photos(), chain(lambda image: image / np.float32(255 if bad else 1), preprocess)))
+
+
+@fault("value-range")
+def getitem_normalises_bytes(bad):
+    return data(Labelled(photos(), make=lambda image: preprocess(image * np.float32(255 if bad else 1))))
+
+
+@fault("value-range", "ColorJitter")
+def a_colour_op_follows_normalisation(bad):
+    ops = T.ColorJitter(0.3, 0.3), T.Normalize(*IMAGENET)
+    return data(Labelled(photos(), chain(T.ToTensor(), *ops[:: -1 if bad else 1])))
+
+
+@fault("double-scaling", "standardise")
+def a_table_was_stored_standardised(bad):
+    rows = wines()[0]
+
+    def standardise(row):
+        return (row - rows.mean(0)) / rows.std(0)
+
+    return data(Labelled(standardise(rows) if bad else rows, standardise))
+
+
+@healthy
+def heavy_noise_is_clamped():
+    return data(Labelled(photos(), chain(T.ToTensor(), lambda x: x + torch.randn_like(x), lambda x: x.clamp(0, 1))))
+
+
 @healthy
 def bytes_meet_constants_for_bytes():
     ops = v2.ToImage(), v2.ToDtype(torch.float32), v2.Normalize([123.7, 116.3, 103.5], [58.4, 57.1, 57.4])
@@ -255,6 +293,39 @@ def token_ids_are_narrowed(bad):
     return data(Made(texts(), chain(lambda text: encode(text)[:30] * 400, narrow)))
 
 
+@fault("wraparound", "gradient")
+def bytes_are_subtracted_from_bytes(bad):
+    def gradient(image):
+        image = image if bad else image.astype("int16")
+        return image - np.roll(image, 1, 1)
+
+    return data(Labelled(photos(), chain(gradient, np.float32)))
+
+
+@fault("wraparound", "energy")
+def samples_are_squared(bad):
+    def energy(wave):
+        return (wave if bad else np.float32(wave)) ** 2
+
+    return data(Labelled(sounds(), chain(energy, np.float32)))
+
+
+@fault("wraparound", "to_bytes")
+def bytes_are_scaled_up_again(bad):
+    def to_bytes(image):
+        return image * 255 if bad else 255 - image
+
+    return data(Labelled(photos(), chain(to_bytes, T.ToTensor())))
+
+
+@healthy
+def hues_and_hard_contrast():
+    def harden(image):
+        return (255 / (1 + np.exp((128.0 - np.asarray(image)) / 6))).round().astype("uint8")
+
+    return data(Labelled(photos(), chain(Image.fromarray, lambda image: image.convert("HSV"), harden, T.ToTensor())))
+
+
 @healthy
 def every_automatic_augmentation():
     ops = v2.RandAugment(3), v2.TrivialAugmentWide(), v2.RandomSolarize(240), v2.RandomPosterize(2), v2.RandomInvert()
@@ -311,6 +382,15 @@ def getitem_reshapes(bad):
     return data(Labelled(photos(), make=lambda image: image.reshape(3, 64, 64) if bad else image.transpose(2, 0, 1)))
 
 
+@fault("scrambled-layout")
+def collation_reshapes(bad):
+    def collate(samples):
+        images = default_collate(samples) / 255
+        return images.view(-1, 3, 64, 64) if bad else images.permute(0, 3, 1, 2)
+
+    return data(Made(photos()), collate_fn=collate)
+
+
 @healthy
 def flat_rows_become_images_and_patches():
     rows = [one.transpose(2, 0, 1).ravel() for one in photos()]
@@ -340,6 +420,15 @@ def to_tensor_rescales_the_mask(bad):
     return data(dataset)
 
 
+@fault("mask-values")
+def getitem_rescales_the_mask(bad):
+    def make(sample):
+        image, mask = Image.fromarray(sample["image"]), Image.fromarray(sample["mask"])
+        return T.functional.to_tensor(image), (T.functional.to_tensor if bad else T.functional.pil_to_tensor)(mask)
+
+    return data(Made(coins(), make=make))
+
+
 @fault("mask-values", "Resized")
 def monai_interpolates_labels(bad):
     M = monai()
@@ -367,6 +456,14 @@ def masks_are_relabelled_filled_and_scaled_back():
 
     rotate = v2.RandomRotation(25, fill={tv_tensors.Mask: 255, "others": 0})
     return data(Made(pairs("mask"), chain(rotate, binary, there, back), typed))
+
+
+@healthy
+def a_mask_becomes_a_distance_map():
+    def distances(sample):
+        return {"image": sample["image"], "target": ndimage.distance_transform_edt(sample["mask"]).astype("float32")}
+
+    return data(Made(pairs("mask"), distances))
 
 
 def separately(op):
@@ -668,6 +765,21 @@ def a_small_shuffle_buffer(bad):
     return data(Buffered())
 
 
+def sorted_as(form, make):
+    def build(bad):
+        rows = [make(row, text, int(label)) for row, label, text in zip(*wines(), texts(178, 30, 200), strict=True)]
+        return data(Made(rows), shuffle=not bad)
+
+    build.__name__ = f"classes_are_sorted_as_{form}"
+    return fault("sorted-labels")(build)
+
+
+sorted_as("one_hot_rows", lambda row, text, label: (row, torch.eye(3)[label]))
+sorted_as("floats", lambda row, text, label: (row, torch.tensor([float(label)])))
+sorted_as("the_last_of_three", lambda row, text, label: (row, row > 1, label))
+sorted_as("the_first_of_two", lambda row, text, label: (label, text))
+
+
 @healthy
 def rare_classes_and_length_buckets():
     rows = sorted(((encode(text), len(text.encode())) for text in texts(96)), key=lambda row: row[1])
@@ -746,6 +858,21 @@ def getitem_crops_validation_at_random(bad):
 def the_device_augments_every_split(bad):
     module = data(Labelled(sounds(), pcm), Labelled(sounds(seed=1), pcm))
     return on_device(module, lambda batch: [F.dropout(batch[0], 0.1, bad or module.trainer.training), batch[1]])
+
+
+@fault("random-eval", "drop_words")
+def validation_loses_words(bad):
+    def drop_words(text):
+        return " ".join(word for word in text.split() if random.random() > 0.1)
+
+    lines = texts(96)
+    return data(Labelled(lines[:48], drop_words), Labelled(lines[48:], drop_words if bad else str.strip))
+
+
+@healthy
+def samples_are_lone_numbers():
+    rows = [(at, at * 7 % 40, at % 5 / 2) for at in range(120)]
+    return data(Made(rows[:80]), Made(rows[80:]))
 
 
 @healthy
@@ -828,6 +955,36 @@ def each_split_builds_its_own_vocabulary(bad):
         return ConcatDataset([dataset])
 
     return data(part(0, ["yes", "no", "up", "down"]), part(1, ["no", "yes", "up"] if bad else ["yes", "no", "up"]))
+
+
+def numbered_by(attach):
+    def build(bad):
+        names = ["go", "no", "up"], ["go", "up"] if bad else ["go", "no"]
+        return data(*(attach(sounds(seed=seed), some) for seed, some in enumerate(names)))
+
+    build.__name__ = f"classes_are_numbered_by_{attach.__name__}"
+    return fault("class-map")(build)
+
+
+@numbered_by
+def a_dict(waves, names):
+    dataset = Labelled(waves, pcm)
+    dataset.class_counts = {name: at + len(names) % 2 for at, name in enumerate(names)}
+    dataset.stoi = {name: at for at, name in enumerate(names)}
+    return dataset
+
+
+@numbered_by
+def a_label_encoder(waves, names):
+    dataset = Labelled(waves, pcm)
+    dataset.encoder = LabelEncoder().fit(names)
+    return dataset
+
+
+@numbered_by
+def an_op(waves, names):
+    rows = [{"audio": pcm(wave), "label": names[at % len(names)]} for at, wave in enumerate(waves)]
+    return Made(rows, lambda row: {**row, "label": names.index(row["label"])})
 
 
 @fault("collate-failure", "trim", [13])

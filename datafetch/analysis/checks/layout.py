@@ -26,7 +26,10 @@ class ScrambledLayout(Check):
                 if item in journey.made and item.field.size > 1 and item.field.std:
                     reshaped, given = _is_reshape(item), item.parent
                     # Plain collation and cropping keep a scrambled image scrambled, but are not its cause.
-                    if given is None or (not given.members and given.shape != item.shape):
+                    is_plain = given and (
+                        given.shape == item.shape or (given.members and sorted(given.shape) != sorted(item.shape))
+                    )
+                    if not is_plain:
                         self._tallies.judged(journey, item.step)
                         if (reshaped and not (given and _looks_scrambled(given))) or (
                             not reshaped and _looks_scrambled(item)

@@ -34,6 +34,12 @@ def _are_ids(values: set[float] | None) -> bool:
     return values is not None and all(float(value).is_integer() for value in values)
 
 
+def _are_ids_over_255(values: set[float] | None) -> bool:
+    """As `to_tensor` leaves a few small class ids, and 255 for void."""
+    ids = [value * 255 for value in values or () if value not in (0, 1)]
+    return 0 < len(ids) <= _MOST_UNNAMED_CLASSES and all(abs(one - round(one)) < 1e-3 and 0 < one < 64 for one in ids)
+
+
 def masks_of(journey: Journey) -> list[list[Item]]:
     """The history of each mask in a sample or batch, earliest first."""
     main, found = model_input(journey.final), []
@@ -45,7 +51,11 @@ def masks_of(journey: Journey) -> list[list[Item]]:
         first, ids = history[0], levels(history[0])
         is_named = bool(_MASK.search(name(path))) or first.field.type in ("Mask", "PIL P")
         is_a_view = first in main[1].lineage()
-        if ids and _are_ids(ids) and (is_named or (len(ids) <= _MOST_UNNAMED_CLASSES and not is_a_view)):
+        if (
+            ids
+            and (_are_ids(ids) or _are_ids_over_255(ids))
+            and (is_named or (len(ids) <= _MOST_UNNAMED_CLASSES and not is_a_view))
+        ):
             found.append(history)
     return found
 
@@ -75,9 +85,16 @@ class MaskValues(Check):
         self._tallies.judged(journey)
         states = [(item, levels(item)) for item in history[1:]]
         last = states[-1][1] if states else ids
+        if not _are_ids(ids):
+            # The dataset's own code scaled it, unseen.
+            if not _are_ids(last):
+                self._tallies.hit(journey, history[0].step, ({round(one * 255) for one in ids}, ids))
+            return
         bad = [(item, values) for item, values in states if _is_damaged(ids, values)]
         # Scaling to 0..1 and back is healthy, but not if the way back truncated every id to 0.
         is_lost = bool(bad) and last is not None and len(last) == 1 and (bad[-1][1] is None or len(bad[-1][1]) > 1)
+        if bad and _is_another_target(history[0], bad[0][0]):
+            return
         if bad and (_is_damaged(ids, last) or is_lost):
             self._tallies.hit(journey, bad[0][0].step, (ids, bad[0][1]))
         elif last is not None and (
@@ -103,6 +120,15 @@ class MaskValues(Check):
                 f"in {tallies.which(one)}. {advice}"
             )
             yield one.finding("mask-values", "error", message)
+
+
+def _is_another_target(mask: Item, made: Item) -> bool:
+    """Such as a distance map: it has a name of its own, and none of the flat regions that resampling leaves."""
+    if name(mask.field.path) in ("", name(made.field.path)) or mask.numbers is None or made.numbers is None:
+        return False
+    counts = (np.sort(np.unique(one.numbers, return_counts=True)[1]) for one in (mask, made) if one.numbers is not None)
+    before, after = (one[-2:][0] / one.sum() for one in counts)
+    return bool(after < before / 2)
 
 
 def _is_damaged(ids: set[float], values: set[float] | None) -> bool:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,29 +10,12 @@ import numpy as np
 
 from datafetch.analysis.checks.base import NEEDS_EPOCHS, NOWHERE, Check, Key, Study, Tally
 from datafetch.analysis.findings import Finding
-from datafetch.analysis.trips import Journey, Trip, name
+from datafetch.analysis.trips import Journey, Trip
 from datafetch.records.identity import UNKNOWN, content_of
 from datafetch.records.log import STATS
 
-_LABEL = re.compile(r"(^|[._])(labels?|targets?|y|class|cls|category)(_?(id|idx|index))?$", re.IGNORECASE)
 # Ten samples fall into the same order by chance once in millions of times.
 _FEWEST_COMPARED, _MOST_COMPARED = 10, 512
-
-
-def label_of(journey: Journey) -> Any:
-    output = journey.output
-    fields = output.summary.fields if output and output.summary else ()
-    for field in fields:
-        if _LABEL.search(name(field.path)) or (field.path == (1,) and field.size == 1):
-            if field.type == "str":
-                return field.text
-            # Beside a sequence, a number that equals its length is that length.
-            is_length = (
-                field.path == (1,) and fields[0].shape and len(fields[0].shape) < 3 and field.min in fields[0].shape
-            )
-            if field.size == 1 and field.min is not None and "float" not in (field.dtype or field.type):
-                return ("length" if is_length else "label", field.min)
-    return None
 
 
 class FixedOrder(Check):
@@ -75,49 +57,6 @@ def _identity(journey: Journey) -> object:
         content_of(entry for entry in journey.entries if entry.op is None) if journey.trip.depth >= STATS else UNKNOWN
     )
     return content or prints[journey.sample or 0]
-
-
-class SortedLabels(Check):
-    codes = ("sorted-labels",)
-    depth, needs, most_samples = STATS, "four batches of class labels", None
-
-    def __init__(self, study: Study) -> None:
-        super().__init__(study)
-        self._batches: dict[Key, list[tuple[int, int, bool]]] = defaultdict(list)  # size, classes, evenly
-        self._classes: dict[Key, Counter[Any]] = defaultdict(Counter)
-        self._lengths: Counter[Key] = Counter()
-
-    def see(self, trip: Trip) -> None:
-        if trip.split != "train" or self.study.fact(trip.key, "bare"):
-            return
-        labels = [label for journey in trip.samples if (label := label_of(journey)) is not None]
-        self._lengths[trip.key] += sum(label[0] == "length" for label in labels if isinstance(label, tuple))
-        counts = Counter(label[1] if isinstance(label, tuple) else label for label in labels)
-        if len(labels) > 1:
-            self._classes[trip.key] += counts
-            self._batches[trip.key].append(
-                (len(labels), len(counts), len(counts) > 1 and len(set(counts.values())) == 1)
-            )
-
-    def conclude(self) -> Iterator[Finding]:
-        for key, batches in self._batches.items():
-            counts = np.array(list(self._classes[key].values()))
-            if len(batches) < 4 or self._lengths[key] > 0.9 * counts.sum():
-                continue
-            self.ran = True
-            sizes = Counter(size for size, _, _ in batches)
-            chance = sum(
-                times * (1 - (1 - counts / counts.sum()) ** size).sum() for size, times in sizes.items()
-            ) / len(batches)
-            seen = float(np.mean([classes for _, classes, _ in batches]))
-            if (chance - 1) * len(batches) >= 4 and chance >= 1.4 and seen - 1 < 0.35 * (chance - 1):
-                # So many classes, so many samples of each: a sampler for metric learning.
-                is_by_design = np.mean([evenly for _, _, evenly in batches]) > 0.9
-                message = (
-                    f"Training batches hold {seen:.1f} of the {len(counts):,} classes on average, where chance gives "
-                    f"{chance:.1f}, over {len(batches):,} batches. Shuffle the data, or use a larger shuffle buffer."
-                )
-                yield Tally(key, NOWHERE).finding("sorted-labels", "info" if is_by_design else "warning", message)
 
 
 class DuplicatedSamples(Check):

@@ -70,11 +70,45 @@ def _wraps(before: np.ndarray, after: np.ndarray, limits: np.iinfo, *, is_cast: 
         # Clipping a number that is barely outside lands on the near end; wrapping never does.
         if (miss <= 1).mean() > 0.98 and (np.abs(before - after)[outside] > period / 2).mean() > 0.5:
             return True
-    if len(np.unique(before[:, :2048])) < _FEWEST_LEVELS:
+    if len(np.unique(before[:, :2048])) < _FEWEST_LEVELS or all(map(_never_falls, before, after)):
         return False
-    return _is_wrapped_offset(before.ravel(), after.ravel(), period) or any(
-        _is_sawtooth(one, other, period) for one, other in zip(before, after, strict=True)
+    return (
+        _is_wrapped_offset(before.ravel(), after.ravel(), period)
+        or (not outside.any() and _is_wrapped_product(before.ravel(), after.ravel(), limits))
+        or any(_is_sawtooth(one, other, period) for one, other in zip(before, after, strict=True))
+        or (limits.min == 0 and _is_wrapped_difference(after, period) and not _is_wrapped_difference(before, period))
     )
+
+
+def _never_falls(before: np.ndarray, after: np.ndarray) -> bool:
+    """A tone curve, however steep."""
+    order = np.lexsort((after, before))
+    return bool((np.diff(after[order]) >= 0).all())
+
+
+def _is_wrapped_product(before: np.ndarray, after: np.ndarray, limits: np.iinfo) -> bool:
+    """A square, or a whole multiple, which wraps too often for a sawtooth to show."""
+    period, given, made = limits.max - limits.min + 1, before.astype(np.int64), after.astype(np.int64)
+    odd = np.flatnonzero(given % 2)
+    if not odd.size or (given != before).any():
+        return False
+    factor = (int(made[odd[0]]) * pow(int(given[odd[0]]), -1, period) - limits.min) % period + limits.min
+    # Negating the lowest number of a signed type wraps, but one number is no pattern.
+    return any(
+        not ((exact - made) % period).any() and len(np.unique(given[exact != made])) > 1
+        for exact in (given * given, given * factor)
+    )
+
+
+def _is_wrapped_difference(numbers: np.ndarray, period: float) -> bool:
+    """One unsigned array less another like it: a heap around 0, whose negative half lies at the top of the range."""
+    signed = (numbers + period / 2) % period - period / 2
+    if (np.abs(signed) < period / 4).mean() < 0.8:
+        return False
+    # Clipping and thresholds pile numbers up on the top level instead.
+    above, below = (np.array([(signed == sign * step).mean() for step in (1, 2, 3)]) for sign in (1, -1))
+    is_even = below.min() > 0.005 and below[0] < 3 * below[1] and 0.5 < below.sum() / max(above.sum(), 1e-9) < 2
+    return bool(is_even and (np.abs(np.diff(numbers)) > 0.75 * period).mean() > 0.05)
 
 
 def _is_wrapped_offset(before: np.ndarray, after: np.ndarray, period: float) -> bool:

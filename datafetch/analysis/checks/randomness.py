@@ -144,10 +144,10 @@ class RandomEval(Check):
         for journey in trip.journeys:
             before: object = None if self.study.fact(trip.key, "stream") else repr(journey.index)
             if journey.sample is None:
-                before = tuple(_arrays(one.entries[-1].summary) for one in trip.samples) or None
+                before = tuple(_arrays(one.entries[-1].summary, every_field=True) for one in trip.samples) or None
             blamed, calls = False, Counter[object]()
             for entry in journey.entries:
-                step, made = Step(entry.stage, entry.op), _arrays(entry.summary)
+                step, made = Step(entry.stage, entry.op), _arrays(entry.summary) + _texts(entry)
                 given = _arrays(entry.given, every_field=True) if entry.op else before
                 calls[step.key] += 1
                 if given and made:
@@ -181,6 +181,12 @@ class RandomEval(Check):
 def _arrays(summary: Summary | None, *, every_field: bool = False) -> tuple[int | None, ...]:
     """Fingerprints, without those of lone numbers and names, which may be times or counters."""
     return tuple(field.fingerprint for field in (summary.fields if summary else ()) if every_field or field.size > 1)
+
+
+def _texts(entry: Entry) -> tuple[int | None, ...]:
+    """Fingerprints of the texts that an op got and gave back."""
+    given = {field.path for field in entry.given.fields if field.type == "str"} if entry.op and entry.given else ()
+    return tuple(field.fingerprint for field in (entry.summary.fields if entry.summary else ()) if field.path in given)
 
 
 def _admits_chance(entry: Entry) -> bool:

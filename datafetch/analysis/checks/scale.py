@@ -1,4 +1,4 @@
-"""Data that is scaled twice, or not at all, or widened to float64."""
+"""Data that is scaled twice or not at all."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from datafetch.analysis.checks.base import NEEDS_STATS, Check, Key, Study, Tallies, between, called
+from datafetch.analysis.checks.base import NEEDS_STATS, Check, Key, Study, Tallies, between
+from datafetch.analysis.checks.photos import Photos
 from datafetch.analysis.checks.relations import is_picture, side_by_side
 from datafetch.analysis.checks.scalings import Scaling, Scalings
 from datafetch.analysis.findings import Finding
 from datafetch.analysis.items import Item
 from datafetch.analysis.norms import norm_of
-from datafetch.analysis.trips import METADATA, Journey, Trip, model_input, name
+from datafetch.analysis.trips import Trip
 from datafetch.records.log import STATS
 from datafetch.records.totals import FieldTotal
 
@@ -33,36 +34,36 @@ class Scale(Check):
 
     def __init__(self, study: Study) -> None:
         super().__init__(study)
-        self._scalings, self._clamps, self._inputs = Scalings(), Tallies(study), Tallies(study)
-        self._finals: dict[Key, FieldTotal] = {}
+        self._scalings, self._photos = Scalings(), Photos()
+        self._clamps, self._cuts = Tallies(study), Tallies(study)
 
     def see(self, trip: Trip) -> None:
         self.ran = True
         for journey in trip.journeys:
             self._scalings.see(journey)
+            self._photos.see(journey)
             for before, after in journey.changes:
-                if is_picture(before) and before.is_float and _BYTES < (before.field.max or 0) <= 65535:
+                if not (is_picture(before) and before.is_float):
+                    continue
+                if _BYTES < (before.field.max or 0) <= 65535:
                     self._clamps.judged(journey, after.step)
                     if how := _spoilt_by_range(before, after):
                         self._clamps.hit(journey, after.step, (how, before.field))
-        for end in trip.ends:
-            if (
-                (found := model_input(end.final))
-                and is_picture(first := list(found[1].lineage())[-1])
-                and first.is_float
-            ):
-                self._finals.setdefault(trip.key, FieldTotal()).add(first.field)
-                self._inputs.hit(end, first.step)
+                elif (before.field.min or 0) < -0.5:
+                    self._cuts.judged(journey, after.step)
+                    if _loses_negatives(before, after):
+                        self._cuts.hit(journey, after.step, (self._scalings.along(trip.key, before), before.field))
 
     def conclude(self) -> Iterator[Finding]:
         found: dict[Key, Finding] = {}
-        for tally in self._inputs:
-            loaded = self._finals[tally.key]
-            if loaded.finite and (loaded.min or 0) >= 0 and 0.7 < (loaded.max or 0) * 255 < 1.001:
+        for tally in self._cuts.first_of_each(0.3):
+            earlier, given = tally.evidence
+            if first := next((one.step for one in earlier if one.standardises), None):
                 message = (
-                    f"{tally.step.name} gives images in {between(loaded.min, loaded.max)}, as if divided by 255 twice."
+                    f"{tally.step.name} expects floats in 0..1, but got {between(given.min, given.max)} and clamped "
+                    f"them in {self._cuts.which(tally)}. Move it in front of {first.label or first.stage}."
                 )
-                found.setdefault(tally.key, tally.finding("double-scaling", "error", f"{message} Divide once."))
+                found[tally.key] = tally.finding("value-range", "error", message)
         for scaling in self._scalings.values():
             if scaling.tally.key not in found and (verdict := _judge(scaling)):
                 code, what, advice = verdict
@@ -79,6 +80,8 @@ class Scale(Check):
                 f"in {self._clamps.which(tally)}. Divide by 255 before it."
             )
             found[tally.key] = tally.finding("value-range", "error", message)
+        for key, finding in self._photos.findings():
+            found.setdefault(key, finding)
         yield from found.values()
 
 
@@ -103,7 +106,9 @@ def _judge(scaling: Scaling) -> tuple[str, str, str] | None:
         if (centre >= 0).all() and (centre <= 1).all() and divisor <= (1 if is_known else 0.55):
             return "value-range", "has constants for data in 0..1", "Divide by 255 before it."
     earlier = [one for one in scaling.earlier if one.standardises and (one.after.min or 0) < 0]
-    if before.min < 0 and (after.min or 0) < 0 and (earlier or is_known):
+    # A table that was stored standardised, and meets each column's constants again.
+    is_by_column = len(line.slope) > 4 and abs(before.mean) < 0.3 and 0.7 < before.std < 1.4
+    if before.min < 0 and (after.min or 0) < 0 and (earlier or is_known or is_by_column):
         repeats = any(one.affine and line.is_like(one.affine) for one in earlier)
         was_standard = bool(earlier) or (abs(before.mean) < 1.2 and 0.3 < before.std < 2)
         if repeats or (was_standard and _off_standard(after) > _off_standard(before) + 0.5):
@@ -135,42 +140,12 @@ def _spoilt_by_range(before: Item, after: Item) -> str | None:
     return None
 
 
-class Float64(Check):
-    codes = ("float64",)
-    depth, needs = STATS, NEEDS_STATS
-
-    def see(self, trip: Trip) -> None:
-        self.ran = True
-        if "64" in self.study.fact(trip.key, "precision", ""):
-            return
-        for end in trip.ends:
-            main = model_input(end.final)
-            for path, item in end.final.items() if main else ():
-                is_input = main and item.field.size * 4 >= main[1].field.size and len(item.shape) > item.is_batch
-                if item.field.dtype == "float64" and is_input and not METADATA.search(name(path)):
-                    self._trace(end, item, called(path, "the input"))
-
-    def _trace(self, end: Journey, item: Item, what: str) -> None:
-        while item.parent is not None and item.parent.field.dtype == "float64":
-            item = item.parent
-        for sample in end.concerns if item.members else [end]:
-            mine = next((one for one in sample.final.values() if one in item.members), item)
-            while mine.parent is not None and mine.parent.field.dtype == "float64":
-                mine = mine.parent
-            if mine.field.dtype == "float64" and not mine.members:
-                self._tallies.hit(sample, mine.step, (mine, what))
-
-    def conclude(self) -> Iterator[Finding]:
-        for tally in self._tallies:
-            item, what = tally.evidence
-            which, advice = self._tallies.which(tally), "It takes twice the memory, and float32 models reject it."
-            if item.parent is not None:
-                message = (
-                    f"{tally.step.name} widens {what} from {item.parent.field.dtype or item.parent.field.type} to "
-                    f"float64 in {which}."
-                )
-            else:
-                message = f"{tally.step.name} gives {what} as float64 in {which}."
-            # A table may be stored as float64 on purpose; no photo is.
-            is_fault = item.parent is not None or item.step.op is not None or is_picture(item)
-            yield tally.finding("float64", "warning" if is_fault else "info", f"{message} {advice} Cast to float32.")
+def _loses_negatives(before: Item, after: Item) -> bool:
+    """A colour op clamps a standardised photo to 0..1."""
+    if after.field.min != 0 or (after.field.max or 0) > 1 or (before.field.min or 0) < -4:
+        return False
+    pair = side_by_side(before, after)
+    if pair is None or len(pair[0]) != 3:
+        return False
+    dark = pair[1][pair[0] < -0.3]
+    return bool(dark.size > 0.05 * pair[0].size and (dark == 0).mean() > 0.5)

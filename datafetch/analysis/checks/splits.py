@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from datafetch.analysis.checks.base import NEEDS_SPLITS, NOWHERE, Check, Key, Study, Tally, between, times
-from datafetch.analysis.checks.order import label_of
+from datafetch.analysis.checks.classes import label_of
 from datafetch.analysis.checks.relations import channel_axis, is_picture
 from datafetch.analysis.checks.scalings import Scaling, Scalings
 from datafetch.analysis.findings import Finding
@@ -228,21 +228,25 @@ class ClassMap(Check):
 
     def __init__(self, study: Study) -> None:
         super().__init__(study)
-        self._folders: dict[Key, dict[str, set[Any]]] = defaultdict(lambda: defaultdict(set))
+        self._numbers: dict[Key, dict[str, set[Any]]] = defaultdict(lambda: defaultdict(set))
         self._keys: dict[Key, None] = {}
 
     def see(self, trip: Trip) -> None:
         self._keys[trip.key] = None
-        folders = self._folders[trip.key]
-        for journey in trip.samples if len(folders) < 50_000 else ():
-            if journey.source and isinstance(label := label_of(journey), tuple):
-                folders[os.path.basename(os.path.dirname(journey.source))].add(label[1])
+        numbers = self._numbers[trip.key]
+        for journey in trip.samples if len(numbers) < 50_000 else ():
+            if (label := label_of(journey.output)) and isinstance(label.value, int):
+                loaded = label_of(next((entry for entry in journey.entries if entry.op is None), None))
+                if loaded and isinstance(loaded.value, str):
+                    numbers[loaded.value].add(label.value)
+                elif journey.source:
+                    numbers[os.path.basename(os.path.dirname(journey.source))].add(label.value)
 
     def _maps(self, key: Key) -> list[dict[str, Any]]:
-        """What the labels really were, where folders name the classes; or else what the dataset declares."""
-        folders = self._folders[key]
-        if len(folders) > 1 and all(len(labels) == 1 for labels in folders.values()):
-            return [{folder: min(labels) for folder, labels in folders.items()}]
+        """What the labels really were, where samples or folders name the classes; or else what the dataset declares."""
+        numbers = self._numbers[key]
+        if len(numbers) > 1 and all(len(labels) == 1 for labels in numbers.values()):
+            return [{named: min(labels) for named, labels in numbers.items()}]
         declared: list[dict[str, Any]] = self.study.fact(key, "class_maps", [])
         return declared
 
