@@ -8,10 +8,10 @@ from tests.support import Chain, Noise, Numbers, generator_states
 
 
 def test_assert_healthy():
-    assert_healthy(cases.silence_meets_a_log(False))
-    assert_healthy(cases.silence_meets_a_log(True), ignore=["non-finite"])
+    assert_healthy(cases.values.silence_meets_a_log(False))
+    assert_healthy(cases.values.silence_meets_a_log(True), ignore=["non-finite"])
     with pytest.raises(AssertionError, match=r"error +non-finite +train +log made inf"):
-        assert_healthy(cases.silence_meets_a_log(True))
+        assert_healthy(cases.values.silence_meets_a_log(True))
 
 
 def test_assert_matches(tmp_path, monkeypatch):

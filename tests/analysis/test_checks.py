@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader
 
 import datafetch
 from datafetch.analysis.checking import CODES
-from tests.analysis import cases
+from tests.analysis import cases, material
 from tests.support import Items, printed
 
 
@@ -43,15 +43,15 @@ def test_every_code_has_a_case():
 
 
 def test_one_cause_in_two_splits_is_one_finding():
-    train = cases.two_different_normalisations(True).train_dataloader().dataset
-    val = cases.Labelled(cases.photos(seed=1), train.transform)
-    (finding,) = datafetch.scan(cases.data(train, val)).check(ignore="random-eval")
+    train = cases.values.two_different_normalisations(True).train_dataloader().dataset
+    val = material.Labelled(material.photos(seed=1), train.transform)
+    (finding,) = datafetch.scan(material.data(train, val)).check(ignore="random-eval")
     assert finding.message.endswith("The same goes for val.")
 
 
 @pytest.mark.parametrize("level", ["light", "stats", "values"])
 def test_any_capture_can_be_checked_and_says_what_it_lacks(level):
-    loader = datafetch.wrap(cases.silence_meets_a_log(True).train_dataloader())
+    loader = datafetch.wrap(cases.values.silence_meets_a_log(True).train_dataloader())
     with loader.data_fetcher.enable(level):
         list(loader)
     findings = loader.data_fetcher.capture.check()

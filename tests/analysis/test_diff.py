@@ -47,10 +47,10 @@ def test_seeds_make_no_difference(photos, batch_size):
 @pytest.mark.parametrize(
     "build",
     [
-        cases.masked_language_modelling,
-        cases.an_audio_front_end,
-        cases.mixup_and_cutmix,
-        cases.ragged_targets_and_kept_lists,
+        cases.targets.masked_language_modelling,
+        cases.values.an_audio_front_end,
+        cases.targets.mixup_and_cutmix,
+        cases.targets.ragged_targets_and_kept_lists,
     ],
 )
 def test_seeds_make_no_difference_to_other_data(build):

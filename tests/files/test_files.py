@@ -138,10 +138,15 @@ def test_tensors_images_and_unknown_classes():
 
 
 @pytest.mark.parametrize(
-    "build", [cases.boxes_are_plain_tensors, cases.some_texts_are_missing, cases.each_split_builds_its_own_vocabulary]
+    "build",
+    [
+        cases.targets.boxes_are_plain_tensors,
+        cases.order.some_texts_are_missing,
+        cases.order.each_split_builds_its_own_vocabulary,
+    ],
 )
 def test_everything_is_the_same_after_loading(build, tmp_path, monkeypatch):
-    source = build(build is not cases.boxes_are_plain_tensors)
+    source = build(build is not cases.targets.boxes_are_plain_tensors)
     capture = datafetch.scan(source)
     capture.save(tmp_path / "run.db")
     with monkeypatch.context() as patch:

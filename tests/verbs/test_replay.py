@@ -49,7 +49,10 @@ def test_ops_that_use_the_workers_seed():
 
 
 def test_albumentations_and_monai():
-    for build, key in ((cases.albumentations_is_copied_to_workers, "image"), (cases.monai_forgets_a_key, "image")):
+    for build, key in (
+        (cases.order.albumentations_is_copied_to_workers, "image"),
+        (cases.targets.monai_forgets_a_key, "image"),
+    ):
         loader = build(False).train_dataloader()
         epochs, capture = run(loader)
         index = outputs(capture, "load_sample", epoch=1, batch=3)[5].index
@@ -94,7 +97,7 @@ def test_setup_does_not_split_the_data_anew():
 
 
 def test_a_failed_sample_replays_to_its_error():
-    module = cases.some_texts_are_missing(True)
+    module = cases.order.some_texts_are_missing(True)
     again = datafetch.replay(module, datafetch.scan(module), 30)
     assert "AttributeError" in again.select(op="encode").records[0].error
 
