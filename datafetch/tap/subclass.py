@@ -23,11 +23,16 @@ class _Unannounced:
 
 
 def lookalike(
-    base: type, namespace: dict[str, Any], *, before: tuple[type, ...] = (), after: tuple[type, ...] = ()
+    base: type,
+    namespace: dict[str, Any],
+    *,
+    before: tuple[type, ...] = (),
+    after: tuple[type, ...] = (),
+    alias: bool = False,
 ) -> Any:
-    """A subclass with its base's name, module and memory layout."""
+    """A subclass with its base's name, module and memory layout. An `alias` also equals it, and writes to it."""
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
-    meta = type(base)
+    meta = _alias_type(base) if alias else type(base)
     # A metaclass's own __new__ may register the class by name, as albumentations' does.
     create: Any = ABCMeta.__new__ if issubclass(meta, ABCMeta) else type.__new__
     bases = (*after,) if after and issubclass(after[0], base) else (base, *after)
@@ -35,6 +40,24 @@ def lookalike(
     announced = any("__init_subclass__" in vars(one) for one in base.__mro__ if one not in (object, Generic))
     bases = (*before, _Unannounced, *bases) if announced and not after else (*before, *bases)
     return create(meta, base.__name__, bases, {**names, "__slots__": (), **namespace})
+
+
+def _alias_type(base: type) -> type:
+    """For code that looks an op up by `type(op)`, or counts on `type(self)`."""
+
+    def __setattr__(cls: type, name: str, value: Any) -> None:
+        if name in ("_abc_impl", "__abstractmethods__"):
+            type.__setattr__(cls, name, value)
+        else:
+            setattr(base, name, value)
+
+    namespace = {
+        "__setattr__": __setattr__,
+        "__eq__": lambda cls, other: other is cls or other is base,
+        "__hash__": lambda cls: hash(base),
+        "__instancecheck__": lambda cls, instance: isinstance(instance, base),
+    }
+    return type(type(base).__name__, (type(base),), namespace)
 
 
 def twin_of(original: Any, cls: type) -> Any:

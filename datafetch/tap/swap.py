@@ -18,8 +18,10 @@ _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 class Proxy:
     """Stands in a list or attribute for a function, whose class cannot be changed."""
 
+    __wrapped__: Callable[..., Any]
+
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.__wrapped__ = function
+        object.__setattr__(self, "__wrapped__", function)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         recorder, function = current.get(), self.__wrapped__
@@ -27,6 +29,9 @@ class Proxy:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.__wrapped__, name, value)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -80,7 +85,7 @@ def observing_class(base: Any) -> type | None:
         if inspect.isfunction(base.__call__):
             # Some callers choose what to pass by the signature.
             vars(__call__)["__signature__"] = inspect.signature(base.__call__)
-        cls: Any = lookalike(base, namespace | {name: reporting(name) for name in drawing_methods(base)})
+        cls: Any = lookalike(base, namespace | {name: reporting(name) for name in drawing_methods(base)}, alias=True)
     except Exception:
         return None
     observing: type = cls

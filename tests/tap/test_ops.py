@@ -191,6 +191,29 @@ def test_a_container_that_asks_what_its_ops_are():
     ]
 
 
+def test_state_on_an_ops_class_or_function_stays_the_users():
+    def make():
+        class Counts:
+            calls = 0
+
+            def __call__(self, value):
+                type(self).calls += 1
+                return value + Counts.calls
+
+        def shift(value):
+            return value + shift.by
+
+        class Weighs(Chain):
+            def __call__(self, value):
+                counts, shifts = self.steps
+                shifts.by = {Counts: value * 2}[type(counts)]
+                return shifts(counts(value))
+
+        return Items([torch.ones(2)] * 6, Weighs(Counts(), shift))
+
+    assert {label.split()[0] for label in ops_of(compared(make))} == {"Counts", "shift", "Weighs"}
+
+
 def test_one_object_in_several_places_is_told_apart():
     class Views(Dataset):
         def __init__(self):
