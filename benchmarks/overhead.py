@@ -21,6 +21,8 @@ from torchvision.datasets import ImageFolder
 
 import datafetch
 from benchmarks.measure import Job, compare, drain
+from datafetch.values.arrays import numbers_of
+from datafetch.values.statistics import fingerprint, statistics
 
 ROUNDS = int(os.environ.get("ROUNDS", "12"))
 _ENABLED = ExitStack()
@@ -73,9 +75,16 @@ def levels(loader: Any, *names: str) -> dict[str, Job]:
     return {"wrapped, disabled": at_level(loader, None), **{name: at_level(loader, name) for name in names}}
 
 
-def _batch_by_batch(level: str | None) -> Job:
+def _measured(value: Any) -> Any:
+    numbers = numbers_of(value)
+    fingerprint(numbers)
+    statistics(numbers)
+    return value
+
+
+def _batch_by_batch(level: str | None, steps: list[Any] | None = None) -> Job:
     """One batch a call, from one long epoch. Short runs pair closely, so a shared machine's drift cancels."""
-    dataset = jpeg_loader(0).dataset
+    dataset = jpeg_loader(0, steps).dataset
     loader: Any = DataLoader(dataset, 32, sampler=[at * 8 % 255 for at in range(32)] * 10_000)
     if level != "bare":
         loader = datafetch.wrap(loader)
@@ -87,9 +96,12 @@ def _batch_by_batch(level: str | None) -> Job:
 
 def jpeg() -> None:
     jobs = {"wrapped, disabled": _batch_by_batch(None), **{name: _batch_by_batch(name) for name in ("light", "stats")}}
-    compare("JPEG, 0 workers, a batch a run", _batch_by_batch("bare"), jobs, 8 * ROUNDS)
+    crop, flip, to_tensor, normalize = ops()
+    steps = [_measured, crop, _measured, flip, to_tensor, _measured, normalize, _measured]
+    jobs["stats' arithmetic alone"] = _batch_by_batch("bare", steps)
+    compare("JPEG, 0 workers, a batch a run", _batch_by_batch("bare"), jobs, 16 * ROUNDS)
     loader = jpeg_loader(2)
-    compare("JPEG, 2 workers, an epoch a run", seeded(loader), levels(loader, "light", "stats"), ROUNDS)
+    compare("JPEG, 2 workers, an epoch a run", seeded(loader), levels(loader, "light", "stats"), 2 * ROUNDS)
 
 
 def heavy() -> None:
