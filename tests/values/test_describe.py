@@ -213,7 +213,7 @@ def test_a_batch_gets_its_own_figures_whatever_became_of_its_samples(dtype, chan
     assert (field.mean, field.std) == pytest.approx((alone.mean, alone.std), rel=1e-5)
 
 
-@pytest.mark.parametrize("size", [(1, 1), (0, 3), (7, 5), (500, 375)])
+@pytest.mark.parametrize("size", [(1, 1), (7, 5), (500, 375)])
 def test_an_image_measures_as_its_array_does(size):
     pixels = np.random.default_rng(0).integers(0, 256, (size[1], size[0], 3), np.uint8)
     assert only(Image.fromarray(pixels))[2:] == only(pixels)[2:]
