@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import multiprocessing
-import resource
+import re
 import tempfile
 import time
 from pathlib import Path
@@ -24,7 +24,8 @@ def _peak(samples: int) -> float:
     loader = datafetch.wrap(DataLoader(dataset, 32, sampler=RandomSampler(range(256), True, samples)))
     with loader.data_fetcher.enable():
         drain(loader)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    # Not getrusage, whose peak a process inherits from its parent.
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
 def peak() -> None:
@@ -37,6 +38,12 @@ def peak() -> None:
 
 
 def million() -> None:
+    # In this process, growth could hide in memory that earlier parts have freed.
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        pool.apply(_million)
+
+
+def _million() -> None:
     print("\nA million samples at level light, with a budget of 16 MiB:")
     loader: Any = datafetch.wrap(DataLoader(range(1_000_000), 100))
     with loader.data_fetcher.enable("light", budget="16MiB"):
@@ -46,7 +53,8 @@ def million() -> None:
                 rate, began = 200_000 / (time.perf_counter() - began), time.perf_counter()
                 print(
                     f"  {number * 100:>9,}: {rate:7,.0f} samples/s, "
-                    f"{psutil.Process().memory_info().rss / 2**20:.0f} MiB"
+                    f"{psutil.Process().memory_info().rss / 2**20:.0f} MiB",
+                    flush=True,
                 )
 
 
