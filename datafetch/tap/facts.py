@@ -68,11 +68,11 @@ def _class_map(attributes: dict[str, Any]) -> dict[str, int] | None:
 
 def _numbers_names(name: str, item: Any) -> bool:
     """Whether it gives each class a number, and not, say, a count."""
-    if not isinstance(item, Mapping) or not 0 < len(item) <= _MOST_CLASSES:
+    is_sure = bool(_SURE_MAP.fullmatch(name))
+    # Any other mapping may be a file or a database, which we must not read.
+    if not isinstance(item, Mapping if is_sure else dict) or not 0 < len(item) <= _MOST_CLASSES:
         return False
     if not all(isinstance(number, int) for number in item.values()):
         return False
     is_dense = len(set(item.values())) == len(item) >= max(item.values())
-    return bool(_SURE_MAP.fullmatch(name)) or (
-        is_dense and not _NO_MAP.search(name) and isinstance(next(iter(item)), str)
-    )
+    return is_sure or (is_dense and not _NO_MAP.search(name) and isinstance(next(iter(item)), str))

@@ -216,7 +216,7 @@ class Fetch:
                 self._sources[sample] = named_file(value)
 
     def _print(self) -> None:
-        """All samples in one go, which takes a third of the time that it would between their ops."""
+        """All samples in one go, while our code is still in the processor's caches."""
         for sample, value in self._unprinted.items():
             self._prints[sample] = strided_fingerprint(value)
         self._unprinted.clear()

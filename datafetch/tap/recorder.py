@@ -179,7 +179,7 @@ class Recorder:
         duration = self._paused - self.overhead - frame.began
         own = duration - frame.inside - frame.decode
         (given, given_slot, _), (summary, slot, note) = frame.given, look
-        # Not Entry(...), which takes three times as long.
+        # Not Entry(...), whose constructor is written in Python.
         # fmt: off
         self.entries.append(_new(Entry, (
             self._stage, frame.site and frame.site.info, self.sample, frame.depth,

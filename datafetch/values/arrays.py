@@ -97,7 +97,7 @@ def _view(tensor: Any) -> np.ndarray:
 
 
 def _pixels(image: Any) -> np.ndarray:
-    """PIL's own way packs a photo in pieces and joins them, which takes half as long again."""
+    """PIL's own way packs a photo in pieces and joins them. One piece saves a copy."""
     if image.mode == "RGB":
         with suppress(Exception):
             image.load()
