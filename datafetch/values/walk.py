@@ -78,7 +78,8 @@ def _descend(value: Any, path: Path, above: tuple[int, ...], found: list[tuple[P
 
 def parts_of(value: Any) -> tuple[int, Iterable[tuple[Key, Any]]] | None:
     if isinstance(value, _ATOMS) or is_array(value):
-        if len(_leaf_types) < _MOST_LEAF_TYPES:
+        # A proxy passes for whatever it holds, so its type says nothing of the next one.
+        if len(_leaf_types) < _MOST_LEAF_TYPES and value.__class__ is type(value):
             _leaf_types.add(type(value))
         return None
     if isinstance(value, tuple) and hasattr(value, "_fields"):

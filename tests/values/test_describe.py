@@ -2,7 +2,8 @@ import dataclasses
 import json
 import math
 import warnings
-from collections import namedtuple
+import weakref
+from collections import OrderedDict, namedtuple
 from types import SimpleNamespace
 
 import numpy as np
@@ -153,6 +154,11 @@ def test_cycles_and_huge_containers_are_cut_with_a_mark():
     for _ in range(5000):
         deep = [deep]
     assert "nested deeper" in only(deep).note
+
+
+def test_proxies_are_walked_by_what_each_holds():
+    tensor, fields = torch.ones(2), OrderedDict(a=torch.ones(2))
+    assert [only(weakref.proxy(held)).name for held in (tensor, fields)] == ["", "a"]
 
 
 def test_unknown_and_hostile_objects():
