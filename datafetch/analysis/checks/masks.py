@@ -126,9 +126,12 @@ def _is_another_target(mask: Item, made: Item) -> bool:
     """Such as a distance map: it has a name of its own, and none of the flat regions that resampling leaves."""
     if name(mask.field.path) in ("", name(made.field.path)) or mask.numbers is None or made.numbers is None:
         return False
-    counts = (np.sort(np.unique(one.numbers, return_counts=True)[1]) for one in (mask, made) if one.numbers is not None)
-    before, after = (one[-2:][0] / one.sum() for one in counts)
-    return bool(after < before / 2)
+    return _second_commonest_share(made.numbers) < _second_commonest_share(mask.numbers) / 2
+
+
+def _second_commonest_share(numbers: np.ndarray) -> float:
+    """The commonest level is the background."""
+    return float(np.sort(np.unique(numbers, return_counts=True)[1])[-2:][0] / numbers.size)
 
 
 def _is_damaged(ids: set[float], values: set[float] | None) -> bool:

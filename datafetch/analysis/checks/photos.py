@@ -13,7 +13,7 @@ import numpy as np
 from datafetch.analysis.checks.base import NOWHERE, Key, Tally, between
 from datafetch.analysis.checks.relations import channel_axis, is_picture
 from datafetch.analysis.findings import Finding
-from datafetch.analysis.items import Item, Step
+from datafetch.analysis.items import Item
 from datafetch.analysis.trips import Journey, model_input
 from datafetch.records.totals import FieldTotal
 
@@ -58,13 +58,15 @@ class Photos(dict[tuple[Key, object], _State]):
         found = model_input(journey.final)
         for item in list(found[1].lineage())[::-1] if found else ():
             if item.is_float and is_picture(item) and item.is_batch == (journey.sample is None):
-                state = self._state(journey.trip.key, item.step, item)
+                state = self._state(journey.trip.key, item)
                 state.add(item)
                 state.tally.add(journey.concerns)
 
-    def _state(self, key: Key, step: Step, item: Item) -> _State:
-        axis = channel_axis(item.shape)
-        return self.setdefault((key, step.key), _State(Tally(key, step), axis is not None and item.shape[axis] == 3))
+    def _state(self, key: Key, item: Item) -> _State:
+        if (key, item.step.key) not in self:
+            axis = channel_axis(item.shape)
+            self[key, item.step.key] = _State(Tally(key, item.step), axis is not None and item.shape[axis] == 3)
+        return self[key, item.step.key]
 
     def findings(self) -> Iterator[tuple[Key, Finding]]:
         """Earliest step first."""
