@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from datafetch.records.log import Entry
+from datafetch.records.entry import Entry
 from datafetch.values.summary import Field
 from datafetch.values.walk import Path, name_of
 

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from datafetch.records.log import BatchLog, Entry, OpInfo
+from datafetch.records.entry import Entry, OpInfo
+from datafetch.records.log import BatchLog
 from datafetch.records.totals import FieldTotal
 from datafetch.values.arrays import numbers_of
 from datafetch.values.frozen import Frozen

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from datafetch.records.log import OpInfo
+from datafetch.records.entry import OpInfo
 
 
 class Norm(NamedTuple):

@@ -12,7 +12,8 @@ import numpy as np
 
 from datafetch.analysis.forecast import Pace, verdict_of
 from datafetch.analysis.result import Result
-from datafetch.records.log import BatchLog, Entry, OpInfo
+from datafetch.records.entry import Entry, OpInfo
+from datafetch.records.log import BatchLog
 from datafetch.records.selection import Selection
 from datafetch.records.stages import LOAD
 from datafetch.values.plain import jsonable

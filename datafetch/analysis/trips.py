@@ -8,7 +8,8 @@ from functools import cached_property
 from typing import Any
 
 from datafetch.analysis.items import Item, Tracer, pooled
-from datafetch.records.log import BatchLog, Entry
+from datafetch.records.entry import Entry
+from datafetch.records.log import BatchLog
 from datafetch.records.selection import Records
 from datafetch.values.walk import Path
 

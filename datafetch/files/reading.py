@@ -16,8 +16,9 @@ from datafetch.files import rows
 from datafetch.files.container import CaptureFileError, connect_to_read, digest_of, unpacked
 from datafetch.files.kept import decode_value
 from datafetch.files.live import rank_file, rank_files
+from datafetch.records.entry import Entry
 from datafetch.records.identity import Ledger
-from datafetch.records.log import BatchLog, Entry, Origin
+from datafetch.records.log import BatchLog, Origin
 from datafetch.records.stages import SPLITS
 from datafetch.records.store import Store
 from datafetch.records.totals import LoaderTotal

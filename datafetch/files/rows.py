@@ -7,8 +7,9 @@ from array import array
 from collections.abc import Sequence
 from typing import Any
 
+from datafetch.records.entry import Entry, OpInfo
 from datafetch.records.identity import Ledger
-from datafetch.records.log import BatchLog, Entry, OpInfo, Origin, Timing
+from datafetch.records.log import BatchLog, Origin, Timing
 from datafetch.records.run import Run, Spike
 from datafetch.records.stages import STAGES
 from datafetch.records.totals import FieldTotal, LoaderTotal, RowTotal, Totals

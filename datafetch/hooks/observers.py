@@ -12,7 +12,8 @@ from datafetch.hooks.fetcher import BaseDataFetcher, dispatching
 from datafetch.hooks.group import CallbackGroup, phase
 from datafetch.hooks.names import STAGE_HOOKS, hook_of, without_repeats
 from datafetch.records.alerts import warn
-from datafetch.records.log import BatchLog, Entry, Origin
+from datafetch.records.entry import Entry
+from datafetch.records.log import BatchLog, Origin
 from datafetch.records.stages import COLLATE, PER_SAMPLE_ON_DEVICE, STAGES, running_stage_of
 from datafetch.tap.order import Order, reason_for
 from datafetch.values.frozen import Uncopied

@@ -7,7 +7,8 @@ from array import array
 from collections.abc import Iterable
 from typing import Any
 
-from datafetch.records.log import BatchLog, Entry
+from datafetch.records.entry import Entry
+from datafetch.records.log import BatchLog
 from datafetch.values.statistics import text_fingerprint
 from datafetch.values.summary import Field
 

@@ -2,50 +2,16 @@
 
 from __future__ import annotations
 
-import pickle
-import zlib
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from datafetch.records.entry import Entry
+from datafetch.records.tape import unpack
 from datafetch.values.frozen import Frozen
-from datafetch.values.summary import Summary
 
 # How closely a batch is looked at: not at all, in outline, with statistics, or with all that the checks need.
 OFF, LIGHT, STATS, PROBE = range(4)
-
-
-class OpInfo(NamedTuple):
-    name: str
-    place: str
-    settings: dict[str, Any]
-
-    @property
-    def label(self) -> str:
-        return f"{self.name} ({self.place})"
-
-
-class Entry(NamedTuple):
-    """One record, without what it shares with the rest of its batch. Times are in seconds."""
-
-    stage: str
-    op: OpInfo | None = None
-    sample: int | None = None  # the position in the batch
-    depth: int = 0  # how many recorded ops enclose this one
-    start: float = 0.0
-    duration: float = 0.0
-    own: float = 0.0  # the duration, less that of the ops recorded inside
-    given: Summary | None = None
-    summary: Summary | None = None
-    given_slot: int | None = None  # keys into BatchLog.values
-    slot: int | None = None
-    params: dict[str, Any] | None = None
-    error: str | None = None
-    note: str | None = None
-    draws: dict[str, int] | None = None  # each generator that this step itself advanced, with its state's fingerprint
-    decode: float = 0.0  # the part of the duration that PIL spent decoding a lazily opened image
-    wrote: bool = False  # whether the op changed its input in place
 
 
 class Origin(NamedTuple):
@@ -111,11 +77,4 @@ class BatchLog:
         return bool(self.failures or self.rewritten) or self.finite is False or self.suspect
 
 
-def pack(entries: Iterable[tuple[Any, ...]]) -> bytes:
-    """Entries as bytes: a fraction of their size as objects, and a size that is known exactly."""
-    return zlib.compress(pickle.dumps(list(map(tuple, entries)), protocol=5), 1)
-
-
-@lru_cache(maxsize=8)
-def _unpack(packed: bytes) -> tuple[Entry, ...]:
-    return tuple(map(Entry._make, pickle.loads(zlib.decompress(packed))))
+_unpack = lru_cache(maxsize=8)(unpack)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 from typing import Any
 
-from datafetch.records.log import BatchLog, Entry
+from datafetch.records.entry import Entry
+from datafetch.records.log import BatchLog
 from datafetch.values.plain import jsonable
 from datafetch.values.summary import Summary
 

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any, overload
 
-from datafetch.records.log import BatchLog, Entry, Origin
+from datafetch.records.entry import Entry
+from datafetch.records.log import BatchLog, Origin
 from datafetch.records.record import Record
 from datafetch.records.stages import SPLITS
 from datafetch.records.store import Store

@@ -6,7 +6,8 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from datafetch.records.log import BatchLog, Entry, OpInfo
+from datafetch.records.entry import Entry, OpInfo
+from datafetch.records.log import BatchLog
 from datafetch.values.summary import Field, Summary
 from datafetch.values.walk import Path
 

@@ -7,7 +7,8 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from datafetch.analysis.trips import batches_of
-from datafetch.records.log import BatchLog, Entry
+from datafetch.records.entry import Entry
+from datafetch.records.log import BatchLog
 from datafetch.records.selection import Records
 from datafetch.records.totals import LoaderTotal
 from datafetch.render import plots, roles, views, words

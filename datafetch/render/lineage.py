@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from datafetch.analysis.norms import Norm, norm_of
-from datafetch.records.log import Entry
+from datafetch.records.entry import Entry
 from datafetch.values.summary import Field
 from datafetch.values.walk import Path
 

@@ -6,7 +6,8 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from datafetch.records.log import BatchLog, Entry
+from datafetch.records.entry import Entry
+from datafetch.records.log import BatchLog
 from datafetch.records.selection import Selection
 from datafetch.values.plain import jsonable
 

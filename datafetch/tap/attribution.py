@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
-from datafetch.records.log import Entry
+from datafetch.records.entry import Entry
 from datafetch.records.stages import LOAD
 from datafetch.tap.recorder import Call, Recorder
 from datafetch.values.arrays import is_array
@@ -14,12 +14,12 @@ from datafetch.values.walk import leaves
 
 def attribute_ops(recorder: Recorder, samples: Any, count: int, then: str) -> list[str]:
     """Rewrite the entries of a `__getitems__` call as those of its samples, and give any notes."""
-    whole, calls = recorder.entries[-1], recorder.calls or []
+    (*ops, whole), calls = recorder.entries, recorder.calls or []
     if not isinstance(samples, list) or len(samples) != count:
         if then:
-            recorder.entries.insert(len(recorder.entries) - 1, whole._replace(stage=LOAD, own=0.0))
+            _rewrite(recorder, [*ops, whole._replace(stage=LOAD, own=0.0), whole])
         return ["The dataset's __getitems__ returns a whole batch, so there are no records of single samples."]
-    ops, share = recorder.entries[:-1], whole.own / max(count, 1)
+    share = whole.own / max(count, 1)
     owned: list[list[Call]] = [[] for _ in samples]
     unowned = set(range(len(ops)))
     # An op that took the whole batch may itself have called others for each sample.
@@ -44,10 +44,16 @@ def attribute_ops(recorder: Recorder, samples: Any, count: int, then: str) -> li
         duration = sum(entry.duration for entry in inside if not entry.depth)
         loaded = output._replace(summary=summary, slot=slot, note=note)
         entries += [loaded, *inside, output._replace(stage=then, duration=duration, own=0.0)]
-    recorder.entries[:] = entries
+    _rewrite(recorder, entries)
     if unowned:
         return ["Some ops ran on a whole batch inside __getitems__, before load_sample could be seen."]
     return []
+
+
+def _rewrite(recorder: Recorder, entries: list[Entry]) -> None:
+    recorder.entries.cut(0)
+    for entry in entries:
+        recorder.entries.append(entry)
 
 
 def _owners(calls: list[Call], samples: list[Any]) -> list[int | None]:

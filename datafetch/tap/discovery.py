@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
 
-from datafetch.records.log import OpInfo
+from datafetch.records.entry import OpInfo
 from datafetch.tap import libraries
 from datafetch.tap.current import mark_of
 from datafetch.tap.plan import Plan, Site
@@ -173,7 +173,8 @@ class Finder:
         if (place or self.section, self.section, self._owner) not in known:
             raw = libraries.raw_settings(op)
             info = OpInfo(libraries.name_of(op), place or self.section, libraries.settings_of(raw))
-            site = Site(target, info, parent, self.section, self._owner, raw=raw or None)
+            site = Site(target, info, parent, self.section, self._owner)
+            site.raw = raw or None
             site.recorded, site.trusted = not libraries.is_chain(op), libraries.is_trusted_chain(op)
             self.plan.add(site)
             self._above.append(id(op))

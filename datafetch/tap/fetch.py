@@ -9,7 +9,8 @@ from typing import Any
 from torch._utils import ExceptionWrapper
 from torch.utils.data import Subset, get_worker_info
 
-from datafetch.records.log import PROBE, BatchLog, Entry, Timing
+from datafetch.records.entry import Look
+from datafetch.records.log import LIGHT, PROBE, STATS, BatchLog, Timing
 from datafetch.records.stages import COLLATE, LOAD, PER_BATCH, PER_SAMPLE
 from datafetch.tap.attribution import attribute_ops
 from datafetch.tap.declared import Stages, keep_apart
@@ -21,6 +22,7 @@ from datafetch.tap.plan import Plan
 from datafetch.tap.probes import Draws, StoredRows
 from datafetch.tap.recorder import Recorder
 from datafetch.tap.sources import Sources, locate, named_file, opened_file, opened_images
+from datafetch.values.arrays import image_type
 from datafetch.values.generators import get_states, global_generators, owned_generators, restore_states
 from datafetch.values.glance import is_finite, strided_fingerprint
 from datafetch.values.plain import plain
@@ -55,16 +57,19 @@ class Fetch:
         self._dataset, self._collate_fn = fetcher.dataset, fetcher.collate_fn
         self._stream = getattr(fetcher, "dataset_iter", None)
         self._then = "" if isinstance(self._collate_fn, Stages) else PER_SAMPLE
-        self._recorder = Recorder(order, survey.plan)
+        self._recorder, self._looking = Recorder(order, survey.plan), order.depth >= LIGHT
         self._recorder.on_loaded = self._loaded
+        self._files, self._image_type = survey.sources, image_type()
+        self._begun = 0  # how many samples began to load; more may have been met
         self._indices: list[Any] = []
+        self._owners: list[tuple[int, ...]] = []
         self._sources: list[str | None] = []
         self._prints: list[int | None] = []
-        self._last: dict[int, Entry] = {}  # each sample's latest stage output
+        self._last: dict[int, Look | None] = {}  # each sample's latest stage output
         self._notes: list[str] = []
         self._decoding = Decoding(self._recorder.decoded)
         self._samples: list[Any] = []
-        self._unprinted: dict[int, Any] = {}
+        self._unprinted: list[tuple[int, Any, Look | None]] = []
         self._rows = StoredRows() if order.depth >= PROBE and self._stream is None else None
         restore_states(survey.generators, order.restore)
         self._generators = get_states(survey.generators) if order.depth else {}
@@ -104,9 +109,10 @@ class Fetch:
 
     def _finish(self, batch: Any) -> BatchLog:
         worker = get_worker_info()
-        self._survey.samples += len(self._indices)
+        self._forget(self._begun)
+        self._survey.samples += self._begun
         self._print()
-        finite = is_finite(batch) if self._order.depth and batch is not NoBatch else None
+        finite = self._is_finite(batch) if self._looking and batch is not NoBatch else None
         if finite is False:
             self._look_closer(batch)
         log = self._recorder.finish(
@@ -123,6 +129,13 @@ class Fetch:
             log.values = for_the_queue(log.values)
         return log
 
+    def _is_finite(self, batch: Any) -> bool | None:
+        last = self._recorder.entries[-1] if self._order.depth >= STATS and self._recorder.entries else None
+        summary = last.summary if last and last.op is None and last.stage in (COLLATE, PER_BATCH) else None
+        if summary and all(field.nan == field.inf == 0 and not field.note for field in summary.fields):
+            return True
+        return is_finite(batch)
+
     def _look_closer(self, batch: Any) -> None:
         for position, entry in enumerate(self._recorder.entries):
             if entry.op is None and entry.sample is None and entry.stage in (COLLATE, PER_BATCH):
@@ -132,12 +145,14 @@ class Fetch:
                 self._recorder.look_closer(position, self._samples[entry.sample or 0])
 
     def __getitem__(self, index: Any) -> Any:
-        return self._load(index, self._dataset.__getitem__, index)
+        return self._load(index, self._dataset.__getitem__, (index,))
 
     def __getitems__(self, indices: Any) -> Any:
         dataset = self._dataset
         if not getattr(dataset, "__getitems__", None):
-            return [self[index] for index in indices]
+            get, indices = dataset.__getitem__, list(indices)
+            self._recorder.guard(self._meet, indices)
+            return [self._load(index, get, (index,)) for index in indices]
         if not _loads_together(dataset):
             return [self._load_alone(index) for index in indices]
         try:
@@ -146,86 +161,99 @@ class Fetch:
             if not self._order.tolerant:
                 raise
         # Only one at a time tells which sample it was.
-        for seen in (self._recorder.entries, self._recorder.failures, self._indices, self._sources, self._prints):
-            seen.clear()
+        self._recorder.entries.cut(0)
+        self._recorder.failures.clear()
+        self._forget(0)
         return [self._load_alone(index) for index in indices]
 
     def __next__(self) -> Any:
         assert self._stream is not None
         if self._survey.failures_in_a_row >= _MOST_FAILURES_IN_A_ROW:
             raise StopIteration
-        known = len(self._recorder.entries), len(self._indices)
+        known = len(self._recorder.entries), self._begun
         try:
-            sample = self._load(self._position + len(self._indices), self._stream.__next__)
+            sample = self._load(self._position + self._begun, self._stream.__next__, ())
         except StopIteration:
-            del self._recorder.entries[known[0] :]
-            for seen in (self._indices, self._sources, self._prints):
-                del seen[known[1] :]
+            self._recorder.entries.cut(known[0])
+            self._forget(known[1])
             raise
         self._survey.failures_in_a_row = self._survey.failures_in_a_row + 1 if sample is _FAILED else 0
         return sample
 
     def _load_alone(self, index: Any) -> Any:
-        return self._load(index, lambda: self._dataset.__getitems__([index])[0])
+        return self._load(index, lambda: self._dataset.__getitems__([index])[0], ())
 
-    def _load(self, index: Any, get: Callable[..., Any], *args: Any) -> Any:
-        sample = len(self._indices)
-        self._recorder.guard(self._meet, index)
-        return self._step(LOAD, sample, get, *args, then=self._then)
+    def _load(self, index: Any, get: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        sample, recorder = self._begun, self._recorder
+        self._begun += 1
+        if sample == len(self._indices):
+            recorder.guard(self._meet, [index])
+        if sample < len(self._owners):
+            recorder.owners = self._owners[sample]
+        return self._step(LOAD, sample, get, args, self._then)
 
-    def _step(self, stage: str, sample: int, function: Callable[..., Any], *args: Any, then: str = "") -> Any:
+    def _step(self, stage: str, sample: int, function: Callable[..., Any], args: tuple[Any, ...], then: str) -> Any:
         try:
-            value = self._recorder.run(stage, sample, function, *args, then=then)
+            value = self._recorder.run_with(stage, sample, function, args, then)
         except Exception as error:
             if self._order.tolerant and not isinstance(error, StopIteration):
                 return _FAILED
             raise
-        self._recorder.guard(self._stepped, sample, value, PER_SAMPLE in (stage, then))
+        self._stepped(sample, value, stage is PER_SAMPLE or then is PER_SAMPLE)
         return value
 
-    def _meet(self, index: Any) -> None:
-        index = index if type(index) is int else _plain_index(index)
-        source = None
-        if self._stream is None:
-            try:
-                self._recorder.owners, dataset, inner = locate(self._dataset, index)
-                if dataset is not None:
-                    if self._rows:
-                        self._rows.watch(len(self._indices), dataset, inner)
-                    source = self._survey.sources.listed(dataset, inner)
-            except Exception:
-                source = None  # a dataset of any shape must load; its files are a bonus
-        self._indices.append(index)
-        self._sources.append(source)
-        self._prints.append(None)
+    def _meet(self, indices: Any) -> None:
+        """As many as are known in one go, while our code is still in the processor's caches."""
+        for given in indices:
+            index = given if type(given) is int else _plain_index(given)
+            owners: tuple[int, ...] = ()
+            source = None
+            if self._stream is None:
+                try:
+                    owners, dataset, inner = locate(self._dataset, index)
+                    if dataset is not None:
+                        if self._rows:
+                            self._rows.watch(len(self._indices), dataset, inner)
+                        source = self._files.listed(dataset, inner)
+                except Exception:
+                    source = None  # a dataset of any shape must load; its files are a bonus
+            self._indices.append(index)
+            self._owners.append(owners)
+            self._sources.append(source)
+            self._prints.append(None)
+
+    def _forget(self, kept: int) -> None:
+        self._begun = kept
+        del self._indices[kept:], self._owners[kept:], self._sources[kept:], self._prints[kept:]
 
     def _loaded(self, value: Any) -> None:
         if self._sources and self._recorder.sample is not None:
             sample = self._recorder.sample
             source, self._recorder.source = self._recorder.source, None
-            if images := opened_images(value):
+            is_unnamed = type(value) is self._image_type and not hasattr(value, "filename")
+            if not is_unnamed and (images := opened_images(value)):
                 self._decoding.watch(images)
                 source = source or opened_file(images)
             self._sources[sample] = source or self._sources[sample] or named_file(value)
 
     def _stepped(self, sample: int, value: Any, is_final: bool) -> None:
-        self._last[sample] = self._recorder.entries[-1]
-        if is_final and self._order.depth:
-            self._unprinted[sample] = value
-            if not self._sources[sample] and _has_text(self._last[sample]):
-                self._sources[sample] = named_file(value)
+        if not is_final:
+            self._last[sample] = self._recorder.entries.last_look()
+        elif self._looking:
+            self._unprinted.append((sample, value, self._recorder.entries.last_look()))
 
     def _print(self) -> None:
-        """All samples in one go, while our code is still in the processor's caches."""
-        for sample, value in self._unprinted.items():
+        """All samples in one go, as they were met."""
+        for sample, value, look in self._unprinted:
             self._prints[sample] = strided_fingerprint(value)
+            if not self._sources[sample] and _may_hold_text(look):
+                self._sources[sample] = named_file(value)
         self._unprinted.clear()
 
     def _load_together(self, indices: Any) -> Any:
         recorder = self._recorder
-        for index in indices:
-            recorder.guard(self._meet, index)
-        recorder.owners, recorder.calls = (), []
+        recorder.guard(self._meet, indices)
+        self._begun, recorder.owners, recorder.calls = len(self._indices), (), []
         samples = recorder.run(self._then or LOAD, None, self._dataset.__getitems__, indices)
         self._notes += recorder.guard(attribute_ops, recorder, samples, len(self._indices), self._then) or []
         recorder.calls = None
@@ -237,8 +265,8 @@ class Fetch:
     def _stepped_together(self, sample: int, value: Any) -> None:
         self._sources[sample] = self._sources[sample] or opened_file(opened_images(value))
         self._sources[sample] = self._sources[sample] or named_file(value)
-        self._stepped(sample, value, bool(self._then))
-        del self._last[sample]
+        if self._then and self._looking:
+            self._unprinted.append((sample, value, None))
 
     def _collate(self, samples: Any) -> Any:
         recorder, collate = self._recorder, self._collate_fn
@@ -261,25 +289,23 @@ class Fetch:
         if declared and declared.per_batch is not None:
             return recorder.run(PER_BATCH, None, declared.per_batch, batch)
         if declared or not self._order.hook_follows:
-            recorder.repeat(PER_BATCH, None, batch, recorder.entries[-1] if collate and recorder.entries else None)
+            recorder.repeat(PER_BATCH, None, batch, recorder.entries.last_look() if collate else None)
         return batch
 
     def _transform(self, stages: Stages, sample: int, value: Any) -> Any:
         if value is _FAILED:
             return value
         if stages.per_sample is not None:
-            return self._step(PER_SAMPLE, sample, stages.per_sample, value)
+            return self._step(PER_SAMPLE, sample, stages.per_sample, (value,), "")
         self._recorder.repeat(PER_SAMPLE, sample, value, self._last.get(sample))
-        self._recorder.guard(self._stepped, sample, value, True)
+        self._stepped(sample, value, True)
         return value
 
 
-def _has_text(entry: Entry) -> bool:
-    return (
-        entry.op is not None
-        or entry.summary is None
-        or any(field.dtype is None and field.type != "int" for field in entry.summary.fields)
-    )
+def _may_hold_text(look: Look | None) -> bool:
+    if look is None or look[0] is None:
+        return True
+    return any(field.dtype is None and field.type != "int" for field in look[0].fields)
 
 
 def _loads_together(dataset: Any) -> bool:

@@ -5,20 +5,17 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from datafetch.records.entry import Look
 from datafetch.records.log import LIGHT, PROBE, STATS
 from datafetch.tap.order import Order
 from datafetch.values.describe import Memo, summarise
 from datafetch.values.frozen import Frozen, NotCopyable, TooLarge, freeze
+from datafetch.values.native import recall, remember
 from datafetch.values.outline import outline
 from datafetch.values.summary import Summary
 
 # One value past this size, such as a whole memory-mapped file, is passed over and ends no other's copying.
 _HUGE = 1 << 28
-
-
-# A value's summary, the slot of its copy, and a note on that. A plain tuple, since every op's call makes one.
-Look = tuple[Summary | None, int | None, str | None]
-NO_LOOK: Look = (None, None, None)
 
 
 class Looker:
@@ -28,12 +25,16 @@ class Looker:
         self._order, self._room = order, order.room
         self._memo: Memo | None = {} if order.depth >= STATS else None
         self._pool: dict[bytes, bytes] = {}
-        self._only_outlines = order.depth == LIGHT and not (order.hooks or order.room)
+        self.only_outlines = order.depth == LIGHT and not (order.hooks or order.room)
 
     def look(self, value: Any, stage: str = "", or_stage: str = "") -> Look:
         """Name the stages that `value` is the output of, if any."""
-        if self._only_outlines:
-            return outline(value), None, None
+        if self.only_outlines:
+            known: Look | None = recall(value)
+            return known or remember(value, (outline(value), None, None))
+        return self._look_closely(value, stage, or_stage)
+
+    def _look_closely(self, value: Any, stage: str, or_stage: str) -> Look:
         order = self._order
         if self._memo is not None:
             summary: Summary | None = summarise(value, self._memo, count=order.depth >= PROBE)

@@ -154,7 +154,7 @@ class Pass:
         if not self._declared:
             recorder.repeat(COLLATE, None, batch)
         if self._declared or not self._hook_follows:
-            recorder.repeat(PER_BATCH, None, batch, recorder.entries[-1] if recorder.entries else None)
+            recorder.repeat(PER_BATCH, None, batch, recorder.entries.last_look())
         finite = recorder.guard(is_finite, batch)
         for position in range(len(recorder.entries)) if finite is False else ():
             recorder.guard(recorder.look_closer, position, batch)

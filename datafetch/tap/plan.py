@@ -5,29 +5,29 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
-from datafetch.records.log import OpInfo
+from datafetch.records.entry import OpInfo
 from datafetch.tap.current import mark_of
 from datafetch.tap.libraries import family_of, raw_settings, settings_of
 from datafetch.tap.swap import ClassSwap, SlotSwap
 
 
-@dataclass(slots=True, eq=False)
 class Site:
     """One place of one op. An object that stands in two places has two sites."""
 
-    op: Any
-    info: OpInfo
-    parent: Site | None = None
-    section: str = ""  # the stage that holds it
-    owner: int | None = None  # the id of the dataset that holds it
-    rank: int = 0  # in the order of discovery
-    recorded: bool = True
-    trusted: bool = False  # a chain that runs no code between its ops
-    is_container: bool = False
-    raw: dict[str, Any] | None = None  # the settings as the op holds them
+    def __init__(
+        self, op: Any, info: OpInfo, parent: Site | None = None, section: str = "", owner: int | None = None
+    ) -> None:
+        self.op, self.info, self.parent = op, info, parent
+        self.section = section  # the stage that holds it
+        self.owner = owner  # the id of the dataset that holds it
+        self.rank = 0  # in the order of discovery
+        self.recorded = True
+        self.trusted = False  # a chain that runs no code between its ops
+        self.is_container = False
+        self.is_only = True  # whether its op has no other site
+        self.raw: dict[str, Any] | None = None  # the settings as the op holds them
 
     def is_inside(self, other: Site | None) -> bool:
         return self.parent is other or (self.parent is not None and self.parent.is_inside(other))
@@ -45,12 +45,14 @@ class Plan:
         self.fitting: dict[object, list[Site]] = {}  # which of an op's sites fit a call, by its context
         self.networks: list[Any] = []  # modules that were found, but are not observed
         self._watched: list[tuple[Callable[[], list[Any]], list[Any]]] = []
-        self._count = 0
+        self.in_order: list[Site] = []  # as they were found, which is mostly as they run
 
     def add(self, site: Site) -> None:
-        self._count += 1
-        site.rank = self._count
-        self.sites.setdefault(id(site.op), []).append(site)
+        self.in_order.append(site)
+        site.rank = len(self.in_order)
+        places = self.sites.setdefault(id(site.op), [])
+        places.append(site)
+        site.is_only = places[0].is_only = len(places) == 1
 
     def add_marked(self, function: Any) -> None:
         if id(function) not in self.sites and (mark := mark_of(function)):
@@ -73,12 +75,12 @@ class Plan:
                         site.raw, site.info = raw, site.info._replace(settings=settings_of(raw))
 
     @contextmanager
-    def installed(self) -> Iterator[None]:
+    def installed(self, *, with_draws: bool) -> Iterator[None]:
         """Observers stand in for one batch only, so that between batches the user's objects are untouched."""
         applied = []
         try:
             for swap in self.swaps.values():
-                if swap.apply():
+                if swap.apply(with_draws):
                     applied.append(swap)
             yield
         finally:

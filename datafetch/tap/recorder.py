@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from time import perf_counter
 from types import GeneratorType
 from typing import Any, NamedTuple
 
-from datafetch.records.log import PROBE, STATS, BatchLog, Entry, OpInfo, pack
+from datafetch.records.entry import NO_LOOK, Look, OpInfo
+from datafetch.records.log import LIGHT, PROBE, STATS, BatchLog
 from datafetch.records.stages import LOAD
+from datafetch.records.tape import Tape
 from datafetch.tap.current import current
 from datafetch.tap.libraries import params_of
-from datafetch.tap.looks import NO_LOOK, Look, Looker
+from datafetch.tap.looks import Looker
 from datafetch.tap.order import Order, reason_for
 from datafetch.tap.plan import Plan, Site
 from datafetch.tap.probes import Draws, was_written
 from datafetch.values.describe import describe
+from datafetch.values.native import clock, recall
 
 _NOTHING: Any = object()
-_new: Any = tuple.__new__
 
 
 class Call(NamedTuple):
@@ -33,14 +35,9 @@ class Call(NamedTuple):
 
 
 class _Frame:
-    """A stage or op that is running. One is made for every call, so what few of them get is left to the class."""
+    """A stage or op that is running."""
 
-    drawn: Any = None
-    draws: dict[str, int] | None = None
-    event: Any = None
-    first_entry = level = 0
-
-    def __init__(self, site: Site | None, depth: int, value: Any, given: Look) -> None:
+    def begin(self, site: Site | None, depth: int, value: Any, given: Look) -> _Frame:
         self.site = site
         self.depth = depth
         # `last` is what the next op inside is likely to get.
@@ -48,14 +45,26 @@ class _Frame:
         self.given = self.last_look = given
         self.last_site: Site | None = None
         self.inside = self.decode = self.start = self.began = 0.0
+        self.drawn: Any = None
+        self.draws: dict[str, int] | None = None
+        self.event: Any = None
+        self.first_entry = self.level = 0
+        return self
+
+
+def _new_frame(site: Site | None, depth: int, value: Any, given: Look) -> _Frame:
+    # Compiled, this allocates directly, whereas calling the class goes through the interpreter.
+    frame = _Frame.__new__(_Frame)
+    return frame.begin(site, depth, value, given)
 
 
 class Recorder:
     def __init__(self, order: Order, plan: Plan) -> None:
         self.order, self.plan = order, plan
         self.looker = Looker(order)
-        self._depth, self._look = order.depth, self.looker.look
-        self.entries: list[Entry] = []
+        self._looking, self._measuring, self._probing = order.depth >= LIGHT, order.depth >= STATS, order.depth >= PROBE
+        self._only_outlines = self.looker.only_outlines
+        self.entries = Tape()
         self.failures: list[int] = []
         self.fault: str | None = None
         self.overhead = self._paused = 0.0
@@ -68,6 +77,8 @@ class Recorder:
         self.source: str | None = None  # the present sample's name, where its dataset tells us
         self.calls: list[Call] | None = None  # collected only while a list
         self._stage = self._ops_stage = ""
+        self._next = 0  # the site that is likely to run next
+        self._loading = False  # whether the first op will end this stage
         self.sample: int | None = None
         self._frame: _Frame | None = None  # the innermost
         self._blamed: tuple[BaseException, int] | None = None
@@ -76,20 +87,23 @@ class Recorder:
     def recording(self) -> Iterator[None]:
         token = current.set(self)
         try:
-            with self.plan.installed() if self.order.depth or LOAD in self.order.hooks else nullcontext():
+            sees_ops = self._looking or LOAD in self.order.hooks
+            with self.plan.installed(with_draws=self._measuring) if sees_ops else nullcontext():
                 yield
         finally:
             current.reset(token)
 
-    def run(self, stage: str, sample: int | None, function: Callable[..., Any], *args: Any, then: str = "") -> Any:
-        """Run a stage and record its output.
+    def run(self, stage: str, sample: int | None, function: Callable[..., Any], *args: Any) -> Any:
+        """Run a stage and record its output."""
+        return self.run_with(stage, sample, function, args, "")
 
-        With `then`, this stage ends and that one begins where the first op is entered.
-        """
+    def run_with(self, stage: str, sample: int | None, function: Callable[..., Any], args: Any, then: str) -> Any:
+        """With `then`, this stage ends and that one begins where the first op is entered."""
         self._stage, self._ops_stage, self.sample = stage, then or stage, sample
+        self._loading, self._next = bool(then), 0
         if self.draws:
             self.guard(self.draws.since)
-        frame = self._frame = self._start(_Frame(None, 0, _NOTHING, NO_LOOK))
+        frame = self._frame = self._start(_new_frame(None, 0, _NOTHING, NO_LOOK))
         try:
             output = function(*args)
         except StopIteration:
@@ -99,11 +113,17 @@ class Recorder:
             raise
         finally:
             self._frame = None
-        self.guard(self._stage_ended, frame, output)
+        if not self.fault:
+            self._paused = clock()
+            try:
+                self._stage_ended(frame, output)
+            except Exception as error:
+                self.fault = reason_for(error)
+            self.overhead += clock() - self._paused
         return output
 
-    def repeat(self, stage: str, sample: int | None, value: Any, like: Entry | None = None) -> None:
-        """Record a stage that did nothing to `value`, which the entry `like` has already seen."""
+    def repeat(self, stage: str, sample: int | None, value: Any, like: Look | None = None) -> None:
+        """Record a stage that did nothing to `value`, of which `like` is an earlier look."""
         self.guard(self._repeat, stage, sample, value, like)
 
     def observe(self, op: Any, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -111,16 +131,16 @@ class Recorder:
         outer = self._frame
         if outer is None or self.fault:
             return call(*args, **kwargs)
-        paused = self._paused = perf_counter()
+        paused = self._paused = clock()
         try:
             frame = self._enter(outer, op, args, kwargs)
         except Exception as error:
             frame, self.fault = None, reason_for(error)
         if frame is None:
-            self.overhead += perf_counter() - paused
+            self.overhead += clock() - paused
             return call(*args, **kwargs)
         self._frame, frame.began = frame, paused - self.overhead
-        frame.start = perf_counter()
+        frame.start = clock()
         self.overhead += frame.start - paused
         try:
             output = call(*args, **kwargs)
@@ -129,19 +149,19 @@ class Recorder:
             raise
         finally:
             self._frame = outer
-        paused = self._paused = perf_counter()
+        paused = self._paused = clock()
         try:
             self._leave(outer, frame, output)
         except Exception as error:
             self.fault = reason_for(error)
-        self.overhead += perf_counter() - paused
+        self.overhead += clock() - paused
         return output
 
     def part_of_loading(self, name: str, function: Callable[..., Any], *args: Any) -> Any:
         outer = self._frame
-        if outer is None or not self._depth:
+        if outer is None or not self._looking:
             return function(*args)
-        frame = self._start(_Frame(Site(function, OpInfo(name, LOAD, {})), 0, _NOTHING, NO_LOOK))
+        frame = self._start(_new_frame(Site(function, OpInfo(name, LOAD, {})), 0, _NOTHING, NO_LOOK))
         output = function(*args)
         outer.inside += self.guard(self._add, frame, NO_LOOK) or 0.0
         return output
@@ -152,42 +172,43 @@ class Recorder:
 
     def drew(self, op: object, drawn: Any) -> None:
         frame = self._frame
-        if frame and frame.site and frame.site.op is op:
+        if frame is not None and frame.site is not None and frame.site.op is op:
             frame.drawn = drawn
 
     def guard(self, step: Callable[..., Any], *args: Any) -> Any:
         """Do work of our own: its time is no op's, and its faults are not the run's."""
         if self.fault:
             return None
-        self._paused = perf_counter()
+        self._paused = clock()
         try:
             return step(*args)
         except Exception as error:
             self.fault = reason_for(error)
             return None
         finally:
-            self.overhead += perf_counter() - self._paused
+            self.overhead += clock() - self._paused
+
+    def _look(self, value: Any, stage: str, or_stage: str) -> Look:
+        known: Look | None = recall(value) if self._only_outlines else None
+        return known or self.looker.look(value, stage, or_stage)
 
     def _start(self, frame: _Frame) -> _Frame:
         if self.mark:
             frame.event = self.guard(self.mark)
-        frame.start = perf_counter()
+        frame.start = clock()
         frame.began = frame.start - self.overhead
         return frame
 
     def _add(self, frame: _Frame, look: Look, params: dict[str, Any] | None = None, error: str | None = None) -> float:
         duration = self._paused - self.overhead - frame.began
         own = duration - frame.inside - frame.decode
-        (given, given_slot, _), (summary, slot, note) = frame.given, look
-        # Not Entry(...), whose constructor is written in Python.
-        # fmt: off
-        self.entries.append(_new(Entry, (
-            self._stage, frame.site and frame.site.info, self.sample, frame.depth,
-            frame.start, duration if duration > 0.0 else 0.0, own if own > 0.0 else 0.0,
-            given, summary, given_slot, slot, params, error, note, frame.draws, frame.decode,
-            self._depth >= PROBE and was_written(frame.value, given),
-        )))
-        # fmt: on
+        wrote = self._probing and was_written(frame.value, frame.given[0])
+        more = (params, error, frame.draws, wrote) if params or error or frame.draws or wrote else None
+        if frame.site is None:
+            self.entries.add(self._stage, self._stage, None, frame.depth, frame.given, look, more)
+        else:
+            self.entries.add(frame.site, self._stage, frame.site.info, frame.depth, frame.given, look, more)
+        self.entries.timed(self.sample, frame.start, max(duration, 0.0), max(own, 0.0), frame.decode)
         if self.mark and frame.event is not None and frame.last_site is None:
             self.events.append((len(self.entries) - 1, frame.event, self._end_event))
         return duration
@@ -202,16 +223,17 @@ class Recorder:
     def _stage_ended(self, frame: _Frame, output: Any) -> None:
         if self.mark or self.draws:
             self._pause(frame)
-        if self._stage == LOAD and self.on_loaded:
+        if self.on_loaded is not None and self._stage == LOAD:
             self.on_loaded(output)
         self._add(frame, self._look(output, self._stage, self._ops_stage))
-        if self._stage != self._ops_stage:
-            self._repeat(self._ops_stage, self.sample, output, self.entries[-1])
+        if self._loading:
+            self._repeat(self._ops_stage, self.sample, output, self.entries.last_look())
 
-    def _repeat(self, stage: str, sample: int | None, value: Any, like: Entry | None) -> None:
-        usable = like is not None and (like.slot is not None or stage not in self.order.hooks)
-        summary, slot, note = (like.summary, like.slot, like.note) if like and usable else self._look(value, stage)
-        self.entries.append(Entry(stage, None, sample, 0, self._paused, summary=summary, slot=slot, note=note))
+    def _repeat(self, stage: str, sample: int | None, value: Any, like: Look | None) -> None:
+        if like is None or (like[1] is None and stage in self.order.hooks):
+            like = self.looker.look(value, stage)
+        self.entries.add(stage, stage, None, 0, NO_LOOK, like, None)
+        self.entries.timed(sample, self._paused, 0.0, 0.0, 0.0)
 
     def _stage_failed(self, frame: _Frame, error: BaseException) -> None:
         self._blame(frame, error)
@@ -219,8 +241,11 @@ class Recorder:
         self.failures.append(self._blamed[1])
 
     def _enter(self, outer: _Frame, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Frame | None:
-        sites = self.plan.sites.get(id(op))
-        if not sites or not (args or kwargs):
+        site, sites = self.plan.in_order[self._next] if self._next < len(self.plan.in_order) else None, None
+        if site is None or site.op is not op or not site.is_only:
+            sites = self.plan.sites.get(id(op))
+            site = sites[0] if sites else None
+        if site is None or not (args or kwargs):
             return None
         if args:
             value = args[0] if len(args) == 1 else args
@@ -232,18 +257,22 @@ class Recorder:
         if self.mark or self.draws:
             self._pause(outer)
         around = outer.site
-        site = outer.last_site = sites[0] if len(sites) == 1 else self._resolve(sites, outer, value)
-        if self._stage != self._ops_stage:
+        if sites and not site.is_only:
+            site = self._resolve(sites, outer, value)
+        outer.last_site, self._next = site, site.rank
+        if self._loading:
             given = self._loaded(outer, value)
         elif self.calls is not None:
-            given = self._look(value, LOAD)
-        elif not self._depth:
+            given = self.looker.look(value, LOAD)
+        elif not self._looking:
             return None
-        elif around and around.trusted and (value is outer.last or _same(value, outer.last)):
+        elif around is not None and around.trusted and (value is outer.last or _same(value, outer.last)):
             given = outer.last_look
         else:
-            given = self._look(value)
-        frame = _Frame(site, outer.depth + 1 if around and around.recorded else outer.depth, value, given)
+            given = self._look(value, "", "")
+        frame = _new_frame(
+            site, outer.depth + 1 if around is not None and around.recorded else outer.depth, value, given
+        )
         if self.calls is not None:
             frame.first_entry, frame.level = len(self.entries), outer.level + 1
         if self.mark:
@@ -251,11 +280,12 @@ class Recorder:
         return frame
 
     def _loaded(self, frame: _Frame, value: Any) -> Look:
-        if self.on_loaded:
+        if self.on_loaded is not None:
             self.on_loaded(value)
-        look = self._look(value, LOAD)
+        look = self._look(value, LOAD, "")
         frame.began += self._add(frame, look)
         frame.start, frame.draws, frame.decode, self._stage = self._paused, None, 0.0, self._ops_stage
+        self._loading = False
         return look
 
     def _resolve(self, sites: list[Site], outer: _Frame, value: Any) -> Site:
@@ -278,10 +308,11 @@ class Recorder:
         if site.trusted and (output is frame.last or _same(output, frame.last)):
             look = frame.last_look
         else:
-            look = self._look(output) if site.recorded or (outer.site and outer.site.trusted) else NO_LOOK
-        if not (site.recorded and self._depth):
+            is_wanted = site.recorded or (outer.site is not None and outer.site.trusted)
+            look = self._look(output, "", "") if is_wanted else NO_LOOK
+        if not (site.recorded and self._looking):
             outer.inside += frame.inside
-        elif self._depth < STATS:
+        elif not self._measuring:
             outer.inside += self._add(frame, look)
         else:
             ran_inside = frame.last_site is not None if site.is_container else None
@@ -307,12 +338,12 @@ class Recorder:
     def look_closer(self, position: int, value: Any) -> None:
         """Give one entry statistics after all, once its batch has turned out to be faulty."""
         if self.order.depth < STATS:
-            self.entries[position] = self.entries[position]._replace(summary=describe(value))
+            self.entries.set_summary(position, describe(value))
 
     def finish(self, **about: Any) -> BatchLog:
         self._blamed = None  # its traceback would keep the samples alive
         return BatchLog(
-            pack(self.entries),
+            self.entries.pack(),
             len(self.entries),
             depth=self.order.depth,
             values=self.looker.values,
@@ -337,8 +368,4 @@ def _same(one: Any, other: Any) -> bool:
     """The same object, or a new tuple of the same objects, as a call with several arguments makes."""
     if one is other:
         return True
-    return (
-        type(one) is type(other) is tuple
-        and len(one) == len(other)
-        and all(a is b for a, b in zip(one, other, strict=True))
-    )
+    return type(one) is type(other) is tuple and len(one) == len(other) and all(map(operator.is_, one, other))

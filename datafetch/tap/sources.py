@@ -19,6 +19,7 @@ from datafetch.values.walk import leaves
 _FILE = re.compile(r"[^\n]{0,1000}[^\s.]\.(?=\d*[A-Za-z])[A-Za-z0-9]{1,5}")
 _NAMES_FILES = re.compile(r"path|file|__key__|url", re.IGNORECASE)
 _NAMES_TARGETS = re.compile(r"mask|label|target|annot|seg|text|caption|sentence", re.IGNORECASE)
+_REINDEXING = (ConcatDataset, Subset)
 
 
 def locate(dataset: Any, index: Any) -> tuple[tuple[int, ...], Any, int]:
@@ -26,7 +27,7 @@ def locate(dataset: Any, index: Any) -> tuple[tuple[int, ...], Any, int]:
     if not isinstance(index, int):
         return (), None, 0
     ids: tuple[int, ...] = (id(dataset),)
-    while isinstance(dataset, (ConcatDataset, Subset)) and len(ids) < 16:
+    while isinstance(dataset, _REINDEXING) and len(ids) < 16:
         if isinstance(dataset, ConcatDataset):
             index %= len(dataset)
             part = bisect_right(dataset.cumulative_sizes, index)
@@ -42,11 +43,15 @@ class Sources:
 
     def __init__(self) -> None:
         self._ways: dict[int, tuple[str, Any]] = {}
+        self._dataset: Any = None  # the last that was asked about
+        self._way: tuple[str, Any] = ("none", None)
 
     def listed(self, dataset: Any, index: int) -> str | None:
-        if id(dataset) not in self._ways:
-            self._ways[id(dataset)] = _way_to_files(dataset)
-        way, how = self._ways[id(dataset)]
+        if dataset is not self._dataset:
+            if id(dataset) not in self._ways:
+                self._ways[id(dataset)] = _way_to_files(dataset)
+            self._dataset, self._way = dataset, self._ways[id(dataset)]
+        way, how = self._way
         if way == "list":
             row = getattr(dataset, how)[index]
             # torchvision's (path, class) is by far the commonest.

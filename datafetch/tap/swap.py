@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from datafetch.tap.current import current
 from datafetch.tap.libraries import drawing_methods
 from datafetch.tap.subclass import lookalike, per_class, reduced_as, same
+from datafetch.values.native import route_calls
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
@@ -57,7 +58,14 @@ def own_class(op: object) -> type:
 
 
 @per_class
-def observing_class(base: Any) -> type | None:
+def _observing_classes(base: Any) -> tuple[type, type] | None:
+    """One that reports calls, and one that also reports what they draw."""
+    plain = _observing_class(base, [])
+    drawing = _observing_class(base, names) if (names := drawing_methods(base)) else plain
+    return (plain, drawing) if plain and drawing else None
+
+
+def _observing_class(base: Any, draws: list[str]) -> type | None:
     """Containers dispatch on their ops' types, so an op keeps its identity and changes class."""
     if issubclass(base, type) or base.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) != _HEAP_TYPE:
         return None
@@ -85,30 +93,31 @@ def observing_class(base: Any) -> type | None:
         if inspect.isfunction(base.__call__):
             # Some callers choose what to pass by the signature.
             vars(__call__)["__signature__"] = inspect.signature(base.__call__)
-        cls: Any = lookalike(base, namespace | {name: reporting(name) for name in drawing_methods(base)}, alias=True)
+        cls: Any = lookalike(base, namespace | {name: reporting(name) for name in draws}, alias=True)
     except Exception:
         return None
+    # The method stays, for torch.compile to trace.
+    route_calls(cls, current)
     observing: type = cls
     return observing
 
 
-def set_class(obj: object, cls: type) -> None:
-    # Not an assignment: frozen dataclasses and modules guard their attributes.
-    object.__dict__["__class__"].__set__(obj, cls)
+# Not an assignment: frozen dataclasses and modules guard their attributes.
+set_class: Callable[[object, type], None] = object.__dict__["__class__"].__set__
 
 
 class ClassSwap:
-    def __init__(self, op: object, observing: type) -> None:
-        self.op, self.base, self.observing = op, own_class(op), observing
+    def __init__(self, op: object, classes: tuple[type, type]) -> None:
+        self.op, self.base, self.classes = op, own_class(op), classes
 
-    def apply(self) -> bool:
+    def apply(self, with_draws: bool) -> bool:
         if type(self.op) is not self.base:
             return False
-        set_class(self.op, self.observing)
+        set_class(self.op, self.classes[with_draws])
         return True
 
     def undo(self) -> None:
-        if type(self.op) is self.observing:
+        if type(self.op) is self.classes[0] or type(self.op) is self.classes[1]:
             set_class(self.op, self.base)
 
 
@@ -116,7 +125,7 @@ class SlotSwap:
     def __init__(self, holder: Any, key: Any, replacement: object) -> None:
         self.holder, self.key, self.original, self.replacement = holder, key, holder[key], replacement
 
-    def apply(self) -> bool:
+    def apply(self, with_draws: bool) -> bool:
         if self.holder[self.key] is not self.original:
             return False
         self.holder[self.key] = self.replacement
@@ -130,12 +139,12 @@ class SlotSwap:
 
 
 def class_swap(op: object) -> ClassSwap | None:
-    observing = observing_class(own_class(op))
-    if observing is None:
+    classes = _observing_classes(own_class(op))
+    if classes is None:
         return None
-    swap = ClassSwap(op, observing)
+    swap = ClassSwap(op, classes)
     try:
-        if swap.apply():
+        if swap.apply(with_draws=True):
             swap.undo()
     except TypeError:
         return None

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from datafetch.records.log import PROBE, STATS, BatchLog, OpInfo, Origin, Timing
+from datafetch.records.entry import OpInfo
+from datafetch.records.log import PROBE, STATS, BatchLog, Origin, Timing
 from datafetch.records.stages import COLLATE, PER_BATCH, PER_BATCH_ON_DEVICE, PER_SAMPLE_ON_DEVICE
 from datafetch.tap.declared import Stages
 from datafetch.tap.device_clock import DeviceClock
@@ -182,7 +183,7 @@ class _Step:
             batch = recorder.run(COLLATE, None, stages.collate, batch)
         batch = recorder.run(self.stage, None, self._per_batch, recorder, batch)
         if self.declared and self.name == BEFORE and recorder.entries:
-            recorder.entries.pop()  # the stage's own output came from the worker
+            recorder.entries.cut(-1)  # the stage's own output came from the worker
         return batch
 
     def _per_batch(self, recorder: Recorder, batch: Any) -> Any:
@@ -221,7 +222,7 @@ def _logs(recorder: Recorder, claimed: list[_Arrival], step: _Step, batch: Any) 
     whole = _Arrival(claimed[0].origin._replace(loader=None), None, None)
     if any(part is None for part in parts) or not recorder.entries or recorder.entries[-1].op:
         return [_log(recorder, whole, step, batch)]
-    recorder.entries.pop()
+    recorder.entries.cut(-1)
     logs = [_log(recorder, whole, step, None)] if recorder.entries else []
     for arrival, part in zip(claimed, parts, strict=True):
         alone = Recorder(recorder.order, Plan())

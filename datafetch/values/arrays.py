@@ -9,19 +9,31 @@ from typing import Any
 
 import numpy as np
 
+# Known once the user has imported their libraries.
+_tensor_type: Any = None
+_image_type: Any = None
+
 
 class Unreadable(Exception):
     """A value has no numbers that can be read. The message says why."""
 
 
 def is_tensor(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
+    global _tensor_type
+    if _tensor_type is None:
+        _tensor_type = getattr(sys.modules.get("torch"), "Tensor", None)
+    return _tensor_type is not None and isinstance(value, _tensor_type)
+
+
+def image_type() -> Any:
+    global _image_type
+    if _image_type is None:
+        _image_type = getattr(sys.modules.get("PIL.Image"), "Image", None)
+    return _image_type
 
 
 def is_image(value: object) -> bool:
-    module = sys.modules.get("PIL.Image")
-    return module is not None and isinstance(value, module.Image)
+    return image_type() is not None and isinstance(value, _image_type)
 
 
 def is_array(value: object) -> bool:
@@ -106,6 +118,17 @@ def _pixels(image: Any) -> np.ndarray:
             encoder.setimage(image.im, (0, 0, width, height))
             return np.ndarray((height, width, 3), np.uint8, encoder.encode(height * width * 3)[2])
     return np.asarray(image)
+
+
+def pixel_array(image: Any) -> object | None:
+    """A decoded RGB image's memory as an Arrow array, where Pillow can show it rightly."""
+    # The export takes rows for unpadded, and crashes on memory that Pillow has borrowed.
+    if image.mode != "RGB" or is_lazy(image) or image.readonly or not (image.width and image.height):
+        return None
+    try:
+        return image.im.__arrow_c_array__() if sys.modules["PIL.Image"].core.get_alignment() == 1 else None
+    except Exception:
+        return None
 
 
 def is_lazy(image: Any) -> bool:

@@ -10,13 +10,17 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from xxhash import xxh3_64, xxh3_64_intdigest
 
-from datafetch.values.arrays import Unreadable, is_image, is_tensor, numbers_of
+from datafetch.values.arrays import Unreadable, is_image, is_tensor, numbers_of, pixel_array
+from datafetch.values.native import memory_of, pixel_sums, sums
 from datafetch.values.statistics import (
+    SMALL,
     Statistics,
     bad_rows,
     fingerprint,
     fingerprints_by_row,
+    from_sums,
     grid,
     pooled,
     statistics,
@@ -71,7 +75,7 @@ def _outline(path: Path, leaf: Any) -> Field:
         return Field(path, kind, None, str(leaf.dtype), None, leaf.nbytes)
     if is_vector(leaf):
         rows = isinstance(leaf[0], list)
-        shape = (len(leaf), len(leaf[0])) if rows else (len(leaf),)
+        shape = (len(leaf), *([len(leaf[0])] if rows else ()))
         kinds = {type(item).__name__ for row in (leaf if rows else [leaf]) for item in row}
         return Field(path, kind, shape, "float" if "float" in kinds else min(kinds))
     if isinstance(leaf, Sized) and type(leaf).__module__ in ("builtins", "collections"):
@@ -115,6 +119,9 @@ def _measure(field: Field, leaf: Any, memo: Memo, count: bool) -> Field:
 
 
 def _with_numbers(field: Field, leaf: Any, memo: Memo, count: bool) -> Field:
+    if not count and (quick := _in_place(field, leaf, memo)):
+        note = "requires grad" if getattr(leaf, "requires_grad", False) else None
+        return _new(Field, (*field[:6], *quick[1], quick[0], None, note, None, None, None))
     numbers, note = numbers_of(leaf), field.note
     if numbers.dtype.kind not in "biufc":
         return _with_text(field, _words(numbers))
@@ -128,6 +135,22 @@ def _with_numbers(field: Field, leaf: Any, memo: Memo, count: bool) -> Field:
     rows = bad_rows(numbers) if figures.nan or figures.inf else None
     distinct, counts = tally(numbers) if count and numbers.size > 1 else (None, None)
     return _new(Field, (*field[:6], *figures, digest, None, note, rows, distinct, counts))
+
+
+def _in_place(field: Field, leaf: Any, memo: Memo) -> tuple[int, Statistics] | None:
+    """What `_figures` gives for the usual photo or tensor, with no array made of it."""
+    if (memory := memory_of(leaf)) is not None:
+        if not SMALL < len(memory) <= _BATCH_NUMBERS:
+            return None
+        key = xxh3_64_intdigest(memory), memory.format, len(memory)
+        figures = memo[key] if key in memo else from_sums(sums(memory), len(memory))
+    elif field.type == "PIL RGB" and field.size > SMALL and (pixels := pixel_array(leaf)) is not None:
+        hashed = xxh3_64()
+        figures = from_sums(pixel_sums(pixels, field.size // 3, hashed.update), field.size)
+        key = hashed.intdigest(), "B", field.size
+    else:
+        return None
+    return (key[0], memo.setdefault(key, figures)) if figures else None
 
 
 def _figures(numbers: np.ndarray, memo: Memo) -> tuple[int, Statistics]:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import json
 import random
-from array import array
+from struct import Struct
 from typing import Any
 
 import numpy as np
 
 from datafetch.values.reach import reachable
+
+_WORDS = Struct("625I")  # of Python's generator
+_as_json = json.JSONEncoder(default=np.ndarray.tolist, check_circular=False).encode
 
 
 def global_generators() -> dict[str, Any]:
@@ -36,7 +39,7 @@ def owned_generators(root: object) -> dict[str, Any]:
 def get_state(generator: Any) -> bytes:
     if generator is random or isinstance(generator, random.Random):
         version, words, gauss = generator.getstate()
-        return _join([version, gauss], array("I", words).tobytes())
+        return _join([version, gauss], _WORDS.pack(*words))
     if generator is np.random or isinstance(generator, np.random.RandomState):
         return _numpy_bytes(generator.get_state(legacy=False))
     if isinstance(generator, np.random.Generator):
@@ -47,7 +50,7 @@ def get_state(generator: Any) -> bytes:
 def set_state(generator: Any, state: bytes) -> None:
     if generator is random or isinstance(generator, random.Random):
         (version, gauss), words = _split(state)
-        generator.setstate((version, tuple(array("I", words)), gauss))
+        generator.setstate((version, _WORDS.unpack(words), gauss))
     elif generator is np.random or isinstance(generator, np.random.RandomState):
         generator.set_state(_numpy_state(state))
     elif isinstance(generator, np.random.Generator):
@@ -69,7 +72,7 @@ def restore_states(generators: dict[str, Any], states: dict[str, bytes] | None, 
 
 
 def _join(head: object, body: bytes) -> bytes:
-    return json.dumps(head, default=np.ndarray.tolist).encode() + b"\n" + body
+    return _as_json(head).encode() + b"\n" + body
 
 
 def _split(state: bytes) -> tuple[Any, bytes]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from datafetch.values.arrays import is_tensor, numbers_of
 from datafetch.values.describe import summarise
+from datafetch.values.native import surely_finite, tensor_grid
 from datafetch.values.statistics import grid, text_fingerprint
 from datafetch.values.walk import is_vector, leaves
 
@@ -21,6 +22,9 @@ def strided_fingerprint(value: Any) -> int:
     for _, leaf in leaves(value):
         if type(leaf) is int or isinstance(leaf, (str, bytes)):
             parts.append(repr(leaf).encode())
+            continue
+        if (printed := tensor_grid(leaf, _PRINTED_NUMBERS)) is not None:
+            parts.append(printed)
             continue
         try:
             if is_tensor(leaf) and not leaf.is_cpu:
@@ -46,6 +50,8 @@ def is_finite(value: Any) -> bool | None:
     """Whether no field of a value is spoilt by NaN or inf. `None` if only a wait for a device could tell."""
     verdict: bool | None = True
     for path, leaf in leaves(value):
+        if surely_finite(leaf):
+            continue
         if is_tensor(leaf):
             if not (leaf.is_floating_point() or leaf.is_complex()):
                 continue

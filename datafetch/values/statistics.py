@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
+
+from datafetch.values.native import sums
 
 # Blocks stay in the cache and keep float32 sums accurate.
 _BLOCK = 1 << 16
 _ONES = np.ones(_BLOCK, np.float32)
 # Below this size exact float64 arithmetic costs next to nothing.
-_SMALL = 4096
+SMALL = 4096
 # An array with no more distinct numbers than this has all of them counted.
 FEW = 64
 _MOST_IDS, _MOST_ROWS = 1 << 20, 1024
+_new: Callable[[type[Statistics], tuple[Any, ...]], Statistics] = tuple.__new__
 
 
 class Statistics(NamedTuple):
@@ -74,6 +78,8 @@ def tally(numbers: np.ndarray) -> tuple[int, tuple[tuple[float, int], ...]] | tu
 
 def statistics(numbers: np.ndarray) -> Statistics:
     flat = numbers.ravel(order="K")
+    if flat.size > SMALL and (quick := from_sums(sums(flat), flat.size)):
+        return quick
     nan = inf = 0
     with np.errstate(all="ignore"):
         if flat.dtype.kind == "c":
@@ -97,6 +103,14 @@ def statistics(numbers: np.ndarray) -> Statistics:
     return Statistics(low, high, mean, std, nan, inf, flat.size)
 
 
+def from_sums(found: tuple[float, float, float, float] | None, count: int) -> Statistics | None:
+    """`None` where sums that were begun in float32 cannot be trusted, as with NaN."""
+    if found is None or not _fits_float32(max(-found[0], found[1])):
+        return None
+    moments = _moments(found[2], found[3], count)
+    return _new(Statistics, (found[0], found[1], *moments, 0, 0, count)) if moments else None
+
+
 def pooled(parts: list[Statistics]) -> Statistics | None:
     """Of an array, from those of its equally large parts. `None` unless all of their numbers are finite."""
     if any(part.nan or part.inf or not part.finite for part in parts):
@@ -111,15 +125,23 @@ def pooled(parts: list[Statistics]) -> Statistics | None:
 
 def _in_float32(flat: np.ndarray, magnitude: float) -> tuple[float, float] | None:
     """Mean and spread the quick way, where that is accurate."""
-    if flat.size <= _SMALL or flat.dtype.char not in "fB" or not 1e-12 < magnitude < 1e12:
+    if flat.size <= SMALL or flat.dtype.char not in "fB" or not _fits_float32(magnitude):
         return None
     total = squares = 0.0
     for start in range(0, flat.size, _BLOCK):
         block = flat[start : start + _BLOCK].astype(np.float32, copy=False)
         total += float(block.dot(_ONES[: block.size]))
         squares += float(block.dot(block))
-    mean = total / flat.size
-    variance = squares / flat.size - mean * mean
+    return _moments(total, squares, flat.size)
+
+
+def _fits_float32(magnitude: float) -> bool:
+    return 1e-12 < magnitude < 1e12
+
+
+def _moments(total: float, squares: float, count: int) -> tuple[float, float] | None:
+    mean = total / count
+    variance = squares / count - mean * mean
     # Where the mean dwarfs the spread, the subtraction has cancelled the digits that matter.
     return (mean, math.sqrt(variance)) if variance > 0.01 * mean * mean else None
 

@@ -43,7 +43,7 @@ def leaves(value: Any) -> list[tuple[Path, Any]]:
     if type(value) in _leaf_types:
         return [((), value)]
     if type(value) is tuple and 0 < len(value) < SHORTEST_VECTOR_TUPLE and _leaf_types.issuperset(map(type, value)):
-        return list(zip(_PLACES, value, strict=False))
+        return [(_PLACES[at], value[at]) for at in range(len(value))]
     found: list[tuple[Path, Any]] = []
     _descend(value, (), (), found)
     return found

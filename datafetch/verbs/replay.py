@@ -9,7 +9,8 @@ from typing import Any
 from datafetch.analysis.trips import batches_of
 from datafetch.capture import Capture
 from datafetch.hooks.fetcher import BaseDataFetcher
-from datafetch.records.log import LIGHT, STATS, BatchLog, Entry
+from datafetch.records.entry import Entry
+from datafetch.records.log import LIGHT, STATS, BatchLog
 from datafetch.records.selection import is_index
 from datafetch.records.stages import SPLITS, split_of
 from datafetch.records.store import parse_budget

@@ -163,7 +163,7 @@ def test_sanity_checks_are_marked():
         "tap.looks.summarise",
         "tap.fetch.owned_generators",
         "tap.passes.facts_of",
-        "tap.recorder.pack",
+        "tap.recorder.BatchLog",
         "records.store.Store.add",
     ],
 )

@@ -12,7 +12,8 @@ import numpy as np
 from datafetch.analysis.checks.base import NOWHERE, Check, Key, Study, Tally
 from datafetch.analysis.findings import Finding
 from datafetch.analysis.trips import Trip, name
-from datafetch.records.log import STATS, Entry
+from datafetch.records.entry import Entry
+from datafetch.records.log import STATS
 from datafetch.values.summary import Field
 
 _LABEL = re.compile(r"(^|[._])(labels?|targets?|y|class|cls|category)(_?(id|idx|index))?$", re.IGNORECASE)

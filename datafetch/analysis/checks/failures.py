@@ -10,7 +10,7 @@ from datafetch.analysis.checks.base import Check, Key, Study, Tallies, called, t
 from datafetch.analysis.findings import Finding
 from datafetch.analysis.items import Step
 from datafetch.analysis.trips import Journey, Trip
-from datafetch.records.log import Entry
+from datafetch.records.entry import Entry
 from datafetch.values.summary import Field
 from datafetch.values.walk import Path
 

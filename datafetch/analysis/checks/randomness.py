@@ -10,7 +10,8 @@ from datafetch.analysis.checks.base import NEEDS_STATS, Check, Key, Study
 from datafetch.analysis.findings import Finding
 from datafetch.analysis.items import Step
 from datafetch.analysis.trips import Journey, Trip
-from datafetch.records.log import PROBE, STATS, Entry
+from datafetch.records.entry import Entry
+from datafetch.records.log import PROBE, STATS
 from datafetch.values.summary import Summary
 
 _GLOBAL = {"torch": "torch's", "numpy": "NumPy's", "python": "Python's"}

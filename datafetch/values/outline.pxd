@@ -1,0 +1,4 @@
+cdef dict _forms, _outlines
+
+
+cpdef outline(value)

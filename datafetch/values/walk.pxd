@@ -1,0 +1,3 @@
+cdef set _leaf_types
+
+cpdef list leaves(value)
