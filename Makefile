@@ -1,14 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
+COMPILED := setup.py datafetch/compiled.py $(wildcard $(foreach layer,records tap values,datafetch/$(layer)/*.*))
 export NO_ALBUMENTATIONS_UPDATE := 1
 
 .PHONY: demo test lint bench
 
-demo: .venv/.demo
+demo: .venv/.demo .venv/.compiled
 	@$(BIN)/datafetch demo
 
-test: .venv/.test
+test: .venv/.test .venv/.compiled
 	$(BIN)/pytest -n 2
+	DATAFETCH_PURE_PYTHON=1 $(BIN)/pytest -n 2 tests/values tests/records tests/tap/test_failure.py tests/tap/test_calls.py
 
 lint: .venv/.test
 	$(BIN)/ruff check .
@@ -16,7 +18,7 @@ lint: .venv/.test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.bench
+bench: .venv/.bench .venv/.compiled
 	FLASH_DIR=.venv/flash $(BIN)/python -m benchmarks $(PARTS)
 
 $(BIN)/python:
@@ -24,14 +26,18 @@ $(BIN)/python:
 
 .venv/.demo: setup.cfg | $(BIN)/python
 	$(BIN)/pip install -e ".[demo]"
-	@touch $@
+	@touch $@ .venv/.compiled
 
 .venv/.test: setup.cfg | $(BIN)/python
 	$(BIN)/pip install -e ".[test,lint]"
-	@touch $@ .venv/.demo
+	@touch $@ .venv/.demo .venv/.compiled
 
 .venv/.bench: setup.cfg | $(BIN)/python
 	$(BIN)/pip install -e ".[bench]"
 	$(BIN)/pip install --no-deps --upgrade --target .venv/flash lightning-flash==0.8.2 pytorch-lightning==1.9.5 \
 		torchmetrics==0.10.3 "setuptools<70" jsonargparse==4.22.1 pyDeprecate
+	@touch $@ .venv/.compiled
+
+.venv/.compiled: $(COMPILED) | $(BIN)/python
+	$(BIN)/pip install --no-deps -e .
 	@touch $@

@@ -3,12 +3,13 @@ import warnings
 
 import torch
 
-from benchmarks import forecast, memory, overhead, scale
+from benchmarks import forecast, memory, overhead, scale, steady
+from datafetch import compiled
 
 PARTS = {
     part.__name__: part
     for part in (
-        *(overhead.jpeg, overhead.heavy, overhead.text, memory.peak, memory.million, memory.files),
+        *(steady.jpeg, steady.harder, overhead.heavy, overhead.text, memory.peak, memory.million, memory.files),
         *(forecast.forecast, scale.ranks, scale.merge, scale.pipe, overhead.tiny, overhead.peers),
     )
 }
@@ -19,5 +20,6 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     # As in a worker. Idle OpenMP threads spin, which would count as CPU time.
     torch.set_num_threads(1)
+    print("Compiled modules are in use." if compiled.folder_in_use() else "Pure Python is in use.")
     for name in sys.argv[1:] or PARTS:
         PARTS[name]()

@@ -34,16 +34,19 @@ def wall_seconds(job: Job) -> float:
     return time.perf_counter() - began
 
 
-def compare(title: str, bare: Job, jobs: dict[str, Job], rounds: int) -> None:
+def compare(title: str, bare: Job, jobs: dict[str, Job], rounds: int, measure: Any = cpu_seconds) -> None:
     """Each round runs every job once, in a new order. A figure is the median ratio to the round's bare run."""
     jobs, order = {"": bare, "bare again (noise floor)": bare, **jobs}, random.Random(0)
     times: dict[str, list[float]] = {name: [] for name in jobs}
     bare()
     for _ in range(rounds):
         for name in order.sample(list(jobs), len(jobs)):
-            times[name].append(cpu_seconds(jobs[name]))
+            times[name].append(measure(jobs[name]))
     base = times.pop("")
     print(f"\n{title}: bare {statistics.median(base):.3f} CPU s, {rounds} rounds")
+    # By the sign test, the true median lies between the ratios of these ranks 19 times in 20.
+    rank = max(0, round(rounds / 2 - 0.98 * rounds**0.5) - 1)
     for name, seconds in times.items():
-        low, middle, high = statistics.quantiles([one / other for one, other in zip(seconds, base, strict=True)], n=4)
-        print(f"  {name:<34} {middle:6.3f}x   (quartiles {low:.3f} to {high:.3f})", flush=True)
+        ratios = sorted(one / other for one, other in zip(seconds, base, strict=True))
+        spread = f"{'95%' if rounds > 5 else 'range'}: {ratios[rank]:.3f} to {ratios[-1 - rank]:.3f}"
+        print(f"  {name:<34} {statistics.median(ratios):6.3f}x   ({spread})", flush=True)

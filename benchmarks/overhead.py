@@ -6,7 +6,6 @@ import os
 import pydoc_data.topics
 import sys
 import tempfile
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -21,23 +20,21 @@ from torchvision.datasets import ImageFolder
 
 import datafetch
 from benchmarks.measure import Job, compare, drain
-from datafetch.values.arrays import numbers_of
-from datafetch.values.statistics import fingerprint, statistics
 
 ROUNDS = int(os.environ.get("ROUNDS", "12"))
-_ENABLED = ExitStack()
 _FOLDER = tempfile.TemporaryDirectory(prefix="datafetch-bench-")
 
 
-def photos(count: int = 256) -> Path:
-    """JPEGs of 500×375, ImageNet's usual size, cut from scikit-image's photos."""
-    root, generator = Path(_FOLDER.name) / str(count), np.random.default_rng(0)
+def photos(count: int = 256, *, varied: bool = False) -> Path:
+    """JPEGs of 500×375, ImageNet's usual size, or each a little smaller, cut from scikit-image's photos."""
+    root, generator = Path(_FOLDER.name) / f"{count}-{varied}", np.random.default_rng(0)
     for at in range(0 if root.exists() else count):
         name = ("astronaut", "coffee", "rocket", "immunohistochemistry")[at % 4]
         photo = getattr(bundled, name)()
         top, left = generator.integers(len(photo) - 375), generator.integers(photo.shape[1] - 500)
         (root / name).mkdir(parents=True, exist_ok=True)
-        Image.fromarray(photo[top : top + 375, left : left + 500]).save(root / name / f"{at}.jpg", quality=90)
+        height, width = (375 - at % 16, 500 - at // 16 % 64) if varied else (375, 500)
+        Image.fromarray(photo[top : top + height, left : left + width]).save(root / name / f"{at}.jpg", quality=90)
     return root
 
 
@@ -59,6 +56,12 @@ def seeded(loader: Any) -> Job:
     return lambda: (torch.manual_seed(0), drain(loader))
 
 
+def assert_recording(loader: Any) -> None:
+    """A recorder that has given up costs nothing."""
+    if notes := loader.data_fetcher._store.run.notes:
+        raise RuntimeError(f"The figures would be false: {' '.join(notes)}")
+
+
 def at_level(loader: Any, level: str | None) -> Job:
     wrapped = datafetch.wrap(loader)
 
@@ -67,41 +70,13 @@ def at_level(loader: Any, level: str | None) -> Job:
         with wrapped.data_fetcher.enable(level or "light"):
             wrapped.data_fetcher.enabled = level is not None
             seeded(wrapped)()
+        assert_recording(wrapped)
 
     return job
 
 
 def levels(loader: Any, *names: str) -> dict[str, Job]:
     return {"wrapped, disabled": at_level(loader, None), **{name: at_level(loader, name) for name in names}}
-
-
-def _measured(value: Any) -> Any:
-    numbers = numbers_of(value)
-    fingerprint(numbers)
-    statistics(numbers)
-    return value
-
-
-def _batch_by_batch(level: str | None, steps: list[Any] | None = None) -> Job:
-    """One batch a call, from one long epoch. Short runs pair closely, so a shared machine's drift cancels."""
-    dataset = jpeg_loader(0, steps).dataset
-    loader: Any = DataLoader(dataset, 32, sampler=[at * 8 % 255 for at in range(32)] * 10_000)
-    if level != "bare":
-        loader = datafetch.wrap(loader)
-        _ENABLED.enter_context(loader.data_fetcher.enable(level or "light"))
-        loader.data_fetcher.enabled = level is not None
-    batches = iter(loader)
-    return lambda: (torch.manual_seed(0), next(batches))
-
-
-def jpeg() -> None:
-    jobs = {"wrapped, disabled": _batch_by_batch(None), **{name: _batch_by_batch(name) for name in ("light", "stats")}}
-    crop, flip, to_tensor, normalize = ops()
-    steps = [_measured, crop, _measured, flip, to_tensor, _measured, normalize, _measured]
-    jobs["stats' arithmetic alone"] = _batch_by_batch("bare", steps)
-    compare("JPEG, 0 workers, a batch a run", _batch_by_batch("bare"), jobs, 16 * ROUNDS)
-    loader = jpeg_loader(2)
-    compare("JPEG, 2 workers, an epoch a run", seeded(loader), levels(loader, "light", "stats"), 2 * ROUNDS)
 
 
 def heavy() -> None:

@@ -21,8 +21,9 @@ MODULES = (
 
 
 def sources_of(module: str) -> list[Path]:
-    candidates = (ROOT / f"{module}{suffix}" for suffix in (".pyx", ".py", ".pxd", ".h"))
-    return [path for path in candidates if path.exists()]
+    """The one to compile first, then what it includes."""
+    candidates = [ROOT / f"{module}{suffix}" for suffix in (".pyx", ".py", ".pxd", ".h")]
+    return [path for path in candidates if path.exists()] + sorted(ROOT.glob(f"{module}_*.pxi"))
 
 
 def folder_name() -> str:

@@ -32,6 +32,9 @@ class Tape:
     def __getitem__(self, position: int) -> Entry:
         return _entry(self._kinds[position], ROW.unpack_from(self._rows, position % len(self._kinds) * _WIDTH))
 
+    def __iter__(self) -> Iterator[Entry]:
+        return map(_entry, self._kinds, ROW.iter_unpack(bytes(self._rows)))
+
     def add(
         self,
         step: object,
@@ -55,12 +58,9 @@ class Tape:
 
     def timed(self, sample: int | None, start: float, duration: float, own: float, decode: float) -> None:
         at = (len(self._kinds) - 1) * _WIDTH
-        if at == len(self._rows):
+        while at >= len(self._rows):
             self._rows *= 4
         write_row(self._rows, at, -1 if sample is None else sample, start, duration, own, decode)
-
-    def __iter__(self) -> Iterator[Entry]:
-        return map(_entry, self._kinds, ROW.iter_unpack(bytes(self._rows)))
 
     def append(self, entry: Entry) -> None:
         given, look = (entry.given, entry.given_slot, None), (entry.summary, entry.slot, entry.note)

@@ -23,7 +23,7 @@ from datafetch.tap.probes import Draws, StoredRows
 from datafetch.tap.recorder import Recorder
 from datafetch.tap.sources import Sources, locate, named_file, opened_file, opened_images
 from datafetch.values.arrays import image_type
-from datafetch.values.generators import get_states, global_generators, owned_generators, restore_states
+from datafetch.values.generators import StateReader, global_generators, owned_generators, restore_states
 from datafetch.values.glance import is_finite, strided_fingerprint
 from datafetch.values.plain import plain
 
@@ -46,6 +46,7 @@ class Survey:
         else:
             Finder(self.plan, COLLATE).inside(collate, COLLATE)
         self.generators = global_generators() | owned_generators({"dataset": dataset, "collate": collate})
+        self.states = StateReader(self.generators)
         self.failures_in_a_row = self.samples = 0
 
 
@@ -72,7 +73,7 @@ class Fetch:
         self._unprinted: list[tuple[int, Any, Look | None]] = []
         self._rows = StoredRows() if order.depth >= PROBE and self._stream is None else None
         restore_states(survey.generators, order.restore)
-        self._generators = get_states(survey.generators) if order.depth else {}
+        self._generators = survey.states.read() if order.depth else {}
         if order.depth >= PROBE and survey.samples < _SAMPLES_WITH_DRAWS:
             self._recorder.draws = Draws(survey.generators)
 
@@ -84,8 +85,7 @@ class Fetch:
         batch, error = NoBatch, None
         attributes.update(stand_ins)
         try:
-            with self._recorder.recording():
-                batch = fetch(indices)
+            batch = self._recorder.record(fetch, indices)
         except StopIteration:
             if not (self._order.tolerant and self._recorder.failures):
                 raise
@@ -149,12 +149,11 @@ class Fetch:
 
     def __getitems__(self, indices: Any) -> Any:
         dataset = self._dataset
-        if not getattr(dataset, "__getitems__", None):
-            get, indices = dataset.__getitem__, list(indices)
+        if not _loads_together(dataset):
+            get = self._get_alone if getattr(dataset, "__getitems__", None) else dataset.__getitem__
+            indices = list(indices)
             self._recorder.guard(self._meet, indices)
             return [self._load(index, get, (index,)) for index in indices]
-        if not _loads_together(dataset):
-            return [self._load_alone(index) for index in indices]
         try:
             return self._load_together(indices)
         except Exception:
@@ -164,7 +163,7 @@ class Fetch:
         self._recorder.entries.cut(0)
         self._recorder.failures.clear()
         self._forget(0)
-        return [self._load_alone(index) for index in indices]
+        return [self._load(index, self._get_alone, (index,)) for index in indices]
 
     def __next__(self) -> Any:
         assert self._stream is not None
@@ -180,8 +179,8 @@ class Fetch:
         self._survey.failures_in_a_row = self._survey.failures_in_a_row + 1 if sample is _FAILED else 0
         return sample
 
-    def _load_alone(self, index: Any) -> Any:
-        return self._load(index, lambda: self._dataset.__getitems__([index])[0], ())
+    def _get_alone(self, index: Any) -> Any:
+        return self._dataset.__getitems__([index])[0]
 
     def _load(self, index: Any, get: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         sample, recorder = self._begun, self._recorder

@@ -136,6 +136,13 @@ def raw_settings(op: Any) -> dict[str, Any]:
     }
 
 
+def settings_holders(op: Any) -> list[dict[str, Any]] | None:
+    """The dicts from which alone `raw_settings` takes an op's settings, where it is that simple."""
+    if isinstance(op, functools.partial) or family_of(type(op)) not in (None, "torchvision"):
+        return None
+    return [attributes_of(op), attributes_of(op).get("_buffers", {})]
+
+
 def settings_of(raw: dict[str, Any]) -> dict[str, Any]:
     return {key: plain(value) for key, value in list(raw.items())[:_MOST_SETTINGS]}
 

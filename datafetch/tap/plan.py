@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from datafetch.records.entry import OpInfo
 from datafetch.tap.current import mark_of
-from datafetch.tap.libraries import family_of, raw_settings, settings_of
+from datafetch.tap.libraries import family_of, raw_settings, settings_holders, settings_of
 from datafetch.tap.swap import ClassSwap, SlotSwap
 
 
@@ -28,6 +27,8 @@ class Site:
         self.is_container = False
         self.is_only = True  # whether its op has no other site
         self.raw: dict[str, Any] | None = None  # the settings as the op holds them
+        self.holders: list[dict[str, Any]] | None = None  # where it holds them
+        self.held: list[Any] = []  # and all that was there when they were read
 
     def is_inside(self, other: Site | None) -> bool:
         return self.parent is other or (self.parent is not None and self.parent.is_inside(other))
@@ -67,25 +68,14 @@ class Plan:
 
     def refresh_settings(self) -> None:
         """Schedules change an op's settings between batches."""
-        for sites in self.sites.values():
-            for site in sites:
-                if site.raw is not None:
-                    raw = raw_settings(site.op)
-                    if not _identical(list(raw.values()), list(site.raw.values())):
-                        site.raw, site.info = raw, site.info._replace(settings=settings_of(raw))
-
-    @contextmanager
-    def installed(self, *, with_draws: bool) -> Iterator[None]:
-        """Observers stand in for one batch only, so that between batches the user's objects are untouched."""
-        applied = []
-        try:
-            for swap in self.swaps.values():
-                if swap.apply(with_draws):
-                    applied.append(swap)
-            yield
-        finally:
-            for swap in reversed(applied):
-                swap.undo()
+        for site in self.in_order:
+            if site.raw is None:
+                continue
+            held = [item for holder in site.holders for item in holder.values()] if site.holders else None
+            if held is None or not _identical(held, site.held):
+                raw, site.holders, site.held = raw_settings(site.op), settings_holders(site.op), held or []
+                if not _identical(list(raw.values()), list(site.raw.values())):
+                    site.raw, site.info = raw, site.info._replace(settings=settings_of(raw))
 
 
 def _identical(ones: list[Any], others: list[Any]) -> bool:

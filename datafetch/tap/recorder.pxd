@@ -9,20 +9,18 @@ cdef object _NOTHING, GeneratorType, NO_LOOK, LOAD
 
 
 @cython.final
-@cython.no_gc
-@cython.freelist(16)
 cdef class _Frame:
     cdef public Site site, last_site
     cdef public object value, last, drawn, draws, event
     cdef public tuple given, last_look
     cdef public Py_ssize_t depth, first_entry, level
     cdef public double inside, decode, start, began
+    cdef _Frame _inner
 
-    cdef _Frame begin(self, Site site, Py_ssize_t depth, value, tuple given)
-
-
-@cython.locals(frame=_Frame)
-cdef _Frame _new_frame(Site site, Py_ssize_t depth, value, tuple given)
+    cpdef _Frame begin(self, Site site, Py_ssize_t depth, value, tuple given)
+    @cython.locals(inner=_Frame)
+    cdef _Frame take_inner(self)
+    cdef give_back(self, _Frame inner)
 
 
 @cython.final
@@ -38,7 +36,7 @@ cdef class Recorder:
     cdef Py_ssize_t _next
     cdef bint _loading, _only_outlines, _looking, _measuring, _probing
     cdef object _end_event, _stage, _ops_stage, _blamed
-    cdef _Frame _frame
+    cdef _Frame _root, _frame
 
     @cython.locals(frame=_Frame)
     cdef run_with(self, stage, sample, function, tuple args, then)
@@ -54,7 +52,7 @@ cdef class Recorder:
     cdef _pause(self, _Frame frame)
     cdef _stage_ended(self, _Frame frame, output)
     cpdef _blame(self, _Frame frame, error)
-    @cython.locals(sites=list, site=Site, around=Site, frame=_Frame)
+    @cython.locals(sites=list, site=Site, around=Site, depth=Py_ssize_t, frame=_Frame)
     cdef _Frame _enter(self, _Frame outer, op, tuple args, dict kwargs)
     cdef tuple _loaded(self, _Frame frame, value)
     @cython.locals(site=Site, is_wanted=bint)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
 from types import GeneratorType
 from typing import Any, NamedTuple
 
@@ -18,6 +17,7 @@ from datafetch.tap.looks import Looker
 from datafetch.tap.order import Order, reason_for
 from datafetch.tap.plan import Plan, Site
 from datafetch.tap.probes import Draws, was_written
+from datafetch.tap.swap import ClassSwap, SlotSwap
 from datafetch.values.describe import describe
 from datafetch.values.native import clock, recall
 
@@ -35,7 +35,11 @@ class Call(NamedTuple):
 
 
 class _Frame:
-    """A stage or op that is running."""
+    """A stage or op that is running. The next call at its level uses it again."""
+
+    def __init__(self) -> None:
+        self._inner: _Frame | None = None
+        self.begin(None, 0, _NOTHING, NO_LOOK)
 
     def begin(self, site: Site | None, depth: int, value: Any, given: Look) -> _Frame:
         self.site = site
@@ -51,11 +55,14 @@ class _Frame:
         self.first_entry = self.level = 0
         return self
 
+    def take_inner(self) -> _Frame:
+        """A thread that finds it taken gets its own."""
+        inner, self._inner = self._inner, None
+        return _Frame() if inner is None else inner
 
-def _new_frame(site: Site | None, depth: int, value: Any, given: Look) -> _Frame:
-    # Compiled, this allocates directly, whereas calling the class goes through the interpreter.
-    frame = _Frame.__new__(_Frame)
-    return frame.begin(site, depth, value, given)
+    def give_back(self, inner: _Frame) -> None:
+        inner.value = inner.last = inner.drawn = None
+        self._inner = inner
 
 
 class Recorder:
@@ -80,17 +87,22 @@ class Recorder:
         self._next = 0  # the site that is likely to run next
         self._loading = False  # whether the first op will end this stage
         self.sample: int | None = None
+        self._root = _Frame()
         self._frame: _Frame | None = None  # the innermost
         self._blamed: tuple[BaseException, int] | None = None
 
-    @contextmanager
-    def recording(self) -> Iterator[None]:
+    def record(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Observers stand in for one batch only, so that between batches the user's objects are untouched."""
+        applied: list[ClassSwap | SlotSwap] = []
         token = current.set(self)
         try:
-            sees_ops = self._looking or LOAD in self.order.hooks
-            with self.plan.installed(with_draws=self._measuring) if sees_ops else nullcontext():
-                yield
+            for swap in self.plan.swaps.values() if self._looking or LOAD in self.order.hooks else ():
+                if swap.apply(with_draws=self._measuring):
+                    applied.append(swap)
+            return function(*args)
         finally:
+            for swap in reversed(applied):
+                swap.undo()
             current.reset(token)
 
     def run(self, stage: str, sample: int | None, function: Callable[..., Any], *args: Any) -> Any:
@@ -103,7 +115,7 @@ class Recorder:
         self._loading, self._next = bool(then), 0
         if self.draws:
             self.guard(self.draws.since)
-        frame = self._frame = self._start(_new_frame(None, 0, _NOTHING, NO_LOOK))
+        frame = self._frame = self._start(self._root.take_inner().begin(None, 0, _NOTHING, NO_LOOK))
         try:
             output = function(*args)
         except StopIteration:
@@ -120,6 +132,7 @@ class Recorder:
             except Exception as error:
                 self.fault = reason_for(error)
             self.overhead += clock() - self._paused
+        self._root.give_back(frame)
         return output
 
     def repeat(self, stage: str, sample: int | None, value: Any, like: Look | None = None) -> None:
@@ -155,13 +168,14 @@ class Recorder:
         except Exception as error:
             self.fault = reason_for(error)
         self.overhead += clock() - paused
+        outer.give_back(frame)
         return output
 
     def part_of_loading(self, name: str, function: Callable[..., Any], *args: Any) -> Any:
         outer = self._frame
         if outer is None or not self._looking:
             return function(*args)
-        frame = self._start(_new_frame(Site(function, OpInfo(name, LOAD, {})), 0, _NOTHING, NO_LOOK))
+        frame = self._start(_Frame().begin(Site(function, OpInfo(name, LOAD, {})), 0, _NOTHING, NO_LOOK))
         output = function(*args)
         outer.inside += self.guard(self._add, frame, NO_LOOK) or 0.0
         return output
@@ -270,9 +284,8 @@ class Recorder:
             given = outer.last_look
         else:
             given = self._look(value, "", "")
-        frame = _new_frame(
-            site, outer.depth + 1 if around is not None and around.recorded else outer.depth, value, given
-        )
+        depth = outer.depth + 1 if around is not None and around.recorded else outer.depth
+        frame = outer.take_inner().begin(site, depth, value, given)
         if self.calls is not None:
             frame.first_entry, frame.level = len(self.entries), outer.level + 1
         if self.mark:

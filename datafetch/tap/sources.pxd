@@ -12,8 +12,6 @@ cpdef tuple locate(dataset, index)
 @cython.final
 cdef class Sources:
     cdef dict _ways
-    cdef object _dataset
-    cdef tuple _way
 
     cpdef listed(self, dataset, index)
 

@@ -43,15 +43,11 @@ class Sources:
 
     def __init__(self) -> None:
         self._ways: dict[int, tuple[str, Any]] = {}
-        self._dataset: Any = None  # the last that was asked about
-        self._way: tuple[str, Any] = ("none", None)
 
     def listed(self, dataset: Any, index: int) -> str | None:
-        if dataset is not self._dataset:
-            if id(dataset) not in self._ways:
-                self._ways[id(dataset)] = _way_to_files(dataset)
-            self._dataset, self._way = dataset, self._ways[id(dataset)]
-        way, how = self._way
+        if id(dataset) not in self._ways:
+            self._ways[id(dataset)] = _way_to_files(dataset)
+        way, how = self._ways[id(dataset)]
         if way == "list":
             row = getattr(dataset, how)[index]
             # torchvision's (path, class) is by far the commonest.

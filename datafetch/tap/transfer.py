@@ -135,8 +135,7 @@ class Transfers:
         if step.hook or step.stages:
             recorder.mark = recorder.guard(self._clock.marker, batch)
         try:
-            with recorder.recording():
-                batch = step.recorded(recorder, batch)
+            batch = recorder.record(step.recorded, recorder, batch)
         except Exception as error:
             logs = self._deliver(recorder, claimed, step, None)
             if logs and logs[0].failures:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from datafetch.values.native import innards, memory_of
 from datafetch.values.reach import reachable
 
 _WORDS = Struct("625I")  # of Python's generator
@@ -44,7 +45,8 @@ def get_state(generator: Any) -> bytes:
         return _numpy_bytes(generator.get_state(legacy=False))
     if isinstance(generator, np.random.Generator):
         return _numpy_bytes(dict(generator.bit_generator.state))
-    return bytes(generator.get_state().numpy().tobytes())
+    state = generator.get_state()
+    return bytes(memory_of(state) or state.numpy().tobytes())
 
 
 def set_state(generator: Any, state: bytes) -> None:
@@ -63,6 +65,38 @@ def set_state(generator: Any, state: bytes) -> None:
 
 def get_states(generators: dict[str, Any], prefix: str = "") -> dict[str, bytes]:
     return {prefix + name: get_state(generator) for name, generator in generators.items()}
+
+
+class StateReader:
+    """Reads the same generators again and again. Most stand still, which is quicker to see than to read."""
+
+    def __init__(self, generators: dict[str, Any]) -> None:
+        self._generators = generators
+        self._seen: dict[str, tuple[object, bytes]] = {}
+
+    def read(self) -> dict[str, bytes]:
+        states = {}
+        for name, generator in self._generators.items():
+            mark, (was, state) = _mark(generator), self._seen.get(name, (None, b""))
+            if mark is None or mark != was:
+                state = get_state(generator)
+                self._seen[name] = mark, state
+            states[name] = state
+        return states
+
+
+def _mark(generator: Any) -> object:
+    """Differs whenever the state does, or is `None`. The Mersenne Twisters hold their words in the object itself."""
+    if generator is random:
+        twister = random.getstate.__self__  # type: ignore[attr-defined]
+        rest = twister.gauss_next
+    elif generator is np.random:
+        legacy = np.random.get_state.__self__  # type: ignore[attr-defined]
+        twister, rest = legacy._bit_generator, innards(legacy)
+    else:
+        return None
+    words = innards(twister) if type(twister) in (random.Random, np.random.MT19937) else None
+    return (words, rest) if words and len(words) > 624 * 4 else None
 
 
 def restore_states(generators: dict[str, Any], states: dict[str, bytes] | None, prefix: str = "") -> None:

@@ -63,3 +63,8 @@ def pixel_sums(capsule: object, count: int, update: Callable[[memoryview], None]
 
 def route_calls(cls: type, variable: ContextVar[Any]) -> None:
     """Have calls of an observing class's instances do what its `__call__` does, without the interpreter."""
+
+
+def innards(obj: object) -> bytes | None:
+    """The object's own memory, past its header."""
+    return None

@@ -42,7 +42,8 @@ def leaves(value: Any) -> list[tuple[Path, Any]]:
     # Most values are a lone array or a short record of them, which need no walk.
     if type(value) in _leaf_types:
         return [((), value)]
-    if type(value) is tuple and 0 < len(value) < SHORTEST_VECTOR_TUPLE and _leaf_types.issuperset(map(type, value)):
+    is_record = type(value) is tuple or (type(value) is list and value and is_array(value[0]))
+    if is_record and 0 < len(value) < SHORTEST_VECTOR_TUPLE and _leaf_types.issuperset(map(type, value)):
         return [(_PLACES[at], value[at]) for at in range(len(value))]
     found: list[tuple[Path, Any]] = []
     _descend(value, (), (), found)
