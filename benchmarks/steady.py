@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from typing import Any
 
@@ -12,8 +15,11 @@ from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
 
 import datafetch
-from benchmarks.measure import compare
+from benchmarks.measure import compare, report, timed_rounds
 from benchmarks.overhead import ROUNDS, assert_recording, jpeg_loader, levels, ops, photos, seeded
+
+# A process is a little faster or slower for life, by where its memory fell. So several share the rounds.
+_PROCESSES = 4
 
 
 def _collate_and_reseed(samples: list[Any]) -> Any:
@@ -34,12 +40,19 @@ class Epoch:
             stack.enter_context(self.loader.data_fetcher.enable(level or "light", **options))
             stack.callback(assert_recording, self.loader)
             self.loader.data_fetcher.enabled = level is not None
-        self._batches = iter(self.loader)
-        # Linux's id of another process's CPU clock.
-        self._clocks = [~worker.pid << 3 | 2 for worker in getattr(self._batches, "_workers", ())]
-        self()
+        self._runs = 0
 
     def __call__(self) -> float:
+        # Workers, too, are replaced now and then.
+        if not self._runs or (self.loader.num_workers and self._runs % 15 == 0):
+            self._batches = iter(self.loader)
+            # Linux's id of another process's CPU clock.
+            self._clocks = [~worker.pid << 3 | 2 for worker in getattr(self._batches, "_workers", ())]
+            self._run()
+        self._runs += 1
+        return self._run()
+
+    def _run(self) -> float:
         torch.default_generator.manual_seed(0)
         theirs, began = self._of_workers(), time.process_time()
         for _ in range(len(self._clocks) or 1):
@@ -53,13 +66,23 @@ class Epoch:
         return sum(map(time.clock_gettime, self._clocks))
 
 
-def _compare(title: str, workers: int, rounds: int, variants: dict[str, Any], *, varied: bool = False) -> None:
+def _rounds(workers: int, variants: dict[str, Any], varied: bool, rounds: int, seed: int) -> dict[str, list[float]]:
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    multiprocessing.set_start_method("fork", force=True)
+    variants = {"bare": ("bare", {}), "bare again (noise floor)": ("bare", {}), **variants}
     with ExitStack() as stack:
-        bare, *jobs = (
-            Epoch(stack, workers, level, varied=varied, **options)
-            for level, options in (("bare", {}), *variants.values())
-        )
-        compare(title, bare, dict(zip(variants, jobs, strict=True)), rounds, lambda job: job())
+        jobs = {name: Epoch(stack, workers, level, varied=varied, **more) for name, (level, more) in variants.items()}
+        return timed_rounds(jobs, rounds, seed)
+
+
+def _compare(title: str, workers: int, rounds: int, variants: dict[str, Any], *, varied: bool = False) -> None:
+    times: dict[str, list[float]] = {}
+    for seed in range(_PROCESSES):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            found = pool.submit(_rounds, workers, variants, varied, rounds // _PROCESSES, seed).result()
+        times = {name: times.get(name, []) + seconds for name, seconds in found.items()}
+    report(title, times)
 
 
 def jpeg() -> None:
