@@ -33,7 +33,10 @@ class Build(build_ext):
                 (made,) = cythonize(named, build_dir=self.build_temp, compiler_directives=DIRECTIVES, quiet=True)
                 extension.sources = made.sources
                 if self.compiler.compiler_type == "unix":
-                    extension.extra_compile_args = ["-O2", "-g0", "-fno-plt", "-w"]
+                    extension.extra_compile_args = ["-O2", "-g0", "-w", "-fno-plt", "-ffunction-sections"]
+                if sys.platform == "linux":
+                    # An op evicts our code from the caches. Sorted by name, what runs next lies on few pages.
+                    extension.extra_link_args = ["-Wl,--sort-section=name"]
             super().build_extensions()
         except Exception as error:
             self.warn(f"datafetch was not compiled, so recording will cost more: {error}")

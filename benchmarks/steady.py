@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader
 from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
 
@@ -22,19 +22,21 @@ from benchmarks.overhead import ROUNDS, assert_recording, jpeg_loader, levels, o
 _PROCESSES = 4
 
 
-def _collate_and_reseed(samples: list[Any]) -> Any:
-    """Every batch crops alike, in a worker too, so that every run has the same work to do."""
-    torch.default_generator.manual_seed(0)
-    return default_collate(samples)
+class _Photos(ImageFolder):
+    def __getitem__(self, index: int) -> Any:
+        # Every batch crops alike, in a worker too, so that every run has the same work to do.
+        if not index:
+            torch.default_generator.manual_seed(0)
+        return super().__getitem__(index)
 
 
 class Epoch:
     """One long epoch. A run takes a batch from each worker, and lasts until they have made up for it."""
 
     def __init__(self, stack: ExitStack, workers: int, level: str | None, *, varied: bool, **options: Any) -> None:
-        dataset = ImageFolder(photos(varied=varied), T.Compose(ops()))
+        dataset = _Photos(photos(varied=varied), T.Compose(ops()))
         sampler = [at * 8 % 255 for at in range(32)] * 10_000
-        self.loader: Any = DataLoader(dataset, 32, sampler=sampler, num_workers=workers, collate_fn=_collate_and_reseed)
+        self.loader: Any = DataLoader(dataset, 32, sampler=sampler, num_workers=workers)
         if level != "bare":
             self.loader = datafetch.wrap(self.loader)
             stack.enter_context(self.loader.data_fetcher.enable(level or "light", **options))
@@ -53,7 +55,6 @@ class Epoch:
         return self._run()
 
     def _run(self) -> float:
-        torch.default_generator.manual_seed(0)
         theirs, began = self._of_workers(), time.process_time()
         for _ in range(len(self._clocks) or 1):
             next(self._batches)
