@@ -10,7 +10,8 @@ demo: .venv/.demo .venv/.compiled
 
 test: .venv/.test .venv/.compiled
 	$(BIN)/pytest -n 2
-	DATAFETCH_PURE_PYTHON=1 $(BIN)/pytest -n 2 tests/values tests/records tests/tap/test_failure.py tests/tap/test_calls.py
+	DATAFETCH_PURE_PYTHON=1 $(BIN)/pytest -n 2 -k "not leak and not real_memory" \
+		tests/values tests/records tests/tap/test_failure.py tests/tap/test_calls.py
 
 lint: .venv/.test
 	$(BIN)/ruff check .

@@ -77,7 +77,7 @@ def test_lazy_decoding_has_a_row_of_its_own(photos):
     assert rows["decode (lazy images)"].calls == 24
     assert rows["decode (lazy images)"].slowest[0][1].endswith(".jpg")
     for record in capture.select(op="CenterCrop").records:
-        assert record._entry.own == pytest.approx(record.duration - record._entry.decode)
+        assert record._entry.own + record._entry.decode == pytest.approx(record.duration)
 
 
 def test_dropped_batches_still_count():

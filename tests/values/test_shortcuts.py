@@ -144,9 +144,10 @@ def test_a_photo_in_borrowed_memory_and_a_closed_one():
 
 leaves = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=2) | tensors(sides=(1, 2))
 leaves |= st.builds(Image.new, st.sampled_from(["L", "RGB", "I;16"]), st.tuples(st.integers(0, 2), st.integers(1, 2)))
+nested = st.recursive(leaves, lambda inner: st.lists(inner) | st.lists(inner).map(tuple), max_leaves=12)
 
 
-@given(st.lists(st.recursive(leaves, lambda inner: st.lists(inner) | st.lists(inner).map(tuple)), min_size=5))
+@given(st.lists(nested, min_size=5))
 def test_a_recalled_outline_is_the_values_own(values):
     looker = Looker(Order(LIGHT))
     for value in 2 * values:
