@@ -16,6 +16,11 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+def pytest_collection_finish():
+    # Or else each full collection, in every forked worker too, walks all that the libraries have imported.
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     from tests.support import seed
