@@ -152,20 +152,23 @@ def _helpers(op: object) -> list[Any]:
     return [item for item in attributes_of(op).values() if callable(item) and family_of(type(item)) == "monai"]
 
 
-def params_of(op: Any, drawn: Any, handed_on: bool, ran_inside: bool | None) -> dict[str, Any] | None:
+def params_of(
+    op: Any, family: str | None, drawn: Any, handed_on: bool, ran_inside: bool | None
+) -> dict[str, Any] | None:
     """What the op drew in the call that just ended, with `fired` where it may do nothing.
 
     `ran_inside` says whether any of a container's ops ran, and is `None` for an op that is no container.
     """
-    family, attributes = family_of(type(op)), attributes_of(op)
+    attributes = attributes_of(op)
     chance = attributes.get("p", attributes.get("prob"))
-    by_chance = isinstance(chance, int | float) and 0 <= chance <= 1
+    by_chance = chance is not None and isinstance(chance, (int, float)) and 0 <= chance <= 1
     params: dict[str, Any] = {}
     if ran_inside is not None:
         params = {"fired": ran_inside} if by_chance else {}
     elif family == "torchvision":
         params = {"fired": drawn is not None or not handed_on} if by_chance else {}
-        params |= _torchvision(op, drawn)
+        if drawn is not None:
+            params |= drawn if isinstance(drawn, dict) else _named(op, drawn)
     elif family == "albumentations":
         params = {"fired": bool(attributes.get("params")), **attributes.get("params", {})}
     elif family == "kornia":
@@ -174,14 +177,14 @@ def params_of(op: Any, drawn: Any, handed_on: bool, ran_inside: bool | None) -> 
             params = {"fired": bool((params["batch_prob"] > 0.5).any()), **params}
     elif family == "monai" and hasattr(op, "randomize"):
         params = _monai(op)
-    return {key: plain(value) for key, value in params.items() if key not in _NOT_PARAMS} or None
+    return (params and {key: plain(value) for key, value in params.items() if key not in _NOT_PARAMS}) or None
 
 
-def _torchvision(op: object, drawn: Any) -> dict[str, Any]:
-    if drawn is None or isinstance(drawn, dict):
-        return drawn or {}
-    names = next((_V1_PARAMS[cls.__name__] for cls in type(op).__mro__ if cls.__name__ in _V1_PARAMS), ("drawn",))
-    return {names[0]: drawn} if len(names) == 1 else dict(zip(names, drawn, strict=False))
+def _named(op: object, drawn: Any) -> dict[str, Any]:
+    for cls in type(op).__mro__:
+        if names := _V1_PARAMS.get(cls.__name__):
+            return {names[0]: drawn} if len(names) == 1 else dict(zip(names, drawn, strict=False))
+    return {"drawn": drawn}
 
 
 def _monai(op: object) -> dict[str, Any]:

@@ -3,7 +3,7 @@ cimport cython
 
 @cython.final
 cdef class Site:
-    cdef public object op, info, section, owner, raw, holders, held
+    cdef public object op, info, family, section, owner, raw, holders, held
     cdef public Site parent
     cdef public Py_ssize_t rank
     cdef public bint recorded, trusted, is_container, is_only

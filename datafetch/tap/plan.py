@@ -19,6 +19,7 @@ class Site:
         self, op: Any, info: OpInfo, parent: Site | None = None, section: str = "", owner: int | None = None
     ) -> None:
         self.op, self.info, self.parent = op, info, parent
+        self.family = family_of(type(op))
         self.section = section  # the stage that holds it
         self.owner = owner  # the id of the dataset that holds it
         self.rank = 0  # in the order of discovery
@@ -35,7 +36,7 @@ class Site:
 
     @property
     def maps_over_lists(self) -> bool:
-        return family_of(type(self.op)) == "monai"
+        return self.family == "monai"
 
 
 class Plan:

@@ -329,7 +329,7 @@ class Recorder:
             outer.inside += self._add(frame, look)
         else:
             ran_inside = frame.last_site is not None if site.is_container else None
-            params = params_of(site.op, frame.drawn, _same(output, frame.value), ran_inside)
+            params = params_of(site.op, site.family, frame.drawn, _same(output, frame.value), ran_inside)
             outer.inside += self._add(frame, look, params)
         outer.last, outer.last_look = output, look
         if self.calls is not None:
