@@ -42,7 +42,8 @@ def tensor_grid(tensor: Any, most: int) -> bytes | None:
     return None
 
 
-def surely_finite(tensor: Any) -> bool:
+def surely_finite(tensor: Any, fewest: int) -> bool:
+    """Declines a tensor of fewer numbers."""
     return False
 
 
