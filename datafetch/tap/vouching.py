@@ -70,7 +70,7 @@ def _untouched(seen: list[tuple[Any, int]], samples: list[Any], key: Any) -> boo
         storage = tensor.untyped_storage()
         # The two are the tensor and `storage`.
         is_alone = storage.resizable() and not storage.is_shared() and _users_of_storage(storage._cdata) == 2
-        held = sample.get(key) if type(sample) is dict else sample[key]
+        held: Any = sample.get(key) if type(sample) is dict else sample[key]
         if not (is_alone and held is tensor and tensor._version == version):
             return False
     return True

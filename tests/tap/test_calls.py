@@ -97,6 +97,7 @@ def test_an_op_that_calls_itself_without_end_raises_as_it_would():
         sys.setrecursionlimit(limit)
 
 
+@pytest.mark.xfail(torch.__version__ < "2.7", reason="this dynamo takes an observed op for one of its own class")
 def test_ops_inside_a_compiled_function_stay_in_one_graph():
     class Compiled:
         def __init__(self):
