@@ -10,7 +10,7 @@ cdef object LOAD, PER_SAMPLE
 @cython.final
 cdef class Fetch:
     cdef object _fetcher, _survey, _order, _position, _dataset, _collate_fn, _stream, _then, _decoding, _rows
-    cdef object _generators, _image_type, _vouching, _vouched
+    cdef object _generators, _image_type
     cdef Recorder _recorder
     cdef Sources _files
     cdef bint _looking

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from time import perf_counter, process_time
 from typing import Any
 
@@ -22,12 +22,10 @@ from datafetch.tap.plan import Plan
 from datafetch.tap.probes import Draws, StoredRows
 from datafetch.tap.recorder import Recorder
 from datafetch.tap.sources import Sources, locate, named_file, opened_file, opened_images
-from datafetch.tap.vouching import Vouching, can_vouch
 from datafetch.values.arrays import image_type
 from datafetch.values.generators import StateReader, global_generators, owned_generators, restore_states
 from datafetch.values.glance import is_finite, strided_fingerprint
 from datafetch.values.plain import plain
-from datafetch.values.walk import Path
 
 _FAILED: Any = object()
 # An iterator that raises this often in a row will never recover.
@@ -73,9 +71,6 @@ class Fetch:
         self._decoding = Decoding(self._recorder.decoded)
         self._samples: list[Any] = []
         self._unprinted: list[tuple[int, Any, Look | None]] = []
-        stacks = order.depth == LIGHT and fetcher.auto_collation and can_vouch(self._collate_fn)
-        self._vouching = Vouching() if stacks else None
-        self._vouched: Container[Path] = ()
         self._rows = StoredRows() if order.depth >= PROBE and self._stream is None else None
         restore_states(survey.generators, order.restore)
         self._generators = survey.states.read() if order.depth else {}
@@ -139,7 +134,7 @@ class Fetch:
         summary = last.summary if last and last.op is None and last.stage in (COLLATE, PER_BATCH) else None
         if summary and all(field.nan == field.inf == 0 and not field.note for field in summary.fields):
             return True
-        return is_finite(batch, self._vouched)
+        return is_finite(batch)
 
     def _look_closer(self, batch: Any) -> None:
         for position, entry in enumerate(self._recorder.entries):
@@ -245,8 +240,6 @@ class Fetch:
             self._last[sample] = self._recorder.entries.last_look()
         elif self._looking:
             self._unprinted.append((sample, value, self._recorder.entries.last_look()))
-            if self._vouching is not None:
-                self._recorder.guard(self._vouching.saw, value)
 
     def _print(self) -> None:
         """All samples in one go, as they were met."""
@@ -281,8 +274,6 @@ class Fetch:
             samples = [self._transform(declared, sample, value) for sample, value in enumerate(samples)]
             collate = declared.collate
         recorder.guard(self._print)
-        if self._vouching is not None and type(samples) is list:
-            self._vouched = recorder.guard(self._vouching.paths, samples) or ()
         if not self._fetcher.auto_collation:
             self._samples = [samples]
         elif isinstance(samples, list):

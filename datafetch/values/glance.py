@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from datafetch.values.arrays import is_tensor, numbers_of
 from datafetch.values.describe import summarise
 from datafetch.values.native import surely_finite, tensor_grid
 from datafetch.values.statistics import grid, text_fingerprint
-from datafetch.values.walk import Path, is_vector, leaves
+from datafetch.values.walk import is_vector, leaves
 
 _PRINTED_NUMBERS = 64
 
@@ -47,11 +46,11 @@ def _surely_finite(numbers: np.ndarray) -> bool:
     return math.isfinite(abs(np.vdot(flat, flat)))
 
 
-def is_finite(value: Any, vouched: Container[Path] = ()) -> bool | None:
+def is_finite(value: Any) -> bool | None:
     """Whether no field of a value is spoilt by NaN or inf. `None` if only a wait for a device could tell."""
     verdict: bool | None = True
     for path, leaf in leaves(value):
-        if path in vouched or surely_finite(leaf, 1):
+        if surely_finite(leaf):
             continue
         if is_tensor(leaf):
             if not (leaf.is_floating_point() or leaf.is_complex()):

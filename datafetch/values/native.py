@@ -42,8 +42,7 @@ def tensor_grid(tensor: Any, most: int) -> bytes | None:
     return None
 
 
-def surely_finite(tensor: Any, fewest: int) -> bool:
-    """Declines a tensor of fewer numbers."""
+def surely_finite(tensor: Any) -> bool:
     return False
 
 

@@ -23,12 +23,12 @@ cdef enum:
     PIXELS_AT_ONCE = 16384
 
 
-cpdef bint surely_finite(tensor, Py_ssize_t fewest) except -1:
+cpdef bint surely_finite(tensor) except -1:
     cdef Shown shown
     if not (has_loops() and show(tensor, &shown) and shown.code == FLOAT and shown.bits == 32):
         return False
     cdef int64_t size = in_one_piece(&shown)
-    return size >= max(fewest, 1) and all_finite(<float *> (shown.data + shown.byte_offset), size)
+    return size and all_finite(<float *> (shown.data + shown.byte_offset), size)
 
 
 cpdef memory_of(tensor):

@@ -51,7 +51,7 @@ def test_the_shortcuts_are_taken_for_the_usual_values():
     tensor = torch.rand(3, 50, 50)
     if not hasattr(tensor, "__dlpack_c_exchange_api__") or native.sums(tensor.numpy()) is None:
         pytest.skip("needs a newer torch, and AVX2")
-    assert native.surely_finite(tensor, 1)
+    assert native.surely_finite(tensor)
     assert native.tensor_grid(tensor, 64)
     assert native.memory_of(tensor).tobytes() == tensor.numpy().tobytes()
     assert native.pixel_sums(pixel_array(Image.new("RGB", (3, 3), (1, 2, 3))), 9, len) == (1, 3, 54, 126)
