@@ -112,8 +112,11 @@ def test_a_negated_view_is_read_as_torch_reads_it():
 def test_bytes_are_summed_without_overflow():
     array = np.full(3_000_000, 255, np.uint8)
     array[::20] = 0
-    # NumPy sums in float32, where so many equal numbers all round the same way.
-    assert (only(array).mean, only(array).std) == pytest.approx((array.mean(), array.std()), rel=1e-3)
+    field = only(array)
+    # NumPy sums in float32, where so many equal numbers all round the same way. The compiled loop sums integers.
+    assert (field.mean, field.std) == pytest.approx((array.mean(), array.std()), rel=1e-3)
+    if native.sums(array) is not None:
+        assert_exact(field, array)
 
 
 @given(st.integers(1, 300), st.integers(1, 300), st.integers(1, 255))
