@@ -15,7 +15,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent
 MODULES = (
     "records/tape",
-    *(f"tap/{name}" for name in ("fetch", "looks", "plan", "recorder", "sources")),
+    *(f"tap/{name}" for name in ("fetch", "looks", "plan", "recorder", "sources", "trail")),
     *(f"values/{name}" for name in ("arrays", "describe", "glance", "native", "outline", "statistics", "walk")),
 )
 

@@ -2,6 +2,7 @@ cimport cython
 
 from datafetch.tap.recorder cimport Recorder
 from datafetch.tap.sources cimport Sources, locate, opened_images
+from datafetch.tap.trail cimport Trail, open_trail
 from datafetch.values.glance cimport strided_fingerprint
 
 cdef object LOAD, PER_SAMPLE
@@ -21,4 +22,6 @@ cdef class Fetch:
     cdef _stepped(self, sample, value, bint is_final)
     @cython.locals(sample=Py_ssize_t, recorder=Recorder)
     cdef _load(self, index, get, tuple args)
+    @cython.locals(sample=Py_ssize_t, samples=list)
+    cdef list _load_along(self, Trail trail, list indices, get)
     cdef _step(self, stage, sample, function, tuple args, then)

@@ -22,6 +22,7 @@ from datafetch.tap.plan import Plan
 from datafetch.tap.probes import Draws, StoredRows
 from datafetch.tap.recorder import Recorder
 from datafetch.tap.sources import Sources, locate, named_file, opened_file, opened_images
+from datafetch.tap.trail import Trail, open_trail
 from datafetch.values.arrays import image_type
 from datafetch.values.generators import StateReader, global_generators, owned_generators, restore_states
 from datafetch.values.glance import is_finite, strided_fingerprint
@@ -153,6 +154,10 @@ class Fetch:
             get = self._get_alone if getattr(dataset, "__getitems__", None) else dataset.__getitem__
             indices = list(indices)
             self._recorder.guard(self._meet, indices)
+            is_plain = self._then and not self._order.tolerant and not self._begun
+            trail = open_trail(self._recorder) if is_plain else None
+            if trail is not None:
+                return self._load_along(trail, indices, get)
             return [self._load(index, get, (index,)) for index in indices]
         try:
             return self._load_together(indices)
@@ -190,6 +195,18 @@ class Fetch:
         if sample < len(self._owners):
             recorder.owners = self._owners[sample]
         return self._step(LOAD, sample, get, args, self._then)
+
+    def _load_along(self, trail: Trail, indices: list[Any], get: Callable[[Any], Any]) -> list[Any]:
+        samples = []
+        try:
+            for sample, index in enumerate(indices):
+                self._begun += 1
+                value = trail.load(sample, self._owners[sample], get, index)
+                samples.append(value)
+                self._unprinted.append((sample, value, trail.last_look))
+        finally:
+            trail.close()
+        return samples
 
     def _step(self, stage: str, sample: int, function: Callable[..., Any], args: tuple[Any, ...], then: str) -> Any:
         try:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from datafetch.records.entry import OpInfo
 from datafetch.tap.current import mark_of
 from datafetch.tap.libraries import family_of, raw_settings, settings_holders, settings_of
-from datafetch.tap.swap import ClassSwap, SlotSwap
+
+if TYPE_CHECKING:
+    from datafetch.tap.swap import ClassSwap, SlotSwap
 
 
 class Site:

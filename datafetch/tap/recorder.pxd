@@ -30,7 +30,8 @@ cdef class Recorder:
     cdef readonly Looker looker
     cdef readonly Tape entries
     cdef readonly list failures, events
-    cdef public object fault, owners, on_loaded, draws, mark, source, calls, sample
+    cdef public object fault, owners, on_loaded, draws, mark, source, calls, sample, trail
+    cdef tuple _seen
     cdef public double overhead
     cdef double _paused
     cdef Py_ssize_t _next
@@ -44,6 +45,8 @@ cdef class Recorder:
     cpdef observe(self, op, call, tuple args, dict kwargs)
     @cython.locals(frame=_Frame)
     cpdef drew(self, op, drawn)
+    cdef _catch_up(self)
+    cdef _Frame _open_stage(self, stage, sample, then)
     @cython.locals(known=tuple)
     cdef tuple _look(self, value, stage, or_stage)
     cdef _Frame _start(self, _Frame frame)

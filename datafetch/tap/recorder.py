@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from types import GeneratorType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from datafetch.records.entry import NO_LOOK, Look, OpInfo
 from datafetch.records.log import LIGHT, PROBE, STATS, BatchLog
@@ -17,9 +17,12 @@ from datafetch.tap.looks import Looker
 from datafetch.tap.order import Order, reason_for
 from datafetch.tap.plan import Plan, Site
 from datafetch.tap.probes import Draws, was_written
-from datafetch.tap.swap import ClassSwap, SlotSwap
 from datafetch.values.describe import describe
 from datafetch.values.native import clock, recall
+
+if TYPE_CHECKING:
+    from datafetch.tap.swap import ClassSwap, SlotSwap
+    from datafetch.tap.trail import Trail
 
 _NOTHING: Any = object()
 
@@ -83,6 +86,8 @@ class Recorder:
         self._end_event: Any = None
         self.source: str | None = None  # the present sample's name, where its dataset tells us
         self.calls: list[Call] | None = None  # collected only while a list
+        self.trail: Trail | None = None  # holds calls that have yet to be recorded
+        self._seen: Look | None = None  # stands for the value of such a call
         self._stage = self._ops_stage = ""
         self._next = 0  # the site that is likely to run next
         self._loading = False  # whether the first op will end this stage
@@ -111,11 +116,9 @@ class Recorder:
 
     def run_with(self, stage: str, sample: int | None, function: Callable[..., Any], args: Any, then: str) -> Any:
         """With `then`, this stage ends and that one begins where the first op is entered."""
-        self._stage, self._ops_stage, self.sample = stage, then or stage, sample
-        self._loading, self._next = bool(then), 0
         if self.draws:
             self.guard(self.draws.since)
-        frame = self._frame = self._start(self._root.take_inner().begin(None, 0, _NOTHING, NO_LOOK))
+        frame = self._frame = self._start(self._open_stage(stage, sample, then))
         try:
             output = function(*args)
         except StopIteration:
@@ -140,7 +143,8 @@ class Recorder:
         self.guard(self._repeat, stage, sample, value, like)
 
     def observe(self, op: Any, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Run an op and record what it did. This is most of what `light` costs, so `guard` is written out."""
+        """Run an op and record what it did. This runs so often that `guard` is written out."""
+        self._catch_up()
         outer = self._frame
         if outer is None or self.fault:
             return call(*args, **kwargs)
@@ -161,6 +165,7 @@ class Recorder:
             self.guard(self._blame, frame, error)
             raise
         finally:
+            self._catch_up()
             self._frame = outer
         paused = self._paused = clock()
         try:
@@ -172,6 +177,7 @@ class Recorder:
         return output
 
     def part_of_loading(self, name: str, function: Callable[..., Any], *args: Any) -> Any:
+        self._catch_up()
         outer = self._frame
         if outer is None or not self._looking:
             return function(*args)
@@ -181,6 +187,7 @@ class Recorder:
         return output
 
     def decoded(self, seconds: float) -> None:
+        self._catch_up()
         if self._frame:
             self._frame.decode += seconds
 
@@ -191,6 +198,7 @@ class Recorder:
 
     def guard(self, step: Callable[..., Any], *args: Any) -> Any:
         """Do work of our own: its time is no op's, and its faults are not the run's."""
+        self._catch_up()
         if self.fault:
             return None
         self._paused = clock()
@@ -202,8 +210,17 @@ class Recorder:
         finally:
             self.overhead += clock() - self._paused
 
+    def _catch_up(self) -> None:
+        if self.trail is not None:
+            self.trail.catch_up()
+
+    def _open_stage(self, stage: str, sample: int | None, then: str) -> _Frame:
+        self._stage, self._ops_stage, self.sample = stage, then or stage, sample
+        self._loading, self._next = bool(then), 0
+        return self._root.take_inner().begin(None, 0, _NOTHING, NO_LOOK)
+
     def _look(self, value: Any, stage: str, or_stage: str) -> Look:
-        known: Look | None = recall(value) if self._only_outlines else None
+        known: Look | None = self._seen or (recall(value) if self._only_outlines else None)
         return known or self.looker.look(value, stage, or_stage)
 
     def _start(self, frame: _Frame) -> _Frame:
@@ -294,7 +311,7 @@ class Recorder:
 
     def _loaded(self, frame: _Frame, value: Any) -> Look:
         if self.on_loaded is not None:
-            self.on_loaded(value)
+            self.on_loaded(None if self._seen else value)
         look = self._look(value, LOAD, "")
         frame.began += self._add(frame, look)
         frame.start, frame.draws, frame.decode, self._stage = self._paused, None, 0.0, self._ops_stage

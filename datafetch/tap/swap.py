@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from datafetch.tap.current import current
 from datafetch.tap.libraries import drawing_methods
 from datafetch.tap.subclass import lookalike, per_class, reduced_as, same
-from datafetch.values.native import route_calls
+from datafetch.tap.trail import route_calls
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
@@ -97,7 +97,7 @@ def _observing_class(base: Any, draws: list[str]) -> type | None:
     except Exception:
         return None
     # The method stays, for torch.compile to trace.
-    route_calls(cls, current)
+    route_calls(cls)
     observing: type = cls
     return observing
 

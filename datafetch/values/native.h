@@ -128,7 +128,7 @@ WIDE static void pack_pixels(const uint8_t *x, size_t n, uint8_t *out) {
 /* Memory delivers more when it is read at several places at once. */
 #define STREAMS 4
 
-WIDE static int all_finite(const float *x, size_t n) {
+WIDE static int block_is_finite(const float *x, size_t n) {
     __m256i largest = {0}, magnitude = _mm256_set1_epi32(0x7fffffff);
     size_t part = n / (16 * STREAMS) * 16;
     for (size_t at = 0; at < part; at += 16) {
@@ -141,6 +141,14 @@ WIDE static int all_finite(const float *x, size_t n) {
     int finite = !_mm256_movemask_epi8(_mm256_cmpgt_epi32(largest, _mm256_set1_epi32(0x7f7fffff)));
     for (size_t at = part * STREAMS; at < n; at++) finite &= !!__builtin_isfinite(x[at]);
     return finite;
+}
+
+/* From the end, which was written last and is the likeliest to be in a cache still. */
+static int all_finite(const float *x, size_t n) {
+    for (size_t block; (block = LEAST(n, 65536)); n -= block) {
+        if (!block_is_finite(x + n - block, block)) return 0;
+    }
+    return 1;
 }
 
 #else

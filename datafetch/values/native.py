@@ -6,7 +6,6 @@ Each may decline, as all do here, and its caller then takes the general way to t
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextvars import ContextVar
 from struct import Struct
 from time import perf_counter
 from typing import Any, TypeVar
@@ -59,10 +58,6 @@ def sums(flat: np.ndarray | memoryview) -> Sums | None:
 def pixel_sums(capsule: object, count: int, update: Callable[[memoryview], None]) -> Sums | None:
     """`sums` of the `count` RGB pixels of Pillow's Arrow array, whose bytes `update` gets piece by piece."""
     return None
-
-
-def route_calls(cls: type, variable: ContextVar[Any]) -> None:
-    """Have calls of an observing class's instances do what its `__call__` does, without the interpreter."""
 
 
 def innards(obj: object) -> bytes | None:

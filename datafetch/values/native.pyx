@@ -22,7 +22,6 @@ include "native_tensors.pxi"
 include "native_forms.pxi"
 include "native_grid.pxi"
 include "native_numbers.pxi"
-include "native_calls.pxi"
 
 
 cpdef double clock() noexcept:

@@ -58,7 +58,14 @@ cdef Py_ssize_t write_form(value, int64_t *form, Py_ssize_t at, int depth) excep
     return at + 4
 
 
-# A form has one place in this table, and takes it from whichever was there.
+cdef inline Py_ssize_t form_of(value, int64_t *form) except -1:
+    try:
+        return write_form(value, form, 0, 3)
+    except Exception:
+        return 0  # the general way will say what is wrong
+
+
+# A form has two places in this table, so that two forms of one pipeline cannot keep ousting each other.
 cdef struct Place:
     PyObject *look
     Py_ssize_t length
@@ -73,16 +80,25 @@ cdef Place *place_of(const int64_t *form, Py_ssize_t length) noexcept:
     cdef Py_ssize_t at
     for at in range(length):
         mixed = ((mixed ^ mixed >> 32) + <uint64_t> form[at]) * 0x9E3779B97F4A7C15ULL
-    return &places[mixed >> (64 - PLACE_BITS)]
+    return &places[mixed >> (64 - PLACE_BITS) & ~1]
+
+
+cdef inline bint holds(const Place *place, const int64_t *form, Py_ssize_t length) noexcept:
+    cdef Py_ssize_t at
+    for at in range(length):
+        if place.form[at] != form[at]:
+            return False
+    return place.length == length
 
 
 cpdef tuple remember(value, tuple look):
     cdef int64_t form[LONGEST_FORM]
-    cdef Py_ssize_t length = write_form(value, form, 0, 3)
+    cdef Py_ssize_t length = form_of(value, form)
     cdef Place *place = place_of(form, length)
-    cdef PyObject *ousted = place.look
+    cdef PyObject *ousted = place[1].look
     if length:
         Py_INCREF(look)
+        place[1] = place[0]
         place.look, place.length = <PyObject *> look, length
         memcpy(place.form, form, length * sizeof(int64_t))
         Py_XDECREF(ousted)
@@ -91,11 +107,8 @@ cpdef tuple remember(value, tuple look):
 
 cpdef tuple recall(value):
     cdef int64_t form[LONGEST_FORM]
-    cdef Py_ssize_t at, length = write_form(value, form, 0, 3)
+    cdef Py_ssize_t length = form_of(value, form)
     cdef Place *place = place_of(form, length)
-    if not length or place.length != length:
-        return None
-    for at in range(length):
-        if place.form[at] != form[at]:
-            return None
-    return <tuple> place.look
+    if not holds(place, form, length):
+        place += 1
+    return <tuple> place.look if length and holds(place, form, length) else None

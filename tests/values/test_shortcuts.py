@@ -95,6 +95,14 @@ def test_one_bad_number_is_found_wherever_it_stands(size, bad):
         assert is_finite([torch.cat([tensor, torch.ones(1)]).index_fill(0, torch.tensor(place), bad)]) is False
 
 
+@pytest.mark.parametrize("size", [65_535, 65_536, 65_537, 200_003])
+def test_no_number_falls_between_the_blocks_of_a_large_batch(size):
+    edges = {place for edge in range(size, 0, -65_536) for place in (edge - 2, edge - 1, edge) if 0 <= place < size}
+    assert is_finite(torch.ones(size))
+    for place in {0, *edges}:
+        assert is_finite(torch.ones(size).index_fill(0, torch.tensor(place), math.inf)) is False
+
+
 def test_only_the_numbers_of_a_view_count():
     tensor = torch.ones(100, 100)
     tensor[0, :] = tensor[:, 1] = math.nan
