@@ -149,6 +149,17 @@ def test_a_batch_longer_than_the_trail():
     assert len(ops_of(fetcher.capture)) == 300 * 4
 
 
+def test_an_op_of_two_datasets_is_named_by_the_one_that_ran_it():
+    class Other(Numbers):
+        def __getitem__(self, index):
+            return self.augment(torch.ones(2)), index
+
+    other = Other(3)
+    other.augment = SHARED
+    capture = assert_same_either_way(ConcatDataset([Numbers(3, SHARED), other]), 6).capture
+    assert ops_of(capture) == 3 * ["Add (datasets.0.transform)"] + 3 * ["Add (datasets.1.augment)"]
+
+
 def test_files_are_found_either_way(tmp_path):
     Image.new("RGB", (4, 4)).save(path := str(tmp_path / "lazy.png"))
     named = Image.new("RGB", (4, 4))
