@@ -10,6 +10,15 @@ from tests.support import ROOT, python
 needs_compiled = pytest.mark.skipif(not compiled.folder_in_use(), reason="the compiled modules are not in use")
 
 WHERE = "import datafetch.values.walk as walk; print(walk.__file__.rpartition('.')[2])"
+FIRST = """
+import importlib, os, sys, torch
+
+for name in sys.argv[1:]:
+    if not os.fork():
+        importlib.import_module(f"datafetch.{name}")
+        os._exit(0)
+    assert os.wait()[1] == 0, name
+"""
 RECORD = """
 import json, sys, torch, datafetch
 from torchvision import datasets, transforms as T
@@ -47,6 +56,13 @@ def test_an_edited_source_is_not_shadowed_and_half_a_build_is_not_used(tmp_path)
         (package / name).write_bytes(source)
     next(package.glob("_built_*/tap/fetch.*")).unlink()
     assert suffix() == "py"
+
+
+@needs_compiled
+def test_each_compiled_module_can_be_the_first_to_be_imported():
+    """They import each other for their types too, which the import linter cannot see."""
+    result = python("-c", FIRST, *(module.replace("/", ".") for module in (*compiled.MODULES, "tap/swap")))
+    assert result.returncode == 0, result.stderr
 
 
 @needs_compiled

@@ -15,6 +15,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
 from datafetch.records.entry import OpInfo
 from datafetch.tap import libraries
 from datafetch.tap.current import mark_of
+from datafetch.tap.datasets import inner_datasets
 from datafetch.tap.plan import Plan, Site
 from datafetch.tap.swap import Proxy, SlotSwap, class_swap
 from datafetch.values.reach import attributes_of, class_state, names_in, referenced
@@ -183,26 +184,6 @@ class Finder:
         if swap:
             self.plan.swaps.setdefault(id(op), swap)
         return None if swap or marked else Proxy(op)
-
-
-def inner_datasets(dataset: object) -> list[tuple[str, Any]]:
-    found: list[tuple[str, Any]] = []
-    for name, item in attributes_of(dataset).items():
-        if _is_dataset(item):
-            found.append((name, item))
-        elif type(item) in (list, tuple) and item and _is_dataset(item[0]):
-            found += [(f"{name}.{at}", part) for at, part in enumerate(item)]
-        elif type(item) is dict and item and _is_dataset(next(iter(item.values()))):
-            found += [(f"{name}.{key}", part) for key, part in item.items()]
-    return found
-
-
-def _is_dataset(item: object) -> bool:
-    cls = type(item)
-    if issubclass(cls, Dataset):
-        return True
-    by_protocol = hasattr(cls, "__getitem__") and hasattr(cls, "__len__") and not callable(item)
-    return by_protocol and (cls.__name__ == "Dataset" or "transform" in attributes_of(item))
 
 
 def _is_op(item: object) -> bool:

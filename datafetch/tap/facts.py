@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
+from datafetch.tap.datasets import inner_datasets
 from datafetch.tap.declared import keep_apart
-from datafetch.tap.discovery import inner_datasets
 from datafetch.tap.trainers import world_size
 from datafetch.values.reach import attributes_of
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from datafetch.tap.discovery import inner_datasets
+from datafetch.tap.datasets import inner_datasets
 from datafetch.tap.sources import locate
 from datafetch.values.arrays import is_tensor
 from datafetch.values.describe import summarise

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
-from datafetch.tap.discovery import inner_datasets
+from datafetch.tap.datasets import inner_datasets
 from datafetch.values.arrays import is_image, is_tensor
 from datafetch.values.reach import attributes_of
 from datafetch.values.walk import leaves
