@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from datafetch.verbs.wrap import fetcher_of as fetcher_of
     from datafetch.verbs.wrap import wrap as wrap
 
-__version__ = "0.1.1"
+__version__ = "0.1.2"
 
 _HOMES = {
     "ApplyToKeys": "pipeline.keys",

@@ -202,6 +202,19 @@ def test_time_goes_to_the_step_that_took_it():
         assert before <= entry.start <= began
 
 
+def test_a_fault_while_catching_up_stops_the_recording_and_not_the_run(monkeypatch):
+    def broken(value):
+        raise RuntimeError("ours")
+
+    dataset = Numbers(8, T.Compose([Add(), torch.neg, Add()]))
+    expected, _ = run(dataset, 4, at_once=False)
+    monkeypatch.setattr("datafetch.tap.fetch.named_file", broken)
+    with pytest.warns(Warning, match="stopped recording.*ours") as caught:
+        batches, _ = run(dataset, 4, at_once=False)
+    assert same(batches, expected)
+    assert len(caught) == 1
+
+
 def test_a_trail_holds_on_to_nothing():
     dataset = Numbers(40, T.Compose([op := Add(), Fails(ValueError)]))
     counts = []
