@@ -11,7 +11,7 @@ from datafetch.tap.datasets import inner_datasets
 from datafetch.tap.sources import locate
 from datafetch.values.arrays import is_tensor
 from datafetch.values.describe import summarise
-from datafetch.values.generators import get_state
+from datafetch.values.generators import StateReader
 from datafetch.values.reach import attributes_of
 from datafetch.values.statistics import Statistics, text_fingerprint
 from datafetch.values.summary import Summary
@@ -19,16 +19,13 @@ from datafetch.values.summary import Summary
 
 class Draws:
     def __init__(self, generators: dict[str, Any]) -> None:
-        self._generators = generators
-        self._states = {name: get_state(generator) for name, generator in generators.items()}
+        self._reader = StateReader(generators)
+        self._states = self._reader.read()
 
     def since(self) -> dict[str, int]:
         """The generators that moved since the last call, each with the fingerprint of its new state."""
-        moved = {}
-        for name, generator in self._generators.items():
-            if (state := get_state(generator)) != self._states[name]:
-                self._states[name], moved[name] = state, text_fingerprint(state)
-        return moved
+        before, self._states = self._states, self._reader.read()
+        return {name: text_fingerprint(state) for name, state in self._states.items() if state != before[name]}
 
 
 def _contents(summary: Summary) -> dict[Any, int | None]:
