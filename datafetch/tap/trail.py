@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 class Trail(Protocol):
     """Notes the times and outlines of a batch's samples, for its recorder to work through in one go.
 
-    Each op pushes our code out of the processor's caches, so at level `light` that costs half as much. Whatever
+    Each op pushes our code out of the processor's caches, so at level `light` that is the cheaper way. Whatever
     needs more than a known outline goes to the recorder at once, which catches up first. The records are the same.
     """
 
