@@ -13,14 +13,14 @@ from datafetch.values.arrays import image_type
 
 include "trail_calls.pxi"
 
-cdef object Tensor = _Tensor, load_stage = LOAD, sample_stage = PER_SAMPLE
+cdef object Tensor = _Tensor
 
 
 cpdef Trail open_trail(Recorder recorder):
     cdef Trail trail
     sites = recorder.plan.in_order
-    # Which of MONAI's places is running depends on the very objects that it gets.
-    if not (recorder._only_outlines and sites) or recorder.fault or any([site.family == "monai" for site in sites]):
+    # Inside a container that maps over lists, which place is running depends on the very objects passed.
+    if not (recorder._only_outlines and sites) or recorder.fault or any([site.maps_over_lists for site in sites]):
         return None
     trail = recorder.trail = Trail.__new__(Trail)
     trail.recorder, trail.first_op, trail.image_type = recorder, sites[0].op, image_type()
@@ -141,7 +141,7 @@ cdef class Trail:
             if step.kind == BEGIN or step.kind == ENTER:
                 if step.kind == BEGIN:
                     recorder.owners = subject
-                    frame = recorder._open_stage(load_stage, step.sample, sample_stage)
+                    frame = recorder._open_stage(LOAD, step.sample, PER_SAMPLE)
                 elif outer is not None:
                     frame = recorder._enter(outer, subject, (value,), no_keywords)
                 self.running.append((frame, outer))
