@@ -11,7 +11,7 @@ demo: .venv/.demo .venv/.compiled
 test: .venv/.test .venv/.compiled
 	$(BIN)/pytest -n 2 --dist worksteal
 	DATAFETCH_PURE_PYTHON=1 $(BIN)/pytest -n 2 -k "not leak and not real_memory" \
-		tests/values tests/records tests/tap/test_failure.py tests/tap/test_calls.py
+		tests/values tests/records tests/integrations/test_failure.py tests/ops/test_calls.py
 
 lint: .venv/.test
 	$(BIN)/ruff check .

@@ -10,6 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from datafetch.analysis.findings import Finding as Finding
+    from datafetch.api.fabric_config import FabricConfig as FabricConfig
+    from datafetch.api.monitor import DataMonitor as DataMonitor
+    from datafetch.api.peek import peek as peek
+    from datafetch.api.replay import replay as replay
+    from datafetch.api.scan import scan as scan
+    from datafetch.api.wrap import fetcher_of as fetcher_of
+    from datafetch.api.wrap import wrap as wrap
     from datafetch.capture import Capture as Capture
     from datafetch.capture import load as load
     from datafetch.hooks.callback import FlashCallback as FlashCallback
@@ -17,6 +24,7 @@ if TYPE_CHECKING:
     from datafetch.hooks.fetcher import BaseDataFetcher as BaseDataFetcher
     from datafetch.hooks.group import CallbackGroup as CallbackGroup
     from datafetch.hooks.visualization import BaseVisualization as BaseVisualization
+    from datafetch.ops.marking import op as op
     from datafetch.pipeline.datamodule import DataModule as DataModule
     from datafetch.pipeline.input import DatasetInput as DatasetInput
     from datafetch.pipeline.input import Input as Input
@@ -27,15 +35,7 @@ if TYPE_CHECKING:
     from datafetch.pipeline.transform import InputTransform as InputTransform
     from datafetch.records.record import Record as Record
     from datafetch.records.stages import RunningStage as RunningStage
-    from datafetch.tap.current import op as op
     from datafetch.values.describe import describe as describe
-    from datafetch.verbs.fabric_config import FabricConfig as FabricConfig
-    from datafetch.verbs.monitor import DataMonitor as DataMonitor
-    from datafetch.verbs.peek import peek as peek
-    from datafetch.verbs.replay import replay as replay
-    from datafetch.verbs.scan import scan as scan
-    from datafetch.verbs.wrap import fetcher_of as fetcher_of
-    from datafetch.verbs.wrap import wrap as wrap
 
 __version__ = "0.1.2"
 
@@ -48,9 +48,9 @@ _HOMES = {
     "ControlFlow": "hooks.control_flow",
     "DataKeys": "pipeline.keys",
     "DataModule": "pipeline.datamodule",
-    "DataMonitor": "verbs.monitor",
+    "DataMonitor": "api.monitor",
     "DatasetInput": "pipeline.input",
-    "FabricConfig": "verbs.fabric_config",
+    "FabricConfig": "api.fabric_config",
     "Finding": "analysis.findings",
     "FlashCallback": "hooks.callback",
     "Input": "pipeline.input",
@@ -60,13 +60,13 @@ _HOMES = {
     "Record": "records.record",
     "RunningStage": "records.stages",
     "describe": "values.describe",
-    "fetcher_of": "verbs.wrap",
+    "fetcher_of": "api.wrap",
     "load": "capture",
-    "op": "tap.current",
-    "peek": "verbs.peek",
-    "replay": "verbs.replay",
-    "scan": "verbs.scan",
-    "wrap": "verbs.wrap",
+    "op": "ops.marking",
+    "peek": "api.peek",
+    "replay": "api.replay",
+    "scan": "api.scan",
+    "wrap": "api.wrap",
 }
 __all__ = list(_HOMES)
 

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from datafetch.api.peek import peek
+from datafetch.api.rewind import Rewind
+from datafetch.api.scan import scan
 from datafetch.capture import Capture, load
 from datafetch.records.store import Store
-from datafetch.verbs.peek import peek
-from datafetch.verbs.rewind import Rewind
-from datafetch.verbs.scan import scan
 
 __all__ = ["assert_healthy", "assert_matches"]
 

@@ -66,7 +66,7 @@ assert not {"torch", "numpy", "rich"} & set(sys.modules)
 datafetch.describe([1]), datafetch.Capture
 assert "torch" not in sys.modules
 datafetch.Input, datafetch.InputTransform, datafetch.op
-import datafetch.tap.worker
+import datafetch.integrations.torch.worker
 assert "lightning" not in sys.modules
 assert all(getattr(datafetch, name) for name in datafetch.__all__)
 """

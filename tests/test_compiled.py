@@ -32,7 +32,7 @@ for level in ("light", "stats"):
         list(loader)
 logs = [(log.prints, log.finite, repr(log.generators["torch"])) for log in loader.data_fetcher._store.logs]
 records = [record.to_dict() for record in loader.data_fetcher.capture.records]
-print(json.dumps([datafetch.tap.recorder.__file__, logs, records]))
+print(json.dumps([datafetch.recording.recorder.__file__, logs, records]))
 """
 
 

@@ -9,8 +9,8 @@ import json
 from typing import Any
 
 import datafetch
+from datafetch.api.fabric_config import FabricConfig
 from datafetch.records.stages import SPLITS
-from datafetch.verbs.fabric_config import FabricConfig
 
 _EXIT_CODES = "Exit codes: 0 clean, 1 findings or differences, 2 could not run."
 _TARGET = "path.py:Name, package.module:Name or config.yaml; then its arguments as KEY=VALUE or --KEY VALUE"

@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any
 
 import datafetch
+from datafetch.api.fabric_config import FabricConfig
 from datafetch.cli import errors
 from datafetch.cli.arguments import UsageError, parser, target_arguments
 from datafetch.cli.target import load_target
-from datafetch.verbs.fabric_config import FabricConfig
 
 # What to print, the capture to save or export, and the exit code.
 Outcome = tuple[list[Any], Any, int]
@@ -132,7 +132,7 @@ def _findings(capture: Any, options: argparse.Namespace) -> Outcome:
 
 
 def _profile(options: argparse.Namespace) -> Outcome:
-    from datafetch.verbs.timing import timed
+    from datafetch.api.timing import timed
 
     capture = timed(load_target(options.target, options.arguments), options.split, options.batches)
     return [capture.profile()], capture, 0

@@ -22,11 +22,11 @@ def run(options: argparse.Namespace) -> int:
         raise UsageError(f"There is no script {options.script}.")
     else:
         sys.path.insert(0, str(Path(options.script).resolve().parent))
+    from datafetch.api.everywhere import everywhere
     from datafetch.hooks.fetcher import BaseDataFetcher
     from datafetch.hooks.group import CallbackGroup
     from datafetch.hooks.supervisor import Supervisor
     from datafetch.hooks.watching import following
-    from datafetch.verbs.everywhere import everywhere
 
     fetcher, process, arguments = BaseDataFetcher(), os.getpid(), sys.argv
     supervisor, html = Supervisor(fetcher), options.html and Path(options.html).absolute()

@@ -165,7 +165,7 @@ class _StoredLog(BatchLog):
         if name not in (
             "indices",
             "sources",
-            "prints",
+            "fingerprints",
             "failures",
             "notes",
             "rewritten",

@@ -29,7 +29,8 @@ _ENTRY_TYPES: dict[str, Any] = {
     **dict.fromkeys(("start", "duration", "own", "decode"), _NUMBER),
     **dict.fromkeys(("params", "draws"), dict),
 }
-_HEADER = ("indices", "sources", "prints", "failures", "notes", "rewritten")
+# The attributes of a log that its header holds, each with its key in the file.
+_HEADER = {name: name for name in ("indices", "sources", "failures", "notes", "rewritten")} | {"fingerprints": "prints"}
 
 
 def encode(value: Any) -> Any:
@@ -107,12 +108,12 @@ def entries_from(node: Any) -> tuple[Entry, ...]:
 
 
 def header_node(log: BatchLog) -> dict[str, Any]:
-    node = {name: encode(list(getattr(log, name))) for name in _HEADER}
+    node = {key: encode(list(getattr(log, name))) for name, key in _HEADER.items()}
     return node | {"timing": log.timing._asdict()}
 
 
 def header_from(node: Any) -> dict[str, Any]:
-    found: dict[str, Any] = {name: list(decode(node[name])) for name in _HEADER}
+    found: dict[str, Any] = {name: list(decode(node[key])) for name, key in _HEADER.items()}
     if not len(found["indices"]) == len(found["sources"]) or not all(
         isinstance(one, str | None) for one in found["sources"]
     ):

@@ -6,8 +6,8 @@ from typing import Any
 
 from lightning.pytorch import Callback
 
+from datafetch.recording.request import starting_workers
 from datafetch.records.stages import RunningStage
-from datafetch.tap.order import starting_workers
 
 
 class FlashCallback(Callback):

@@ -18,13 +18,13 @@ from datafetch.capture import Capture
 from datafetch.files.live import LiveFile
 from datafetch.files.writing import checked_target
 from datafetch.hooks.callback import FlashCallback
+from datafetch.ops.graph import OpGraph
+from datafetch.recording.recorder import Recorder
+from datafetch.recording.request import RecordRequest
 from datafetch.records import stages
 from datafetch.records.log import LIGHT, STATS, BatchLog, Origin
 from datafetch.records.stages import SPLITS, RunningStage, split_of, unknown
 from datafetch.records.store import Store, parse_budget
-from datafetch.tap.order import Order
-from datafetch.tap.plan import Plan
-from datafetch.tap.recorder import Recorder
 
 DEFAULT_BUDGET = "256MiB"
 _DEPTHS = {"light": LIGHT, "stats": STATS, "values": STATS}
@@ -127,12 +127,12 @@ class BaseDataFetcher(FlashCallback):
     def _files(self) -> dict[Path, LiveFile]:
         return {}
 
-    def _order(self, batch: int) -> Order:
+    def _request(self, batch: int) -> RecordRequest:
         level, budget, every, _ = self._settings
         if batch > 0 and batch % every:
-            return Order()
+            return RecordRequest()
         self._store.set_budget(budget)
-        return Order(_DEPTHS[level], self._store.room_for_values if level == "values" else 0)
+        return RecordRequest(_DEPTHS[level], self._store.room_for_values if level == "values" else 0)
 
     def _receive(self, log: BatchLog) -> None:
         self._store.set_budget(self._settings.budget)
@@ -150,7 +150,7 @@ class BaseDataFetcher(FlashCallback):
     def _record(self, stage: str, value: Any, running_stage: RunningStage) -> None:
         """Record a value that someone hands to a hook, outside any tapped loader."""
         if self.enabled and not dispatching.get():
-            recorder = Recorder(self._order(0), Plan())
+            recorder = Recorder(self._request(0), OpGraph())
             recorder.repeat(stage, None, value)
             origin = Origin(split_of(running_stage), sanity=running_stage == RunningStage.SANITY_CHECKING)
             self._receive(recorder.finish(origin=origin, follows=stage != stages.COLLATE))

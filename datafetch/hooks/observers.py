@@ -11,11 +11,11 @@ from datafetch.hooks.control_flow import ControlFlow, flattened
 from datafetch.hooks.fetcher import BaseDataFetcher, dispatching
 from datafetch.hooks.group import CallbackGroup, phase
 from datafetch.hooks.names import STAGE_HOOKS, hook_of, without_repeats
+from datafetch.recording.request import RecordRequest, reason_for
 from datafetch.records.alerts import warn
 from datafetch.records.entry import Entry
 from datafetch.records.log import BatchLog, Origin
 from datafetch.records.stages import COLLATE, PER_SAMPLE_ON_DEVICE, STAGES, running_stage_of
-from datafetch.tap.order import Order, reason_for
 from datafetch.values.frozen import Uncopied
 
 _STOCK = {vars(cls)[name] for cls in (FlashCallback, BaseDataFetcher, ControlFlow) for name in STAGE_HOOKS}
@@ -50,16 +50,16 @@ class Observers(ControlFlow):
         for fetcher in self._fetchers:
             fetcher._flows.add(self)
         hooks = frozenset(stage for name, stage in STAGE_HOOKS.items() if any(_wrote(one, name) for one in everyone))
-        self._for_hooks = Order(hooks=hooks) if hooks else None
+        self._for_hooks = RecordRequest(hooks=hooks) if hooks else None
 
-    def _order(self, batch: int) -> Order | None:
+    def _request(self, batch: int) -> RecordRequest | None:
         if self._transform and len(self._transform.callbacks) != len(self._attached):
             self._begin()
-        order = self._for_hooks
+        request = self._for_hooks
         for fetcher in self._fetchers:
             if fetcher.enabled:
-                order = fetcher._order(batch) if order is None else _merged(order, fetcher._order(batch))
-        return None if self._failed else order
+                request = fetcher._request(batch) if request is None else _merged(request, fetcher._request(batch))
+        return None if self._failed else request
 
     def _deliver(self, log: BatchLog) -> None:
         try:
@@ -122,9 +122,11 @@ def _wrote(callback: Any, name: str) -> bool:
     return hook is not None and getattr(hook, "__func__", None) not in _STOCK
 
 
-def _merged(one: Order, other: Order) -> Order:
+def _merged(one: RecordRequest, other: RecordRequest) -> RecordRequest:
     depth, room = max(one.depth, other.depth), max(one.room, other.room)
-    return Order(depth, room, one.hooks | other.hooks, one.tolerant or other.tolerant, one.restore or other.restore)
+    return RecordRequest(
+        depth, room, one.hooks | other.hooks, one.tolerant or other.tolerant, one.restore or other.restore
+    )
 
 
 def _outputs(log: BatchLog, stages: frozenset[str]) -> list[Entry]:

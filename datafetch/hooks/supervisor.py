@@ -15,6 +15,7 @@ from datafetch.capture import Capture
 from datafetch.hooks.control_flow import emit
 from datafetch.hooks.fetcher import BaseDataFetcher
 from datafetch.hooks.names import Event
+from datafetch.recording.request import reason_for
 from datafetch.records.alerts import warn
 from datafetch.records.log import Origin
 from datafetch.records.run import Spike
@@ -22,7 +23,6 @@ from datafetch.records.selection import Selection
 from datafetch.records.store import Store
 from datafetch.render.terminal import show
 from datafetch.render.words import safe
-from datafetch.tap.order import reason_for
 
 _MOST_WARNINGS, _WINDOW = 10, 50
 

@@ -13,16 +13,16 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from datafetch.hooks.fetcher import BaseDataFetcher
 from datafetch.hooks.observers import Observers
+from datafetch.integrations.lightning.datamodule import DataModuleInstrumentation, InstrumentedHooks
+from datafetch.ops.declared import Stages
 from datafetch.pipeline.showing import ShowsBatches
 from datafetch.pipeline.transform import InputTransform
 from datafetch.records.stages import SPLITS
-from datafetch.tap.datamodule import ModuleTap, TappedHooks
-from datafetch.tap.declared import Stages
 from datafetch.values.arrays import is_tensor
 from datafetch.values.walk import leaves
 
 
-class DataModule(TappedHooks, ShowsBatches, LightningDataModule):
+class DataModule(InstrumentedHooks, ShowsBatches, LightningDataModule):
     """Loads each input through the transform's stages, and reports to `data_fetcher`."""
 
     input_transform_cls: type[InputTransform] = InputTransform
@@ -70,10 +70,10 @@ class DataModule(TappedHooks, ShowsBatches, LightningDataModule):
         if not isinstance(fetcher, BaseDataFetcher):
             raise TypeError(f"data_fetcher must be a BaseDataFetcher, but is {fetcher!r}.")
         self._data_fetcher, self._input_transform = fetcher, transform
-        if "_datafetch_tap" in vars(self):
-            vars(self)["_datafetch_tap"].sink.connect(fetcher, transform)
+        if "_datafetch_instrumentation" in vars(self):
+            vars(self)["_datafetch_instrumentation"].sink.connect(fetcher, transform)
         else:
-            self._datafetch_tap = ModuleTap(Observers(fetcher, transform=transform))
+            self._datafetch_instrumentation = DataModuleInstrumentation(Observers(fetcher, transform=transform))
 
     @staticmethod
     def configure_data_fetcher(*args: Any, **kwargs: Any) -> BaseDataFetcher:

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
+from datafetch.integrations.lightning.loops import global_rank, world_size
+from datafetch.ops.marking import current, op_in_load
 from datafetch.pipeline.child import Child
 from datafetch.pipeline.input import IterableInput
 from datafetch.producer import VERSION
 from datafetch.records.store import parse_budget
-from datafetch.tap.current import current, op_in_load
-from datafetch.tap.trainers import global_rank, world_size
 from datafetch.values.codec import CodecError, Decoder, checked_shape
 
 

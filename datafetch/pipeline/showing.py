@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from functools import partialmethod
 from typing import Any
 
+from datafetch.api.peek import peek
 from datafetch.capture import Capture
 from datafetch.hooks.visualization import FIGSIZE, BaseVisualization, Size
 from datafetch.records.stages import checked_stage, running_stage_of
-from datafetch.verbs.peek import peek
 
 
 class ShowsBatches:

@@ -8,11 +8,11 @@ from contextlib import suppress
 from typing import Any
 
 from datafetch.hooks.names import checked_callbacks, without_repeats
+from datafetch.ops.declared import Stages
 from datafetch.pipeline.keys import collate_with_metadata
 from datafetch.pipeline.prefixes import add_split_methods, warn_of_misspellings
+from datafetch.recording.request import starting_workers
 from datafetch.records.stages import PER_BATCH, PER_SAMPLE_ON_DEVICE, SPLITS, STAGES
-from datafetch.tap.declared import Stages
-from datafetch.tap.order import starting_workers
 
 Op = Callable[..., Any] | None
 _DECLARED = STAGES[1:]

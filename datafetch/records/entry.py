@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 from datafetch.values.summary import Summary
 
 # A value's summary, the slot of its copy, and a note on that. A plain tuple, since every op's call makes one.
-Look: TypeAlias = tuple[Summary | None, int | None, str | None]
-NO_LOOK: Look = (None, None, None)
+Snapshot: TypeAlias = tuple[Summary | None, int | None, str | None]
+NO_SNAPSHOT: Snapshot = (None, None, None)
 
 
 class OpInfo(NamedTuple):

@@ -56,7 +56,7 @@ class Ledger(dict[tuple[str, int | None, int, int, int | None], tuple["array[int
         indices, contents = self.setdefault(key, (array("q"), array("Q")))
         for sample, outputs in outputs_by_sample(log).items():
             index = log.indices[sample] if sample < len(log.indices) else None
-            strided = log.prints[sample] if sample < len(log.prints) else None
+            strided = log.fingerprints[sample] if sample < len(log.fingerprints) else None
             measured = any(
                 field.fingerprint is not None for one in outputs if one.summary for field in one.summary.fields
             )

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from datafetch.records.buffer import unpack
 from datafetch.records.entry import Entry
-from datafetch.records.tape import unpack
 from datafetch.values.frozen import Frozen
 
 # How closely a batch is looked at: not at all, in outline, with statistics, or with all that the checks need.
@@ -52,7 +52,7 @@ class BatchLog:
     worker: int | None = None
     indices: list[Any] = field(default_factory=list)
     sources: list[str | None] = field(default_factory=list)
-    prints: list[int | None] = field(default_factory=list)  # the strided fingerprint of each final sample
+    fingerprints: list[int | None] = field(default_factory=list)  # the strided fingerprint of each final sample
     generators: dict[str, bytes] = field(default_factory=dict)  # their states before the batch
     values: dict[int, Frozen] = field(default_factory=dict)
     out_of_room: bool = False  # whether a value was left uncopied for the budget's sake

@@ -115,7 +115,7 @@ class Builder:
     def _batch_tiles(self, steps: list[_Seen]) -> Iterator[Tile]:
         before = None
         for one in steps:
-            if before and one.entry.summary and _prints(one.entry) == _prints(before.entry):
+            if before and one.entry.summary and _fingerprints(one.entry) == _fingerprints(before.entry):
                 yield self._tile(one, None)._replace(absent=f"as {_name(before.entry)}", details=())
             else:
                 before = one
@@ -197,7 +197,7 @@ def _name(entry: Entry) -> str:
     return entry.op.name if entry.op else entry.stage
 
 
-def _prints(entry: Entry) -> object:
+def _fingerprints(entry: Entry) -> object:
     fields = entry.summary.fields if entry.summary else ()
     known = any(field.fingerprint is not None for field in fields)
     return [(field.path, field.shape, field.fingerprint) for field in fields] if known else object()

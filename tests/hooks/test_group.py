@@ -3,8 +3,8 @@ import pytest
 from torch.utils.data import DataLoader
 
 import datafetch
+from datafetch.api.everywhere import everywhere
 from datafetch.hooks.names import PHASES
-from datafetch.verbs.everywhere import everywhere
 from tests.support import Numbers, noisy, outputs
 from tests.training import Data, Model, trainer
 

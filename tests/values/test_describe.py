@@ -16,8 +16,9 @@ from PIL import Image
 
 from datafetch import describe
 from datafetch.values.describe import summarise
-from datafetch.values.glance import is_finite, strided_fingerprint
-from datafetch.values.outline import outline
+from datafetch.values.fingerprints import strided_fingerprint
+from datafetch.values.finite import is_finite
+from datafetch.values.spec import spec_of
 from datafetch.values.walk import MAX_LEAVES, leaves
 from tests.support import printed
 
@@ -175,14 +176,14 @@ def test_fingerprints_tell_contents_apart_and_ignore_memory_layout():
     assert only(tensor).fingerprint != only(tensor.flip(-1)).fingerprint
     assert only(tensor.mT.contiguous().mT).fingerprint == only(tensor).fingerprint
     samples = [(tensor, 1), (tensor.mT.contiguous().mT, 1), (tensor, 2), (tensor + 1, 1)]
-    prints = list(map(strided_fingerprint, samples))
-    assert prints[0] == prints[1]
-    assert len(set(prints)) == 3
+    fingerprints = list(map(strided_fingerprint, samples))
+    assert fingerprints[0] == fingerprints[1]
+    assert len(set(fingerprints)) == 3
 
 
 @given(nested)
 def test_a_shared_outline_is_the_values_own(value):
-    assert outline(value) == summarise(value, None)
+    assert spec_of(value) == summarise(value, None)
 
 
 def test_values_of_nearly_one_form_keep_their_own_outlines():
@@ -194,7 +195,7 @@ def test_values_of_nearly_one_form_keep_their_own_outlines():
     lists = [[1, 2], [1, 2.0], [1, "a"], ["a", 1], ["a", "b"], [[1], [2]], [[1], [2.0]], (1, 2), [], (), {}, "a", b"a"]
     values = [*tensors, *images, *lists, {1: 0}, {True: 0}, {1.0: 0}, {"1": 0}]
     for value in 2 * [*values, *((one, 0) for one in values)]:
-        assert outline(value) == summarise(value, None)
+        assert spec_of(value) == summarise(value, None)
 
 
 def test_mapping_like_batches_of_other_libraries():

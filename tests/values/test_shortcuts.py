@@ -11,13 +11,14 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from datafetch import compiled, describe
+from datafetch.recording.request import RecordRequest
+from datafetch.recording.snapshots import Snapshotter
 from datafetch.records.log import LIGHT
-from datafetch.tap.looks import Looker
-from datafetch.tap.order import Order
 from datafetch.values import native
 from datafetch.values.arrays import pixel_array
 from datafetch.values.describe import summarise
-from datafetch.values.glance import is_finite, strided_fingerprint
+from datafetch.values.fingerprints import strided_fingerprint
+from datafetch.values.finite import is_finite
 
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.uint8, torch.int8, torch.int16, torch.int64, torch.bool]
 
@@ -161,17 +162,17 @@ nested = st.recursive(leaves, lambda inner: st.lists(inner) | st.lists(inner).ma
 
 @given(st.lists(nested, min_size=5))
 def test_a_recalled_outline_is_the_values_own(values):
-    looker = Looker(Order(LIGHT))
+    snapshotter = Snapshotter(RecordRequest(LIGHT))
     for value in 2 * values:
-        assert looker.look(value)[0] == summarise(value, None)
+        assert snapshotter.snapshot(value)[0] == summarise(value, None)
 
 
 def test_unusual_tensors_recall_no_outline_of_a_usual_one():
-    ones, looker = torch.ones(2, 2), Looker(Order(LIGHT))
+    ones, snapshotter = torch.ones(2, 2), Snapshotter(RecordRequest(LIGHT))
     with warnings.catch_warnings(action="ignore"):
         odd = [ones.to_sparse(), ones.to_sparse_csr(), torch.nested.nested_tensor(list(ones)), ones.to_mkldnn()]
     kinds = [kind for kind in vars(torch).values() if isinstance(kind, torch.dtype) and str(kind)[6] != "q"]
     with warnings.catch_warnings(action="ignore"):
         typed = [torch.empty(2, 2, dtype=kind) for kind in kinds]
     for value in 2 * [ones, *odd, *typed, ones.to("meta"), torch.nn.Parameter(ones), torch.ones([1] * 9), [ones]]:
-        assert looker.look(value)[0] == summarise(value, None)
+        assert snapshotter.snapshot(value)[0] == summarise(value, None)

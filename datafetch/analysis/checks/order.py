@@ -52,11 +52,11 @@ class FixedOrder(Check):
 
 
 def _identity(journey: Journey) -> object:
-    prints = journey.trip.logs[0].prints
+    fingerprints = journey.trip.logs[0].fingerprints
     content = (
         content_of(entry for entry in journey.entries if entry.op is None) if journey.trip.depth >= STATS else UNKNOWN
     )
-    return content or prints[journey.sample or 0]
+    return content or fingerprints[journey.sample or 0]
 
 
 class DuplicatedSamples(Check):

@@ -1,0 +1,93 @@
+"""Attach a fetcher to a loader or datamodule that the user already has."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, TypeVar, cast
+
+from datafetch.hooks.fetcher import BaseDataFetcher
+from datafetch.hooks.names import checked_callbacks
+from datafetch.hooks.observers import Observers
+from datafetch.integrations.lightning.datamodule import DataModuleInstrumentation, instrument_datamodule
+from datafetch.integrations.torch.iteration import LoaderInstrumentation
+from datafetch.integrations.torch.iterator import instrumentation_of
+from datafetch.integrations.torch.loader import instrument_loader, torch_loader
+from datafetch.records.stages import split_of
+
+Source = TypeVar("Source")
+
+
+def wrap(
+    source: Source,
+    data_fetcher: BaseDataFetcher | None = None,
+    callbacks: Iterable[Any] = (),
+    *,
+    split: str | None = None,
+) -> Source:
+    """The same kind of object over the same attributes, with a `data_fetcher` that records it when enabled.
+
+    `split` says which split a lone loader is. Without it, that is what a Trainer uses it for, or else "train".
+    """
+    if data_fetcher is not None and not isinstance(data_fetcher, BaseDataFetcher):
+        raise TypeError(
+            f"data_fetcher must be a BaseDataFetcher, but is {data_fetcher!r}. Pass others as callbacks=[...]."
+        )
+    callbacks, split = checked_callbacks(callbacks), None if split is None else split_of(split)
+    if is_datamodule(source):
+        if split is not None:
+            raise ValueError("split= names the split of a lone loader. A datamodule's hooks already name theirs.")
+    elif torch_loader(source) is None:
+        raise TypeError(not_a_source("wrap", source, "a DataLoader or a LightningDataModule"))
+    if instrumentation_in(source) and data_fetcher is None and not callbacks and split is None:
+        return source
+    observers = observers_for(source, data_fetcher, callbacks)
+    if is_datamodule(source):
+        return cast(Source, instrument_datamodule(source, DataModuleInstrumentation(observers)))
+    earlier = instrumentation_in(source)
+    split = split or (earlier.split if earlier else None)
+    if earlier and earlier.sink._fetcher is observers._fetcher and earlier.split == split:
+        number = earlier.number
+    else:
+        # Loaders that report to one fetcher are numbered, so that their records stay apart.
+        number = observers._fetcher._loaders[split or "train"]
+        observers._fetcher._loaders[split or "train"] += 1
+    return cast(Source, instrument_loader(source, LoaderInstrumentation(observers, split, number)))
+
+
+def fetcher_of(loader: Any) -> BaseDataFetcher:
+    """The fetcher of a wrapped loader or datamodule, also once Fabric or Accelerate has wrapped it again."""
+    instrumentation = instrumentation_in(loader)
+    if instrumentation is None:
+        raise ValueError(f"This {type(loader).__name__} has no fetcher. Use what datafetch.wrap(loader) returns.")
+    fetcher: BaseDataFetcher = instrumentation.sink._fetcher
+    return fetcher
+
+
+def is_datamodule(source: object) -> bool:
+    # By name, as lightning.pytorch and pytorch_lightning each have a class of their own.
+    return any(cls.__name__ == "LightningDataModule" for cls in type(source).__mro__)
+
+
+def instrumentation_in(source: Any) -> Any:
+    return (
+        getattr(source, "_datafetch_instrumentation", None)
+        if is_datamodule(source)
+        else instrumentation_of(torch_loader(source))
+    )
+
+
+def observers_for(source: Any, fetcher: BaseDataFetcher | None, callbacks: Iterable[Any] = ()) -> Observers:
+    instrumentation = instrumentation_in(source)
+    if instrumentation is None:
+        return Observers(BaseDataFetcher() if fetcher is None else fetcher, callbacks)
+    joined: Observers = instrumentation.sink.joined_by(fetcher, callbacks)
+    return joined
+
+
+def not_a_source(caller: str, source: object, kinds: str) -> str:
+    if isinstance(source, type):
+        return (
+            f"{caller}() takes {kinds}, but got the class {source.__name__}. Pass an instance: {source.__name__}(...)."
+        )
+    hint = " Put a dataset in a DataLoader first." if caller == "wrap" and hasattr(source, "__getitem__") else ""
+    return f"{caller}() takes {kinds}, but got a {type(source).__name__}.{hint}"

@@ -1,0 +1,259 @@
+"""Run Lightning's three transfer hooks, and record them with the batch that they belong to."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections import deque
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import torch
+
+from datafetch.integrations.lightning.loops import running_split
+from datafetch.integrations.torch.envelope import failure_note
+from datafetch.ops.declared import Stages
+from datafetch.ops.discovery import Finder
+from datafetch.ops.graph import OpGraph, OpNode
+from datafetch.recording.device_clock import DeviceClock
+from datafetch.recording.probes import Draws
+from datafetch.recording.recorder import Recorder
+from datafetch.recording.request import RecordRequest, Sink, reason_for
+from datafetch.records.entry import OpInfo
+from datafetch.records.log import PROBE, STATS, BatchLog, Origin, Timing
+from datafetch.records.stages import COLLATE, PER_BATCH, PER_BATCH_ON_DEVICE, PER_SAMPLE_ON_DEVICE
+from datafetch.values.finite import is_finite
+from datafetch.values.generators import get_states, global_generators, owned_generators, restore_states
+from datafetch.values.reach import attributes_of
+
+BEFORE, MOVE, AFTER = "on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"
+Hook = Callable[..., Any]
+
+
+def is_default(hook: Any) -> bool:
+    """Whether this is Lightning's own placeholder, which it would not call."""
+    hook = hook.func if isinstance(hook, functools.partial) else hook
+    return hook is None or getattr(hook, "__qualname__", "").startswith("DataHooks.")
+
+
+class _Arrival(NamedTuple):
+    origin: Origin
+    batch: Any
+    log: BatchLog | None
+    path: tuple[Any, ...] = ()  # to this loader's part of a combined batch
+
+
+class Transfers:
+    def __init__(self, sink: Sink) -> None:
+        self.sink = sink
+        self.own_before = False  # whether the datamodule defines on_before_batch_transfer
+        self.paths: dict[str, list[tuple[Any, ...]]] = {}  # by split, where a batch combines several loaders
+        self._waiting: dict[tuple[str, int | None], deque[_Arrival]] = {}
+        self.current: list[Origin] = []  # what the batch that the model has now is made of
+        self._claimed: list[_Arrival] = []
+        self._moved, self._clock = 0.0, DeviceClock()
+        self._graphs: dict[tuple[str, str], OpGraph] = {}
+
+    def has_per_batch_hook(self, trainer: Any) -> bool:
+        return self.own_before or not is_default(getattr(trainer.lightning_module, BEFORE, None))
+
+    def begin(self, origin: Origin) -> None:
+        self._graphs.clear()
+        # A combined loader restarts its shorter parts while their last batch still waits.
+        if origin.split not in self.paths:
+            self._waiting.pop((origin.split, origin.loader), None)
+
+    def end(self) -> None:
+        self._clock.read(wait=True)
+        self._waiting.clear()
+        self._graphs.clear()
+
+    def arrived(self, origin: Origin, batch: Any, log: BatchLog | None) -> None:
+        about = log and BatchLog(b"", 0, worker=log.worker, indices=log.indices, sources=log.sources)
+        # Lightning fetches at most one batch ahead.
+        self._waiting.setdefault((origin.split, origin.loader), deque(maxlen=2)).append(_Arrival(origin, batch, about))
+
+    def _claim(self, trainer: Any, batch: Any, loader: int) -> list[_Arrival]:
+        split = running_split(trainer)
+        if split is None or batch is getattr(trainer.lightning_module, "example_input_array", None):
+            return []
+        claimed = []
+        for number, path in enumerate(self.paths[split]) if split in self.paths else [(loader, ())]:
+            waiting, part = self._waiting.get((split, number)), _dig(batch, path)
+            if waiting and part is not None:
+                # A precision plugin hands on a converted copy, and then the oldest is the one.
+                for _ in range(next((at for at, one in enumerate(waiting) if one.batch is part), 0)):
+                    waiting.popleft()
+                claimed.append(waiting.popleft()._replace(batch=None, path=path))
+        return claimed
+
+    def run(
+        self, trainer: Any, name: str, owner: Any, hook: Hook, declare: Any, batch: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Run the hook that Lightning would have run, after any stages that `declare` gives."""
+        if name == MOVE:
+            began = perf_counter()
+            batch = hook(batch, *args, **kwargs)
+            self._moved = perf_counter() - began
+            return batch
+        if name == BEFORE:
+            self._claimed = self._claim(trainer, batch, args[0] if args else kwargs.get("dataloader_idx", 0))
+            self.current = [arrival.origin for arrival in self._claimed]
+        claimed, split = self._claimed, running_split(trainer)
+        if name == AFTER:
+            self._claimed = []
+        stages = declare(split, batch) if declare and split and name == AFTER else None
+        own = None if is_default(hook) else lambda value: hook(value, *args, **kwargs)
+        step = _Step(name, own, stages, bool(declare), moved=self._moved if name == AFTER else 0.0)
+        seen = claimed and claimed[0].log is not None and (name == AFTER or step.hook)
+        request = self.sink._request(-1) if seen else None
+        graph = self._graph(name, split or "", owner, hook, step) if request else None
+        return self._record(request, graph, claimed, step, batch) if request and graph else step(batch)
+
+    def _graph(self, name: str, split: str, owner: object, hook: Hook, step: _Step) -> OpGraph | None:
+        try:
+            graph = self._graphs.get((name, split))
+            if graph is None or graph.is_stale():
+                graph = self._graphs[name, split] = OpGraph()
+                if step.stages:
+                    step.stages.find_ops(graph, PER_SAMPLE_ON_DEVICE, PER_BATCH_ON_DEVICE)
+                if step.hook:
+                    Finder(graph, step.stage).in_owner(owner)
+                    graph.add(OpNode(name, OpInfo(name, type(owner).__name__, {})))
+                if step.hook or step.stages:
+                    graph.generators = _generators(graph, owner if step.hook else None)
+            graph.refresh_settings()
+        except Exception as error:
+            self.sink._fail(reason_for(error))
+            return None
+        return graph
+
+    def _record(self, request: RecordRequest, graph: OpGraph, claimed: list[_Arrival], step: _Step, batch: Any) -> Any:
+        recorder = Recorder(request, graph)
+        recorder.guard(_prepare, recorder, step)
+        if step.hook or step.stages:
+            recorder.mark = recorder.guard(self._clock.marker, batch)
+        try:
+            batch = recorder.record(step.recorded, recorder, batch)
+        except Exception as error:
+            logs = self._deliver(recorder, claimed, step, None)
+            if logs and logs[0].failures:
+                error.add_note(failure_note(logs[0]))
+            raise
+        self._deliver(recorder, claimed, step, batch)
+        return batch
+
+    def _deliver(self, recorder: Recorder, claimed: list[_Arrival], step: _Step, batch: Any) -> list[BatchLog]:
+        logs: list[BatchLog] = recorder.guard(_logs, recorder, claimed, step, batch) or []
+        if logs and recorder.events:
+            recorder.guard(self._clock.read_later, logs[0], recorder.events, recorder.request.depth >= STATS)
+        if recorder.fault:
+            self.sink._fail(recorder.fault)
+        for log in logs:
+            self.sink._deliver(log)
+        return logs
+
+
+@dataclasses.dataclass
+class _Step:
+    """What one transfer hook does to a batch."""
+
+    name: str
+    hook: Callable[[Any], Any] | None
+    stages: Stages | None
+    declared: bool
+    moved: float = 0.0
+    states: dict[str, bytes] = dataclasses.field(default_factory=dict)
+
+    @property
+    def stage(self) -> str:
+        return PER_BATCH if self.name == BEFORE else PER_BATCH_ON_DEVICE
+
+    def __call__(self, batch: Any) -> Any:
+        batch = self.stages(batch) if self.stages else batch
+        return self.hook(batch) if self.hook else batch
+
+    def recorded(self, recorder: Recorder, batch: Any) -> Any:
+        stages = self.stages
+        if stages and stages.per_sample is not None:
+            batch = [recorder.run(PER_SAMPLE_ON_DEVICE, at, stages.per_sample, one) for at, one in enumerate(batch)]
+        if stages and stages.collate is not None:
+            batch = recorder.run(COLLATE, None, stages.collate, batch)
+        batch = recorder.run(self.stage, None, self._per_batch, recorder, batch)
+        if self.declared and self.name == BEFORE and recorder.entries:
+            recorder.entries.cut(-1)  # the stage's own output came from the worker
+        return batch
+
+    def _per_batch(self, recorder: Recorder, batch: Any) -> Any:
+        if self.stages and self.stages.per_batch is not None:
+            batch = self.stages.per_batch(batch)
+        if self.hook is None:
+            return batch
+        # Beside declared stages a hook is one more op; without them it is the stage.
+        return recorder.observe(self.name, self.hook, (batch,), {}) if self.declared else self.hook(batch)
+
+
+def _generators(graph: OpGraph, owner: object) -> dict[str, Any]:
+    on_devices = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    held = {
+        name: item
+        for name, item in attributes_of(owner).items()
+        if "Generator" in type(item).__name__ or "Random" in type(item).__name__
+    }
+    ops = {node.info.label: node.op for nodes in graph.nodes.values() for node in nodes}
+    return global_generators() | {f"cuda:{at}": one for at, one in enumerate(on_devices)} | owned_generators(ops | held)
+
+
+def _prepare(recorder: Recorder, step: _Step) -> None:
+    generators = recorder.graph.generators
+    restore_states(generators, recorder.request.restore, f"{step.name}:")
+    step.states = get_states(generators, f"{step.name}:")
+    if recorder.request.depth >= PROBE and generators:
+        recorder.draws = Draws(generators)
+
+
+def _logs(recorder: Recorder, claimed: list[_Arrival], step: _Step, batch: Any) -> list[BatchLog]:
+    """The outputs of a combined batch go to their own loaders; ops that saw all of it belong to none."""
+    parts = [_dig(batch, arrival.path) for arrival in claimed]
+    if not claimed[0].path:
+        return [_log(recorder, claimed[0], step, batch)]
+    whole = _Arrival(claimed[0].origin._replace(loader=None), None, None)
+    if any(part is None for part in parts) or not recorder.entries or recorder.entries[-1].op:
+        return [_log(recorder, whole, step, batch)]
+    recorder.entries.cut(-1)
+    logs = [_log(recorder, whole, step, None)] if recorder.entries else []
+    for arrival, part in zip(claimed, parts, strict=True):
+        alone = Recorder(recorder.request, OpGraph())
+        alone.repeat(step.stage, None, part)
+        logs.append(_log(alone, arrival, step, part))
+    return logs
+
+
+def _log(recorder: Recorder, arrival: _Arrival, step: _Step, batch: Any) -> BatchLog:
+    seen = arrival.log or BatchLog(b"", 0)
+    changed = batch is not None and (step.hook or step.stages) and recorder.request.depth
+    finite = is_finite(batch) if changed else None
+    if finite is False and recorder.entries:
+        recorder.look_closer(len(recorder.entries) - 1, batch)
+    return recorder.finish(
+        generators=step.states,
+        timing=Timing(ours=recorder.overhead, transfer=step.moved),
+        origin=arrival.origin,
+        follows=True,
+        worker=seen.worker,
+        indices=seen.indices,
+        sources=seen.sources,
+        finite=finite,
+    )
+
+
+def _dig(value: Any, path: tuple[Any, ...]) -> Any:
+    for key in path:
+        if not isinstance(value, dict | list | tuple):
+            return None
+        try:
+            value = value[key]
+        except (LookupError, TypeError):
+            return None
+    return value

@@ -1,0 +1,84 @@
+"""A batch and its records travel together, so that they cannot be paired wrongly."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import shutil
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from datafetch.recording.request import RecordRequest
+from datafetch.records.log import BatchLog
+from datafetch.values.frozen import Frozen
+
+_PIPE_BYTES = 1 << 15
+
+
+class Tagged(NamedTuple):
+    """A batch's indices, on their way to a worker with an order."""
+
+    request: RecordRequest
+    indices: Any
+
+
+class NoBatch:
+    """What a tolerant order yields for a batch that failed."""
+
+
+@dataclass(slots=True)
+class Envelope:
+    batch: Any
+    log: BatchLog | None = None
+    error: Any = None  # the exception, or from a worker torch's wrapper of it
+    fault: str | None = None  # what went wrong in our own code
+
+    def pin_memory(self) -> Envelope:
+        from torch.utils.data._utils.pin_memory import pin_memory
+
+        self.batch = pin_memory(self.batch)
+        return self
+
+
+class _InSharedMemory:
+    """Values that become a dict again as they are received, so that they hold no descriptor for long."""
+
+    def __init__(self, values: dict[int, Frozen]) -> None:
+        data = np.frombuffer(pickle.dumps(values, protocol=5), np.uint8)
+        self.buffer = torch.empty(len(data), dtype=torch.uint8, device="cpu").share_memory_()
+        self.buffer.numpy()[:] = data
+
+    def __reduce__(self) -> Any:
+        return _received, (self.buffer,)
+
+
+def _received(buffer: torch.Tensor) -> Any:
+    return pickle.loads(buffer.numpy().data)
+
+
+def for_the_queue(values: dict[int, Frozen]) -> Any:
+    """A worker that dies half-way through a long message can leave its reader waiting, so ours stay short."""
+    size = sum(len(frozen.skeleton) + sum(map(len, frozen.buffers)) for frozen in values.values())
+    try:
+        # Containers often have little shared memory, and the batches need it more than we do.
+        if size > _PIPE_BYTES and (not os.path.isdir("/dev/shm") or shutil.disk_usage("/dev/shm").free > 16 * size):
+            return _InSharedMemory(values)
+    except (OSError, RuntimeError):
+        pass
+    return values
+
+
+def failure_note(log: BatchLog) -> str:
+    """Where the exception that ended a batch arose."""
+    entry, origin = log.entries[log.failures[-1]], log.origin
+    where = f"{entry.op.label} in {entry.stage}" if entry.op else entry.stage
+    if entry.sample is not None and entry.sample < len(log.indices):
+        source = log.sources[entry.sample]
+        what = f"index {log.indices[entry.sample]}" + (f", file {source}" if source else "")
+    else:
+        shown = ", ".join(map(str, log.indices[:64])) + (", ..." if len(log.indices) > 64 else "")
+        what = f"batch {origin.batch}" + (f", indices {shown}" if shown else "")
+    return f"datafetch: raised by {where}: split {origin.split}, {what}"

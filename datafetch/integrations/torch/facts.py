@@ -1,0 +1,78 @@
+"""What the checks need to know of a loader and its dataset, besides their samples."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset
+
+from datafetch.integrations.lightning.loops import world_size
+from datafetch.ops.datasets import inner_datasets
+from datafetch.ops.declared import keep_apart
+from datafetch.values.reach import attributes_of
+
+_MAP = re.compile(r"class|label|categor|(^|_)(cat|cls|tag|word)s?(_?to|2)|stoi|vocab", re.IGNORECASE)
+_SURE_MAP = re.compile(r"(class|label)(_to_(idx|index|id)|2id|_map)")
+_NO_MAP = re.compile(r"count|freq|size|num|weight", re.IGNORECASE)
+_LISTS = ("classes", "class_names")
+_MOST_DATASETS, _MOST_CLASSES = 64, 25_000
+
+
+def facts_of(loader: Any, trainer: Any) -> dict[str, Any]:
+    dataset = getattr(loader, "dataset", None)
+    facts = {
+        "stream": dataset is None or isinstance(dataset, IterableDataset),
+        "bare": getattr(loader, "collate_fn", None) is keep_apart,
+        "workers": getattr(loader, "num_workers", 0),
+        "precision": str(getattr(trainer, "precision", "")),
+        "world_size": world_size(),
+        "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
+        "rehearsal": getattr(trainer, "is_stand_in", False),
+        # seed_everything() gives every rank the same seed, unless it is asked to tell workers apart.
+        "seeded_alike": getattr(trainer, "launch_seed", os.environ.get("PL_GLOBAL_SEED")) == str(torch.initial_seed()),
+    }
+    with suppress(Exception):
+        facts["class_maps"] = list(_class_maps(dataset))
+    return facts
+
+
+def _class_maps(dataset: Any) -> Iterator[dict[str, int]]:
+    datasets, given = [dataset], []
+    for one in datasets:
+        found = _class_map(attributes_of(one))
+        if found and found not in given:
+            given.append(found)
+            yield found
+        # A wrapper with a map of its own may renumber the classes below it.
+        elif not found and len(datasets) < _MOST_DATASETS:
+            datasets += [inner for _, inner in inner_datasets(one)]
+
+
+def _class_map(attributes: dict[str, Any]) -> dict[str, int] | None:
+    maps = [item for name, item in attributes.items() if _MAP.search(name) and _numbers_names(name, item)]
+    if maps:
+        return {str(name): int(number) for name, number in maps[0].items()}
+    # The last are scikit-learn's encoders.
+    lists = [*map(attributes.get, _LISTS), *(attributes_of(item).get("classes_") for item in attributes.values())]
+    for names in lists:
+        if isinstance(names, list | tuple | np.ndarray) and len(names) and isinstance(names[0], str):
+            return {str(name): at for at, name in enumerate(names)}
+    return None
+
+
+def _numbers_names(name: str, item: Any) -> bool:
+    """Whether it gives each class a number, and not, say, a count."""
+    is_sure = bool(_SURE_MAP.fullmatch(name))
+    # Any other mapping may be a file or a database, which we must not read.
+    if not isinstance(item, Mapping if is_sure else dict) or not 0 < len(item) <= _MOST_CLASSES:
+        return False
+    if not all(isinstance(number, int) for number in item.values()):
+        return False
+    is_dense = len(set(item.values())) == len(item) >= max(item.values())
+    return is_sure or (is_dense and not _NO_MAP.search(name) and isinstance(next(iter(item)), str))

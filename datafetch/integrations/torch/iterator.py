@@ -1,0 +1,182 @@
+"""Tap torch's loader iterators, below any `__iter__` of the user's."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import dataloader
+
+from datafetch.integrations.torch.envelope import Tagged
+from datafetch.integrations.torch.fetch import fetch_observed
+from datafetch.integrations.torch.iteration import LoaderInstrumentation, LoaderIteration
+from datafetch.integrations.torch.worker import StartWorker
+from datafetch.ops.subclass import per_class
+from datafetch.recording.request import starting_workers
+
+_PRIVATE_NAMES = (
+    "DataLoader._get_iterator",
+    "_DatasetKind.create_fetcher",
+    "_BaseDataLoaderIter._next_index",
+    "_BaseDataLoaderIter._next_data",
+    "_BaseDataLoaderIter._reset",
+    "_utils.fetch._MapDatasetFetcher.fetch",
+    "_utils.fetch._IterableDatasetFetcher.fetch",
+)
+
+
+def missing_private_name() -> str | None:
+    for name in _PRIVATE_NAMES:
+        found: Any = dataloader
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        if found is None:
+            return name
+    return None
+
+
+def instrumentation_of(loader: object) -> LoaderInstrumentation | None:
+    return getattr(type(loader), "_datafetch_instrumentation", None)
+
+
+def is_instrumented(iterator: object) -> bool:
+    return "_datafetch_iteration" in getattr(iterator, "__dict__", ())
+
+
+def instrumented_iterator(loader: Any, instrumentation: LoaderInstrumentation, make: Callable[[], Any]) -> Any:
+    if missing_private_name():
+        return make()
+    iteration = LoaderIteration(instrumentation, loader)
+    iteration.sent = iteration.received = _resumes_at(loader)
+    if loader.num_workers:
+        own = loader.worker_init_fn
+        iteration.sent += loader.prefetch_factor * loader.num_workers
+        # Only for now, and past __setattr__: Lightning seeds workers where this is None, and replays assignments.
+        vars(loader)["worker_init_fn"] = StartWorker(
+            own, [iteration.request(batch) for batch in range(iteration.received, iteration.sent)]
+        )
+        try:
+            with instrumentation.sink._phase("worker_init", loader):
+                iterator = _without_observers(make)
+        finally:
+            vars(loader)["worker_init_fn"] = own
+        iterator.__class__ = _class_with_workers(type(iterator))
+    else:
+        iterator = make()
+        if not hasattr(iterator, "_dataset_fetcher"):
+            return iterator
+        iterator.__class__ = _class_without_workers(type(iterator))
+    iterator._datafetch_iteration = iteration
+    return iterator
+
+
+def _without_observers(make: Callable[[], Any]) -> Any:
+    token = starting_workers.set(True)
+    try:
+        return make()
+    finally:
+        starting_workers.reset(token)
+
+
+def _resumes_at(loader: Any) -> int:
+    """The batch at which torchdata's stateful loader will go on."""
+    state = vars(loader).get("next_iter_state") or {}
+    if "_snapshot" in state:
+        return int(state["_snapshot"].get("_snapshot_step", 0) + state.get("_steps_since_snapshot", 0))
+    return int(state.get("_num_yielded", 0))
+
+
+@per_class
+def _class_without_workers(base: Any) -> type:
+    def _next_data(self: Any) -> Any:
+        iteration = self._datafetch_iteration
+        # All that a loader pays while nobody watches.
+        if iteration.may_idle and iteration.sink._request(iteration.received) is None:
+            iteration.received += 1
+            iteration.returned = None
+            return base._next_data(self)
+        return iteration.next_shown(fetch_as_requested, self)
+
+    def fetch_as_requested(self: Any) -> Any:
+        iteration, fetcher = self._datafetch_iteration, self._dataset_fetcher
+        request = iteration.request(iteration.received)
+        if request is None:
+            return base._next_data(self)
+        position = iteration.received * iteration.batch_size
+        fetcher.fetch = functools.partial(fetch_observed, fetcher, fetcher.fetch, request, position)
+        try:
+            return base._next_data(self)
+        finally:
+            del fetcher.fetch
+
+    return type(base.__name__, (base,), {"_next_data": _next_data})
+
+
+@per_class
+def _class_with_workers(base: Any) -> type:
+    def _next_index(self: Any) -> Any:
+        indices, iteration = base._next_index(self), self._datafetch_iteration
+        if iteration is None:
+            return indices
+        request = iteration.request(iteration.sent)
+        iteration.sent += 1
+        return indices if request is None else Tagged(request, indices)
+
+    def _next_data(self: Any) -> Any:
+        iteration = self._datafetch_iteration
+        return base._next_data(self) if iteration is None else iteration.next_shown(base._next_data, self)
+
+    def _reset(self: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+        # Persistent workers serve whichever loader asks, and the unwrapped one records nothing.
+        before = self._datafetch_iteration
+        instrumentation = instrumentation_of(loader) or (
+            before.instrumentation if before and before.instrumentation.is_automatic else None
+        )
+        self._datafetch_iteration = instrumentation and LoaderIteration(instrumentation, loader)
+        if instrumentation and before:
+            self._datafetch_iteration.start = before.start  # the workers keep the seeds that they began with
+        base._reset(self, loader, *args, **kwargs)
+
+    return type(base.__name__, (base,), {"_next_index": _next_index, "_next_data": _next_data, "_reset": _reset})
+
+
+class Yielded:
+    """Wraps an iterator that is not torch's own, and records what it yields unless the tap saw it below."""
+
+    def __init__(
+        self, iterator: Iterator[Any], loader: Any, instrumentation: LoaderInstrumentation, opened: int, why: str = ""
+    ) -> None:
+        self._iterator, self._instrumentation, self._opened = iterator, instrumentation, opened
+        self._iteration: LoaderIteration | None = None
+        self._unused = LoaderIteration(instrumentation, loader)
+        self._note = (
+            f"Only what {type(loader).__name__} yielded was seen, as {why or _why_not_instrumented(iterator, loader)}."
+        )
+
+    def __iter__(self) -> Yielded:
+        return self
+
+    def __next__(self) -> Any:
+        if self._iteration is not None:
+            return self._iteration.next(next, self._iterator, self._note)
+        batch = next(self._iterator)
+        if self._instrumentation.opened != self._opened:
+            return batch
+        self._iteration = self._unused
+        return self._iteration.next(lambda _: batch, None, self._note)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_iterator"), name)
+
+    def __length_hint__(self) -> int:
+        return operator.length_hint(self._iterator)
+
+
+def _why_not_instrumented(iterator: object, loader: Any) -> str:
+    if name := missing_private_name():
+        return f"this release of torch has no {name}"
+    if iterator is vars(loader).get("_iterator"):
+        return "its workers were started before it was wrapped"
+    return "it does not make its batches through torch's iterator, or made that iterator before it was wrapped"

@@ -1,0 +1,1 @@
+"""Find the ops of a pipeline, and intercept their calls."""

@@ -1,0 +1,91 @@
+"""What only a scan looks at: who draws random numbers, and who writes into what."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from datafetch.ops.datasets import inner_datasets
+from datafetch.recording.sources import locate
+from datafetch.values.arrays import is_tensor
+from datafetch.values.describe import summarise
+from datafetch.values.generators import StateReader
+from datafetch.values.reach import attributes_of
+from datafetch.values.statistics import Statistics, text_fingerprint
+from datafetch.values.summary import Summary
+
+
+class Draws:
+    def __init__(self, generators: dict[str, Any]) -> None:
+        self._reader = StateReader(generators)
+        self._states = self._reader.read()
+
+    def since(self) -> dict[str, int]:
+        """The generators that moved since the last call, each with the fingerprint of its new state."""
+        before, self._states = self._states, self._reader.read()
+        return {name: text_fingerprint(state) for name, state in self._states.items() if state != before[name]}
+
+
+def _contents(summary: Summary) -> dict[Any, int | None]:
+    return {field.path: field.fingerprint for field in summary.fields}
+
+
+def _fingerprints(value: Any) -> Summary:
+    return summarise(value, _NoStatistics())
+
+
+class _NoStatistics(dict[Any, Any]):
+    """A memo that claims to know every array, so that only fingerprints are computed."""
+
+    def __contains__(self, key: object) -> bool:
+        return True
+
+    def __missing__(self, key: object) -> Any:
+        return Statistics(None, None, None, None, 0, 0, 0)
+
+
+def was_written(value: Any, before: Summary | None) -> bool:
+    return before is not None and _contents(_fingerprints(value)) != _contents(before)
+
+
+class StoredRows:
+    """Compares what a dataset stores for each sample, before and after the batch is made."""
+
+    def __init__(self) -> None:
+        self._watched: list[tuple[int, Any, Any, Summary]] = []
+
+    def watch(self, sample: int, dataset: Any, index: int) -> None:
+        for holder, key in _rows(dataset, index, 4):
+            before = _fingerprints(holder[key])
+            # An empty slot of a cache, or a counter of visits, is there to be written.
+            if any(field.size > 1 for field in before.fields):
+                self._watched.append((sample, holder, key, before))
+
+    def rewritten(self) -> tuple[int, ...]:
+        changed = []
+        for sample, holder, key, before in self._watched:
+            try:
+                now = _contents(_fingerprints(holder[key]))
+            except LookupError:
+                continue  # a cache has dropped it
+            if any(now.get(field.path) != field.fingerprint for field in before.fields if field.type != "None"):
+                changed.append(sample)
+        return tuple(dict.fromkeys(changed))
+
+
+def _rows(dataset: Any, index: int, depth: int) -> Iterator[tuple[Any, Any]]:
+    size = len(dataset)
+    for item in attributes_of(dataset).values():
+        if type(item) is dict and index in item:
+            yield item, index
+            continue
+        columns = item.values() if type(item) is dict else item if type(item) in (tuple, list) else ()
+        for holder in (item, *(columns if len(columns) <= 8 else ())):
+            is_array = (isinstance(holder, np.ndarray) or is_tensor(holder)) and holder.ndim > 0
+            if (is_array or (holder is item and type(holder) in (list, tuple))) and len(holder) == size:
+                yield holder, index
+    for _, inner in inner_datasets(dataset) if depth else ():
+        if hasattr(inner, "__len__") and len(inner) == size:
+            yield from _rows(*locate(inner, index)[1:], depth - 1)

@@ -1,0 +1,34 @@
+"""A cheap fingerprint of a sample, from a few of its numbers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from datafetch.values.arrays import is_tensor, numbers_of
+from datafetch.values.native import tensor_grid
+from datafetch.values.statistics import grid, text_fingerprint
+from datafetch.values.walk import is_vector, leaves
+
+_PRINTED_NUMBERS = 64
+
+
+def strided_fingerprint(value: Any) -> int:
+    """Of a whole sample, by a few dozen numbers of each field."""
+    parts = []
+    for _, leaf in leaves(value):
+        if type(leaf) is int or isinstance(leaf, (str, bytes)):
+            parts.append(repr(leaf).encode())
+            continue
+        if (printed := tensor_grid(leaf, _PRINTED_NUMBERS)) is not None:
+            parts.append(printed)
+            continue
+        try:
+            if is_tensor(leaf) and not leaf.is_cpu:
+                raise LookupError
+            if hasattr(leaf, "size") or isinstance(leaf, float) or is_vector(leaf):
+                numbers = numbers_of(leaf)
+                if not numbers.dtype.hasobject:
+                    parts += (repr(numbers.shape).encode(), grid(numbers, _PRINTED_NUMBERS).tobytes())
+        except Exception:
+            parts.append(type(leaf).__name__.encode())
+    return text_fingerprint(b"|".join(parts))

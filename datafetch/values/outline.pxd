@@ -1,4 +1,0 @@
-cdef dict _forms, _outlines
-
-
-cpdef outline(value)

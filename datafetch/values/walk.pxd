@@ -1,3 +1,0 @@
-cdef set _leaf_types
-
-cpdef list leaves(value)
