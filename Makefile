@@ -1,6 +1,5 @@
 PYTHON ?= python3
 BIN := .venv/bin
-COMPILED := setup.py datafetch/compiled.py $(wildcard $(foreach layer,records tap values,datafetch/$(layer)/*.*))
 export NO_ALBUMENTATIONS_UPDATE := 1
 
 .PHONY: demo test lint bench
@@ -10,8 +9,7 @@ demo: .venv/.demo .venv/.compiled
 
 test: .venv/.test .venv/.compiled
 	$(BIN)/pytest -n 2 --dist worksteal
-	DATAFETCH_PURE_PYTHON=1 $(BIN)/pytest -n 2 -k "not leak and not real_memory" \
-		tests/values tests/records tests/integrations/test_failure.py tests/ops/test_calls.py
+	DATAFETCH_PURE_PYTHON=1 $(BIN)/pytest -n 2 tests/values
 
 lint: .venv/.test
 	$(BIN)/ruff check .
@@ -39,6 +37,6 @@ $(BIN)/python:
 		torchmetrics==0.10.3 "setuptools<70" jsonargparse==4.22.1 pyDeprecate
 	@touch $@ .venv/.compiled
 
-.venv/.compiled: $(COMPILED) | $(BIN)/python
+.venv/.compiled: setup.py datafetch/_kernels.c | $(BIN)/python
 	$(BIN)/pip install --no-deps -e .
 	@touch $@

@@ -20,6 +20,6 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     # As in a worker. Idle OpenMP threads spin, which would count as CPU time.
     torch.set_num_threads(1)
-    print("Compiled modules are in use." if compiled.folder_in_use() else "Pure Python is in use.")
+    print("The C extension is in use." if compiled.folder_in_use() else "The C extension is not in use.")
     for name in sys.argv[1:] or PARTS:
         PARTS[name]()

@@ -1,160 +1,170 @@
-/* Loops over numbers, and the parts of DLPack's and Arrow's C interfaces through which torch and Pillow show them. */
-#include <stddef.h>
+/* The minimum, maximum, sum and sum of squares of an array or an RGB image, in one pass over its memory.
+ *
+ * This module is optional: values/statistics.py gets the same figures from NumPy in four passes. The loops are plain C,
+ * written so that the compiler can vectorise them.
+ */
+#define Py_LIMITED_API 0x030B0000
+#include <Python.h>
+
 #include <stdint.h>
+#include <string.h>
 
-typedef struct {
-    char *data;
-    int32_t device_type, device_id, ndim;
-    uint8_t code, bits;
-    uint16_t lanes;
-    int64_t *shape, *strides;
-    uint64_t byte_offset;
-} Shown;
+/* Where the loader can choose between versions of a function, the compiler also makes one for AVX2. */
+#if defined(__x86_64__) && defined(__GLIBC__) && defined(__has_attribute)
+#if __has_attribute(target_clones)
+#define VECTORISED __attribute__((target_clones("avx2", "default")))
+#endif
+#endif
+#ifndef VECTORISED
+#define VECTORISED
+#endif
 
-typedef struct {
-    uint32_t major, minor;
-    void *older, *unused[3];
-    int (*show)(void *tensor, Shown *out);
-} Exchange;
+#define MIN_OF(a, b) ((a) < (b) ? (a) : (b))
+#define MAX_OF(a, b) ((a) > (b) ? (a) : (b))
 
-typedef struct Column {
-    int64_t length, null_count, offset, n_buffers, n_children;
-    const void **buffers;
-    struct Column **children;
-} Column;
+enum {
+    LANES = 32,           /* A compiler may not reorder a float sum, so the loop keeps this many separate ones. */
+    FLOAT_BLOCK = 1024,   /* A lane adds only 32 numbers in float32 before its sum moves on to float64. */
+    BYTE_BLOCK = 32768,   /* The squares of this many bytes fit 31 bits. */
+    PIXEL_BLOCK = 16384,  /* This many packed pixels stay in the cache while they are summed and hashed. */
+};
 
 typedef struct {
     double low, high, total, squares;
 } Sums;
 
-#ifdef __linux__
-#include <time.h>
-
-/* The clock of time.perf_counter there, without the interpreter's three calls on the way to it. */
-#define ON_LINUX 1
-static inline double monotonic_seconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (now.tv_sec * INT64_C(1000000000) + now.tv_nsec) / 1e9;
-}
-#else
-#define ON_LINUX 0
-#define monotonic_seconds() 0.0
-#endif
-
-#if defined(__GNUC__) && defined(__x86_64__)
-#include <immintrin.h>
-
-#define WIDE __attribute__((target("avx2,fma")))
-#define LEAST(a, b) ((a) < (b) ? (a) : (b))
-#define MOST(a, b) ((a) > (b) ? (a) : (b))
-#define LOAD(at) _mm256_loadu_si256((const __m256i *)(at))
-
-static int has_loops(void) { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
-
-static void add_one(Sums *out, double one) {
-    out->low = LEAST(out->low, one);
-    out->high = MOST(out->high, one);
-    out->total += one;
-    out->squares += one * one;
+static void merge(Sums *sums, double low, double high, double total, double squares) {
+    sums->low = MIN_OF(sums->low, low);
+    sums->high = MAX_OF(sums->high, high);
+    sums->total += total;
+    sums->squares += squares;
 }
 
-WIDE static __m256d widened(__m256 eight) {
-    return _mm256_cvtps_pd(_mm256_castps256_ps128(eight)) + _mm256_cvtps_pd(_mm256_extractf128_ps(eight, 1));
-}
+/* A NaN always shows in the sums, but it may be missing from the range. */
+VECTORISED static void add_floats(Sums *sums, const float *x, size_t count) {
+    float low[LANES], high[LANES];
+    double totals[LANES] = {0}, squares[LANES] = {0};
+    for (int lane = 0; lane < LANES; lane++) low[lane] = high[lane] = x[0];
 
-/* A NaN shows in the sums, and need not in the range. */
-WIDE static Sums float_sums(const float *x, size_t n) {
-    Sums out = {x[0], x[0], 0, 0};
-    __m256 low = _mm256_set1_ps(x[0]), high = low;
-    __m256d totals = {0}, squares = {0};
-    while (n >= 32) {
-        /* A lane adds few numbers in float32 before its sum moves on to float64. */
-        size_t steps = LEAST(n / 32, 32);
-        __m256 total = {0}, square = {0}, more = {0};
-        for (n -= 32 * steps; steps; steps--, x += 32) {
-            __m256 a = _mm256_loadu_ps(x), b = _mm256_loadu_ps(x + 8);
-            __m256 c = _mm256_loadu_ps(x + 16), d = _mm256_loadu_ps(x + 24);
-            low = _mm256_min_ps(low, _mm256_min_ps(_mm256_min_ps(a, b), _mm256_min_ps(c, d)));
-            high = _mm256_max_ps(high, _mm256_max_ps(_mm256_max_ps(a, b), _mm256_max_ps(c, d)));
-            total += (a + b) + (c + d);
-            square = _mm256_fmadd_ps(a, a, _mm256_fmadd_ps(b, b, square));
-            more = _mm256_fmadd_ps(c, c, _mm256_fmadd_ps(d, d, more));
+    while (count >= LANES) {
+        size_t block = MIN_OF(count - count % LANES, FLOAT_BLOCK);
+        float total[LANES] = {0}, square[LANES] = {0};
+        for (const float *end = x + block; x < end; x += LANES) {
+            /* Once it has unrolled this loop, GCC no longer vectorises the minimum and maximum. */
+#pragma GCC unroll 4
+            for (int lane = 0; lane < LANES; lane++) {
+                low[lane] = MIN_OF(low[lane], x[lane]);
+                high[lane] = MAX_OF(high[lane], x[lane]);
+                total[lane] += x[lane];
+                square[lane] += x[lane] * x[lane];
+            }
         }
-        totals += widened(total);
-        squares += widened(square + more);
-    }
-    for (int lane = 0; lane < 8; lane++) out.low = LEAST(out.low, low[lane]), out.high = MOST(out.high, high[lane]);
-    for (int lane = 0; lane < 4; lane++) out.total += totals[lane], out.squares += squares[lane];
-    while (n--) add_one(&out, *x++);
-    return out;
-}
-
-WIDE static Sums byte_sums(const uint8_t *x, size_t n) {
-    Sums out = {x[0], x[0], 0, 0};
-    __m256i zero = {0}, low = _mm256_set1_epi8((char)x[0]), high = low, totals = zero, squares = zero;
-    while (n >= 32) {
-        /* A 32-bit lane holds the squares of so many steps. */
-        size_t steps = LEAST(n / 32, 4096);
-        __m256i square = zero;
-        for (n -= 32 * steps; steps; steps--, x += 32) {
-            __m256i all = LOAD(x), a = _mm256_unpacklo_epi8(all, zero), b = _mm256_unpackhi_epi8(all, zero);
-            low = _mm256_min_epu8(low, all);
-            high = _mm256_max_epu8(high, all);
-            totals += _mm256_sad_epu8(all, zero);
-            square = _mm256_add_epi32(square, _mm256_add_epi32(_mm256_madd_epi16(a, a), _mm256_madd_epi16(b, b)));
+        for (int lane = 0; lane < LANES; lane++) {
+            totals[lane] += total[lane];
+            squares[lane] += square[lane];
         }
-        squares += _mm256_unpacklo_epi32(square, zero) + _mm256_unpackhi_epi32(square, zero);
+        count -= block;
     }
-    uint8_t lows[32], highs[32];
-    _mm256_storeu_si256((__m256i *)lows, low);
-    _mm256_storeu_si256((__m256i *)highs, high);
-    for (int lane = 0; lane < 32; lane++) out.low = LEAST(out.low, lows[lane]), out.high = MOST(out.high, highs[lane]);
-    for (int lane = 0; lane < 4; lane++) out.total += totals[lane], out.squares += squares[lane];
-    while (n--) add_one(&out, *x++);
-    return out;
+    for (int lane = 0; lane < LANES; lane++) merge(sums, low[lane], high[lane], totals[lane], squares[lane]);
+    for (size_t at = 0; at < count; at++) merge(sums, x[at], x[at], x[at], (double)x[at] * x[at]);
 }
 
-/* Pillow pads each pixel to four bytes. This writes up to eight bytes past the packed ones. */
-WIDE static void pack_pixels(const uint8_t *x, size_t n, uint8_t *out) {
-    __m256i in_halves = _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, 0, 0, 0, 0));
-    __m256i together = _mm256_setr_epi32(0, 1, 2, 4, 5, 6, 0, 0);
-    for (; n >= 8; n -= 8, x += 32, out += 24) {
-        _mm256_storeu_si256((__m256i *)out, _mm256_permutevar8x32_epi32(_mm256_shuffle_epi8(LOAD(x), in_halves), together));
-    }
-    for (; n; n--, x += 4, out += 3) out[0] = x[0], out[1] = x[1], out[2] = x[2];
-}
-
-/* Memory delivers more when it is read at several places at once. */
-#define STREAMS 4
-
-WIDE static int block_is_finite(const float *x, size_t n) {
-    __m256i largest = {0}, magnitude = _mm256_set1_epi32(0x7fffffff);
-    size_t part = n / (16 * STREAMS) * 16;
-    for (size_t at = 0; at < part; at += 16) {
-        for (int stream = 0; stream < STREAMS; stream++) {
-            const float *line = x + stream * part + at;
-            __m256i both = _mm256_max_epi32(LOAD(line) & magnitude, LOAD(line + 8) & magnitude);
-            largest = _mm256_max_epi32(largest, both);
+VECTORISED static void add_bytes(Sums *sums, const uint8_t *x, size_t count) {
+    for (size_t start = 0; start < count; start += BYTE_BLOCK) {
+        size_t end = MIN_OF(start + BYTE_BLOCK, count);
+        uint8_t low = UINT8_MAX, high = 0;
+        int32_t total = 0, squares = 0;
+        for (size_t at = start; at < end; at++) {
+            low = MIN_OF(low, x[at]);
+            high = MAX_OF(high, x[at]);
+            total += x[at];
+            squares += x[at] * x[at];
         }
+        merge(sums, low, high, total, squares);
     }
-    int finite = !_mm256_movemask_epi8(_mm256_cmpgt_epi32(largest, _mm256_set1_epi32(0x7f7fffff)));
-    for (size_t at = part * STREAMS; at < n; at++) finite &= !!__builtin_isfinite(x[at]);
-    return finite;
 }
 
-/* From the end, which was written last and is the likeliest to be in a cache still. */
-static int all_finite(const float *x, size_t n) {
-    for (size_t block; (block = LEAST(n, 65536)); n -= block) {
-        if (!block_is_finite(x + n - block, block)) return 0;
-    }
-    return 1;
+/* Drop the fourth byte, with which Pillow pads each RGB pixel. */
+VECTORISED static void pack_pixels(const uint8_t *padded, size_t count, uint8_t *packed) {
+    for (size_t at = 0; at + 1 < count; at++) memcpy(packed + 3 * at, padded + 4 * at, 4);
+    memcpy(packed + 3 * (count - 1), padded + 4 * (count - 1), 3);
 }
 
-#else
-static int has_loops(void) { return 0; }
-#define float_sums(x, n) (Sums){0, 0, 0, 0}
-#define byte_sums(x, n) (Sums){0, 0, 0, 0}
-#define pack_pixels(x, n, out)
-#define all_finite(x, n) 0
-#endif
+static PyObject *byte_result(Sums sums) {
+    return Py_BuildValue("iidd", (int)sums.low, (int)sums.high, sums.total, sums.squares);
+}
+
+static PyObject *array_sums(PyObject *module, PyObject *array) {
+    Py_buffer view;
+    if (PyObject_GetBuffer(array, &view, PyBUF_ANY_CONTIGUOUS | PyBUF_FORMAT) < 0) return NULL;
+    int is_float = view.format && !strcmp(view.format, "f") && (uintptr_t)view.buf % sizeof(float) == 0;
+    int is_byte = !view.format || !strcmp(view.format, "B");
+    if (!view.len || !(is_float || is_byte)) {
+        PyBuffer_Release(&view);
+        Py_RETURN_NONE;
+    }
+
+    Sums sums = {INFINITY, -INFINITY, 0, 0};
+    Py_BEGIN_ALLOW_THREADS
+    if (is_float) {
+        add_floats(&sums, view.buf, (size_t)view.len / sizeof(float));
+    } else {
+        add_bytes(&sums, view.buf, (size_t)view.len);
+    }
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&view);
+    return is_float ? Py_BuildValue("dddd", sums.low, sums.high, sums.total, sums.squares) : byte_result(sums);
+}
+
+/* The leading members of `struct ArrowArray`, which Arrow's C data interface fixes. */
+typedef struct ArrowArray {
+    int64_t length, null_count, offset, n_buffers, n_children;
+    const void **buffers;
+    struct ArrowArray **children;
+} ArrowArray;
+
+/* The memory of an Arrow array of pixels of four bytes each, or NULL for an array of any other form. */
+static const uint8_t *padded_pixels(const ArrowArray *pixels) {
+    if (pixels->length <= 0 || pixels->offset || pixels->n_children != 1) return NULL;
+    const ArrowArray *bands = pixels->children[0];
+    if (bands->length != 4 * pixels->length || bands->offset || bands->n_buffers != 2) return NULL;
+    return bands->buffers[1];
+}
+
+static PyObject *pixel_sums(PyObject *module, PyObject *args) {
+    PyObject *capsule, *consume;
+    if (!PyArg_ParseTuple(args, "OO", &capsule, &consume)) return NULL;
+    const ArrowArray *pixels = PyCapsule_GetPointer(capsule, "arrow_array");
+    if (!pixels) return NULL;
+    const uint8_t *padded = padded_pixels(pixels);
+    if (!padded) Py_RETURN_NONE;
+
+    Sums sums = {INFINITY, -INFINITY, 0, 0};
+    for (int64_t start = 0; start < pixels->length; start += PIXEL_BLOCK) {
+        size_t count = (size_t)MIN_OF(pixels->length - start, PIXEL_BLOCK);
+        PyObject *block = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(3 * count));
+        if (!block) return NULL;
+        uint8_t *packed = (uint8_t *)PyBytes_AsString(block);
+        pack_pixels(padded + 4 * start, count, packed);
+        add_bytes(&sums, packed, 3 * count);
+        PyObject *result = PyObject_CallFunctionObjArgs(consume, block, NULL);
+        Py_DECREF(block);
+        if (!result) return NULL;
+        Py_DECREF(result);
+    }
+    return byte_result(sums);
+}
+
+static PyMethodDef methods[] = {
+    {"array_sums", array_sums, METH_O,
+     "array_sums(array)\n\n"
+     "The minimum, maximum, sum and sum of squares of a contiguous float32 or uint8 buffer. None for other types."},
+    {"pixel_sums", pixel_sums, METH_VARARGS,
+     "pixel_sums(capsule, consume)\n\n"
+     "The same for the Arrow array of an RGB image. consume() is called with the image's bytes, block by block."},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "datafetch._kernels", .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__kernels(void) { return PyModuleDef_Init(&definition); }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import sys
-from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -57,7 +57,7 @@ def bytes_of(tensor: Any) -> np.ndarray:
 
 
 def numbers_of(value: Any) -> np.ndarray:
-    """A view where one is possible. Of a sparse or nested tensor, the stored values."""
+    """The value as a NumPy array, without a copy where possible. A sparse or nested tensor gives its stored values."""
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor):
         is_plain = type(value) is torch.Tensor and value.dtype in (torch.float32, torch.uint8, torch.int64)
@@ -65,7 +65,7 @@ def numbers_of(value: Any) -> np.ndarray:
             return _view(value.detach() if value.requires_grad else value)
         return _tensor_numbers(base_tensor(value))
     if is_image(value):
-        return _pixels(decoded(value))
+        return np.asarray(decoded(value))
     if isinstance(value, np.ma.MaskedArray):
         return np.asarray(value.compressed())
     return np.asarray(value)
@@ -92,7 +92,7 @@ def _tensor_numbers(tensor: Any) -> np.ndarray:
 
 
 class _Capsule:
-    """Spares the checks of `Tensor.__dlpack__`, which take longer than the rest of a look."""
+    """Hands a tensor to `np.from_dlpack` without `Tensor.__dlpack__`, whose checks cost more than the view."""
 
     __slots__ = ("_tensor",)
 
@@ -108,27 +108,28 @@ def _view(tensor: Any) -> np.ndarray:
     return np.from_dlpack(_Capsule(tensor))
 
 
-def _pixels(image: Any) -> np.ndarray:
-    """PIL's own way packs a photo in pieces and joins them. One piece saves a copy."""
-    if image.mode == "RGB":
-        with suppress(Exception):
-            image.load()
-            width, height = image.size
-            encoder = sys.modules["PIL.Image"]._getencoder("RGB", "raw", "RGB")
-            encoder.setimage(image.im, (0, 0, width, height))
-            return np.ndarray((height, width, 3), np.uint8, encoder.encode(height * width * 3)[2])
-    return np.asarray(image)
+def arrow_pixels(image: Any) -> object | None:
+    """A decoded RGB image's memory as the capsule of an Arrow array, or `None` where Pillow cannot export it safely."""
+    from PIL import Image
 
-
-def pixel_array(image: Any) -> object | None:
-    """A decoded RGB image's memory as an Arrow array, where Pillow can show it rightly."""
-    # The export takes rows for unpadded, and crashes on memory that Pillow has borrowed.
-    if image.mode != "RGB" or is_lazy(image) or image.readonly or not (image.width and image.height):
+    if not _has_arrow_export() or image.mode != "RGB" or is_lazy(image) or not (image.width and image.height):
+        return None
+    # The export ignores the padding of aligned rows, and crashes on memory that Pillow has borrowed.
+    if image.readonly or Image.core.get_alignment() != 1:
         return None
     try:
-        return image.im.__arrow_c_array__() if sys.modules["PIL.Image"].core.get_alignment() == 1 else None
-    except Exception:
+        _, capsule = image.__arrow_c_array__()
+    except ValueError:  # The image is closed, or lies in several blocks of memory.
         return None
+    return capsule
+
+
+@cache
+def _has_arrow_export() -> bool:
+    """Pillow 11.2 has the export too, but never frees an image that went through it."""
+    import PIL
+
+    return tuple(map(int, PIL.__version__.split(".")[:2])) >= (11, 3)
 
 
 def is_lazy(image: Any) -> bool:

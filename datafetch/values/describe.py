@@ -10,19 +10,16 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from xxhash import xxh3_64, xxh3_64_intdigest
 
-from datafetch.values.arrays import Unreadable, is_image, is_tensor, numbers_of, pixel_array
-from datafetch.values.native import memory_of, pixel_sums, sums
+from datafetch.values.arrays import Unreadable, is_image, is_tensor, numbers_of
 from datafetch.values.statistics import (
-    SMALL,
     Statistics,
     bad_rows,
     fingerprint,
     fingerprints_by_row,
-    from_sums,
     grid,
     pooled,
+    rgb_statistics,
     statistics,
     tally,
     text_fingerprint,
@@ -46,27 +43,30 @@ def describe(value: Any) -> Summary:
 
 
 def summarise(value: Any, memo: Memo | None, *, count: bool = False) -> Summary:
-    """With no `memo`, only the outline: types, shapes and dtypes, for which no number is read."""
+    """Summarise a value, reusing the statistics in `memo`. With `count`, also count the values of masks and ids.
+
+    With no `memo`, give only the spec (types, shapes and dtypes), for which no number is read.
+    """
     return Summary(type(value).__name__, tuple([_field(path, leaf, memo, count) for path, leaf in leaves(value)]))
 
 
 def _field(path: Path, leaf: Any, memo: Memo | None, count: bool) -> Field:
     field = None
     try:
-        field = _outline(path, leaf)
+        field = _spec(path, leaf)
         return field if memo is None else _measure(field, leaf, memo, count)
     except Exception as error:
         reason = str(error) if isinstance(error, Unreadable) else f"not summarised: {type(error).__name__}"
         return (field or Field(path, type(leaf).__name__))._replace(note=reason)
 
 
-def _outline(path: Path, leaf: Any) -> Field:
+def _spec(path: Path, leaf: Any) -> Field:
     kind = type(leaf).__name__
     if is_tensor(leaf):
         shape = (leaf.size(0),) if leaf.is_nested else tuple(leaf.shape)
-        return _tensor_outline(path, kind, shape, leaf.dtype, leaf.device, leaf.layout, leaf.is_nested)
+        return _tensor_spec(path, kind, shape, leaf.dtype, leaf.device, leaf.layout, leaf.is_nested)
     if is_image(leaf):
-        return _image_outline(path, leaf.mode, leaf.size)
+        return _image_spec(path, leaf.mode, leaf.size)
     if isinstance(leaf, np.ndarray) or is_series(leaf):
         return Field(path, kind, leaf.shape, str(leaf.dtype), None, leaf.nbytes)
     if isinstance(leaf, Cut):
@@ -84,7 +84,7 @@ def _outline(path: Path, leaf: Any) -> Field:
 
 
 @lru_cache(maxsize=1024)
-def _tensor_outline(
+def _tensor_spec(
     path: Path, kind: str, shape: tuple[int, ...], dtype: Any, device: Any, layout: Any, nested: bool
 ) -> Field:
     name, form = str(dtype).removeprefix("torch."), "nested" if nested else str(layout).removeprefix("torch.")
@@ -94,7 +94,7 @@ def _tensor_outline(
 
 
 @lru_cache(maxsize=1024)
-def _image_outline(path: Path, mode: str, size: tuple[int, int]) -> Field:
+def _image_spec(path: Path, mode: str, size: tuple[int, int]) -> Field:
     from PIL import ImageMode
 
     about = ImageMode.getmode(mode)
@@ -119,9 +119,10 @@ def _measure(field: Field, leaf: Any, memo: Memo, count: bool) -> Field:
 
 
 def _with_numbers(field: Field, leaf: Any, memo: Memo, count: bool) -> Field:
-    if not count and (quick := _in_place(field, leaf, memo)):
-        note = "requires grad" if getattr(leaf, "requires_grad", False) else None
-        return _new(Field, (*field[:6], *quick[1], quick[0], None, note, None, None, None))
+    if not count and field.type == "PIL RGB" and (found := rgb_statistics(leaf)):
+        digest, figures = found
+        memo[digest, "|u1", figures.finite] = figures
+        return _new(Field, (*field[:6], *figures, digest, None, None, None, None, None))
     numbers, note = numbers_of(leaf), field.note
     if numbers.dtype.kind not in "biufc":
         return _with_text(field, _words(numbers))
@@ -137,24 +138,9 @@ def _with_numbers(field: Field, leaf: Any, memo: Memo, count: bool) -> Field:
     return _new(Field, (*field[:6], *figures, digest, None, note, rows, distinct, counts))
 
 
-def _in_place(field: Field, leaf: Any, memo: Memo) -> tuple[int, Statistics] | None:
-    """What `_figures` gives for the usual photo or tensor, with no array made of it."""
-    if (memory := memory_of(leaf)) is not None:
-        if not SMALL < len(memory) <= _BATCH_NUMBERS:
-            return None
-        key = xxh3_64_intdigest(memory), memory.format, len(memory)
-        figures = memo[key] if key in memo else from_sums(sums(memory), len(memory))
-    elif field.type == "PIL RGB" and field.size > SMALL and (pixels := pixel_array(leaf)) is not None:
-        hashed = xxh3_64()
-        figures = from_sums(pixel_sums(pixels, field.size // 3, hashed.update), field.size)
-        key = hashed.intdigest(), "B", field.size
-    else:
-        return None
-    return (key[0], memo.setdefault(key, figures)) if figures else None
-
-
 def _figures(numbers: np.ndarray, memo: Memo) -> tuple[int, Statistics]:
-    kind, size, figures = numbers.dtype.char, numbers.size, None
+    """The fingerprint and statistics of an array. The key names the byte order, which changes what bytes mean."""
+    kind, size, figures = numbers.dtype.str, numbers.size, None
     row = size // len(numbers) if size > _BATCH_NUMBERS and numbers.ndim > 1 else 0
     if row >= _ROW_NUMBERS and (fingerprint(numbers[0]), kind, row) in memo:
         # A batch of samples that were measured: its figures follow from theirs, if its rows still equal them.

@@ -5,22 +5,18 @@ from __future__ import annotations
 from typing import Any
 
 from datafetch.values.arrays import is_tensor, numbers_of
-from datafetch.values.native import tensor_grid
 from datafetch.values.statistics import grid, text_fingerprint
 from datafetch.values.walk import is_vector, leaves
 
-_PRINTED_NUMBERS = 64
+_NUMBERS_PER_FIELD = 64
 
 
 def strided_fingerprint(value: Any) -> int:
-    """Of a whole sample, by a few dozen numbers of each field."""
+    """Hash a sample by a few dozen numbers of each field. Saved captures hold these, so the result must not change."""
     parts = []
     for _, leaf in leaves(value):
         if type(leaf) is int or isinstance(leaf, (str, bytes)):
             parts.append(repr(leaf).encode())
-            continue
-        if (printed := tensor_grid(leaf, _PRINTED_NUMBERS)) is not None:
-            parts.append(printed)
             continue
         try:
             if is_tensor(leaf) and not leaf.is_cpu:
@@ -28,7 +24,7 @@ def strided_fingerprint(value: Any) -> int:
             if hasattr(leaf, "size") or isinstance(leaf, float) or is_vector(leaf):
                 numbers = numbers_of(leaf)
                 if not numbers.dtype.hasobject:
-                    parts += (repr(numbers.shape).encode(), grid(numbers, _PRINTED_NUMBERS).tobytes())
+                    parts += (repr(numbers.shape).encode(), grid(numbers, _NUMBERS_PER_FIELD).tobytes())
         except Exception:
             parts.append(type(leaf).__name__.encode())
     return text_fingerprint(b"|".join(parts))

@@ -9,7 +9,6 @@ import numpy as np
 
 from datafetch.values.arrays import is_tensor, numbers_of
 from datafetch.values.describe import summarise
-from datafetch.values.native import surely_finite
 from datafetch.values.walk import is_vector, leaves
 
 
@@ -25,8 +24,6 @@ def is_finite(value: Any) -> bool | None:
     """Whether no field of a value is spoilt by NaN or inf. `None` if only a wait for a device could tell."""
     verdict: bool | None = True
     for path, leaf in leaves(value):
-        if surely_finite(leaf):
-            continue
         if is_tensor(leaf):
             if not (leaf.is_floating_point() or leaf.is_complex()):
                 continue

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from datafetch.values.native import innards, memory_of
 from datafetch.values.reach import reachable
 
 _WORDS = Struct("625I")  # of Python's generator
@@ -45,8 +44,7 @@ def get_state(generator: Any) -> bytes:
         return _numpy_bytes(generator.get_state(legacy=False))
     if isinstance(generator, np.random.Generator):
         return _numpy_bytes(dict(generator.bit_generator.state))
-    state = generator.get_state()
-    return bytes(memory_of(state) or state.numpy().tobytes())
+    return bytes(generator.get_state().numpy())
 
 
 def set_state(generator: Any, state: bytes) -> None:
@@ -68,35 +66,17 @@ def get_states(generators: dict[str, Any], prefix: str = "") -> dict[str, bytes]
 
 
 class StateReader:
-    """Reads the same generators again and again. Most stand still, which is quicker to see than to read."""
+    """Reads the same generators repeatedly. An unchanged state is given as the same object, so it is stored once."""
 
     def __init__(self, generators: dict[str, Any]) -> None:
         self._generators = generators
-        self._seen: dict[str, tuple[object, bytes]] = {}
+        self._latest: dict[str, bytes] = {}
 
     def read(self) -> dict[str, bytes]:
-        states = {}
-        for name, generator in self._generators.items():
-            mark, (was, state) = _mark(generator), self._seen.get(name, (None, b""))
-            if mark is None or mark != was:
-                state = get_state(generator)
-                self._seen[name] = mark, state
-            states[name] = state
-        return states
-
-
-def _mark(generator: Any) -> object:
-    """Differs whenever the state does, or is `None`. The Mersenne Twisters hold their words in the object itself."""
-    if generator is random:
-        twister = random.getstate.__self__  # type: ignore[attr-defined]
-        rest = twister.gauss_next
-    elif generator is np.random:
-        legacy = np.random.get_state.__self__  # type: ignore[attr-defined]
-        twister, rest = legacy._bit_generator, innards(legacy)
-    else:
-        return None
-    words = innards(twister) if type(twister) in (random.Random, np.random.MT19937) else None
-    return (words, rest) if words and len(words) > 624 * 4 else None
+        for name, state in get_states(self._generators).items():
+            if state != self._latest.get(name):
+                self._latest[name] = state
+        return dict(self._latest)
 
 
 def restore_states(generators: dict[str, Any], states: dict[str, bytes] | None, prefix: str = "") -> None:

@@ -1,4 +1,4 @@
-"""Types, shapes and dtypes, at the speed that every op of a training run needs."""
+"""The spec of a value: its types, shapes and dtypes. It is taken after every op, so specs are cached."""
 
 from __future__ import annotations
 
@@ -11,67 +11,67 @@ from datafetch.values.arrays import is_image, is_tensor
 from datafetch.values.describe import summarise
 from datafetch.values.summary import Summary
 
-_MOST_OUTLINES, _MOST_PARTS = 4096, 16
+_MOST_SPECS, _MOST_PARTS = 4096, 16
 _SCALARS = (int, float, bool, type(None))
 _ITEMS = {int, float, bool, str}
 
-# A form is all that a value's outline depends on. Taking it raises for a value that has no simple one.
-_forms: dict[type, Callable[[Any], object]] = {}
-_outlines: dict[object, Summary] = {}
+# By type, the function that makes a value's cache key. It raises for a value that is too complex to have one.
+_key_makers: dict[type, Callable[[Any], object]] = {}
+_specs: dict[object, Summary] = {}
 
 
 def spec_of(value: Any) -> Summary:
-    """Values of one form share one summary."""
+    """A summary without statistics. Values of equal types, shapes and dtypes share one `Summary` object."""
     try:
-        return _outlines[_forms[type(value)](value)]
+        return _specs[_key_makers[type(value)](value)]
     except Exception:
         found = summarise(value, None)
-    if len(_outlines) + len(_forms) >= _MOST_OUTLINES:
-        _outlines.clear()
-        _forms.clear()
+    if len(_specs) + len(_key_makers) >= _MOST_SPECS:
+        _specs.clear()
+        _key_makers.clear()
     try:
-        return _outlines.setdefault(_learnt(value)(value), found)
+        return _specs.setdefault(_key_maker(value)(value), found)
     except Exception:
         return found
 
 
-def _learnt(value: Any) -> Callable[[Any], object]:
+def _key_maker(value: Any) -> Callable[[Any], object]:
     kind = type(value)
     if kind in _SCALARS:
-        form: Callable[[Any], object] = type
+        make_key: Callable[[Any], object] = type
     elif is_tensor(value):
-        form = _of_tensor
+        make_key = _key_of_tensor
     elif is_image(value):
-        form = _of_image
+        make_key = _key_of_image
     else:
-        form = _PLAIN[kind]
-    return _forms.setdefault(kind, form)
+        make_key = _PLAIN[kind]
+    return _key_makers.setdefault(kind, make_key)
 
 
-def _of_tensor(tensor: Any) -> object:
+def _key_of_tensor(tensor: Any) -> object:
     return type(tensor), tensor.shape, tensor.dtype, tensor.is_cpu or tensor.device, tensor.layout
 
 
-def _of_image(image: Any) -> object:
+def _key_of_image(image: Any) -> object:
     return image.mode, image.size
 
 
-def _of_parts(parts: Any, depth: int = 3) -> object:
+def _key_of_parts(parts: Any, depth: int = 3) -> object:
     kind = type(parts)
     if kind is list and (kinds := frozenset(map(type, parts))) <= _ITEMS and (len(kinds) == 1 or str not in kinds):
         return kinds, len(parts)
     if not depth or len(parts) > _MOST_PARTS:
         raise LookupError
     # The keys' types too, since 1, 1.0 and True are equal.
-    forms: list[object] = [kind, *parts, *map(type, parts)] if kind is dict else [kind]
+    keys: list[object] = [kind, *parts, *map(type, parts)] if kind is dict else [kind]
     for part in parts.values() if kind is dict else parts:
-        form = _forms.get(type(part)) or _learnt(part)
-        forms.append(_of_parts(part, depth - 1) if form is _of_parts else form(part))
-    return tuple(forms)
+        make_key = _key_makers.get(type(part)) or _key_maker(part)
+        keys.append(_key_of_parts(part, depth - 1) if make_key is _key_of_parts else make_key(part))
+    return tuple(keys)
 
 
 _PLAIN: dict[type, Callable[[Any], object]] = {
     np.ndarray: lambda array: (array.shape, array.dtype),
     **dict.fromkeys((str, bytes), lambda text: (type(text), len(text))),
-    **dict.fromkeys((tuple, list, dict), _of_parts),
+    **dict.fromkeys((tuple, list, dict), _key_of_parts),
 }

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
-from datafetch.values.native import sums
+from datafetch.compiled import kernels
+from datafetch.values.arrays import arrow_pixels
 
 # Blocks stay in the cache and keep float32 sums accurate.
 _BLOCK = 1 << 16
@@ -19,7 +19,6 @@ SMALL = 4096
 # An array with no more distinct numbers than this has all of them counted.
 FEW = 64
 _MOST_IDS, _MOST_ROWS = 1 << 20, 1024
-_new: Callable[[type[Statistics], tuple[Any, ...]], Statistics] = tuple.__new__
 
 
 class Statistics(NamedTuple):
@@ -39,7 +38,7 @@ def fingerprint(numbers: np.ndarray) -> int:
 
 
 def fingerprints_by_row(numbers: np.ndarray) -> tuple[int, list[int]]:
-    """Of the whole and of each row, in one pass through memory."""
+    """The fingerprints of the whole array and of each row, in one pass through memory."""
     whole, rows = xxhash.xxh3_64(), []
     for row in numbers:
         data = row.ravel().view(np.uint8).data
@@ -59,6 +58,7 @@ def grid(numbers: np.ndarray, most: int) -> np.ndarray:
 
 
 def bad_rows(numbers: np.ndarray) -> tuple[int, ...] | None:
+    """The first positions along the first axis that hold NaN or inf."""
     if not numbers.ndim:
         return None
     bad = ~np.isfinite(numbers.reshape(len(numbers), -1)).all(axis=1)
@@ -66,7 +66,7 @@ def bad_rows(numbers: np.ndarray) -> tuple[int, ...] | None:
 
 
 def tally(numbers: np.ndarray) -> tuple[int, tuple[tuple[float, int], ...]] | tuple[None, None]:
-    """The distinct numbers of a mask, or the commonest of a sequence of ids. Nothing for a photo."""
+    """Count the distinct numbers of a mask or a sequence of ids, and list the commonest. A photo is not counted."""
     flat = numbers.reshape(-1)
     are_ids = flat.dtype.kind == "i" and flat.size <= _MOST_IDS
     if flat.dtype.kind == "c" or (not are_ids and len(np.unique(flat[:: flat.size // 512 | 1])) > FEW):
@@ -77,9 +77,10 @@ def tally(numbers: np.ndarray) -> tuple[int, tuple[tuple[float, int], ...]] | tu
 
 
 def statistics(numbers: np.ndarray) -> Statistics:
+    """The statistics of an array of any numeric dtype. Complex numbers count by their magnitudes."""
     flat = numbers.ravel(order="K")
-    if flat.size > SMALL and (quick := from_sums(sums(flat), flat.size)):
-        return quick
+    if flat.size > SMALL and (module := kernels()) and (found := _from_sums(module.array_sums(flat), flat.size)):
+        return found
     nan = inf = 0
     with np.errstate(all="ignore"):
         if flat.dtype.kind == "c":
@@ -103,16 +104,26 @@ def statistics(numbers: np.ndarray) -> Statistics:
     return Statistics(low, high, mean, std, nan, inf, flat.size)
 
 
-def from_sums(found: tuple[float, float, float, float] | None, count: int) -> Statistics | None:
-    """`None` where sums that were begun in float32 cannot be trusted, as with NaN."""
+def rgb_statistics(image: Any) -> tuple[int, Statistics] | None:
+    """The fingerprint and statistics of an RGB image, read in place. `None` means that it must be read as an array."""
+    size = 3 * image.width * image.height
+    if size <= SMALL or (module := kernels()) is None or (pixels := arrow_pixels(image)) is None:
+        return None
+    digest = xxhash.xxh3_64()
+    found = _from_sums(module.pixel_sums(pixels, digest.update), size)
+    return (digest.intdigest(), found) if found else None
+
+
+def _from_sums(found: tuple[float, float, float, float] | None, count: int) -> Statistics | None:
+    """Statistics from the extension's range and sums. `None` if those are not finite, or not accurate enough."""
     if found is None or not _fits_float32(max(-found[0], found[1])):
         return None
     moments = _moments(found[2], found[3], count)
-    return _new(Statistics, (found[0], found[1], *moments, 0, 0, count)) if moments else None
+    return Statistics(found[0], found[1], *moments, 0, 0, count) if moments else None
 
 
 def pooled(parts: list[Statistics]) -> Statistics | None:
-    """Of an array, from those of its equally large parts. `None` unless all of their numbers are finite."""
+    """Combine the statistics of an array's equally large parts. `None` unless all of their numbers are finite."""
     if any(part.nan or part.inf or not part.finite for part in parts):
         return None
     lows, highs, means, stds, *_, counts = zip(*parts, strict=True)
@@ -124,7 +135,7 @@ def pooled(parts: list[Statistics]) -> Statistics | None:
 
 
 def _in_float32(flat: np.ndarray, magnitude: float) -> tuple[float, float] | None:
-    """Mean and spread the quick way, where that is accurate."""
+    """The mean and standard deviation from float32 sums, or `None` where those are not accurate enough."""
     if flat.size <= SMALL or flat.dtype.char not in "fB" or not _fits_float32(magnitude):
         return None
     total = squares = 0.0

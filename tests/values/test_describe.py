@@ -182,11 +182,11 @@ def test_fingerprints_tell_contents_apart_and_ignore_memory_layout():
 
 
 @given(nested)
-def test_a_shared_outline_is_the_values_own(value):
+def test_a_cached_spec_is_the_values_own(value):
     assert spec_of(value) == summarise(value, None)
 
 
-def test_values_of_nearly_one_form_keep_their_own_outlines():
+def test_similar_values_keep_their_own_specs():
     ones = torch.ones(2)
     with warnings.catch_warnings(action="ignore"):
         nests = [torch.nested.nested_tensor([ones], layout=layout) for layout in (torch.strided, torch.jagged)]

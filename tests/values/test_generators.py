@@ -55,7 +55,7 @@ STEPS = [
 
 
 @given(st.lists(st.sampled_from(STEPS), min_size=10, max_size=30))
-def test_a_reader_that_skips_still_generators_misses_no_move(steps):
+def test_a_reader_misses_no_change_of_state(steps):
     reader, twister = StateReader(global_generators()), np.random.get_bit_generator()
     try:
         for step in steps:
