@@ -21,10 +21,22 @@ LENGTHS = struct.Struct("<QI")  # of the rest of the frame, and of its JSON
 
 
 class Producer:
-    """`with Producer() as out: out.send(name, input=..., target=...)`.
+    """The sending end of a `ProcessInput`. Use it as `with Producer() as out:` in the program that makes samples.
 
-    One producer runs for each worker of each rank. By default each sends everything, and the reader keeps its share.
-    To save that work, pass `sharded=True` and send only share number `shard` of `shards`.
+    One copy of the program runs for each worker of each rank. By default each copy sends every sample, in the same
+    order, and its reader keeps its own share. If the block ends with an exception, the reader raises too.
+
+    Args:
+        count: The number of samples that this copy will send. The reader checks it.
+        shapes: The shape of some fields, by name, with `None` for an axis of any size. The reader checks them.
+        sharded: Whether this copy sends only its own share of the samples, which saves making the others.
+
+    Attributes:
+        shard: The number of this copy's share, from 0.
+        shards: The number of shares.
+
+    Raises:
+        RuntimeError: If the program was not started by a `ProcessInput`.
     """
 
     def __init__(
@@ -56,7 +68,16 @@ class Producer:
         return self
 
     def send(self, name: str, /, **fields: Any) -> None:
-        """Write one sample, and return once it is flushed. Fields are arrays, text, numbers or sparse triples."""
+        """Send one sample. The call returns once the sample is in the pipe, so a slow reader holds the program back.
+
+        Args:
+            name: The sample's name, which becomes the `source` of its records.
+            **fields: Arrays, text, numbers, lists or dicts of these, SciPy sparse arrays, or results of `sparse`.
+
+        Raises:
+            TypeError: If a field is of a type that cannot be sent.
+            RuntimeError: If called outside the `with` block.
+        """
         if not self._is_open:
             raise RuntimeError("send() works inside `with Producer() as out:`.")
         encoder = Encoder(_other)
@@ -71,7 +92,13 @@ class Producer:
 
     @staticmethod
     def sparse(indices: Any, values: Any, shape: Sequence[int]) -> _Sparse:
-        """A COO triple: `indices` has a row for each axis. SciPy's sparse arrays can be sent as they are."""
+        """Return a field for `send` that arrives as a sparse COO tensor.
+
+        Args:
+            indices: The coordinates of the entries, with one row for each axis.
+            values: The value of each entry.
+            shape: The shape of the whole tensor.
+        """
         return _Sparse(np.asarray(indices, np.int64), np.asarray(values), [int(size) for size in shape])
 
     def __exit__(
@@ -98,6 +125,7 @@ class _Sparse:
 
 
 def _other(value: Any, encoder: Encoder) -> Any:
+    """Encode the types that the codec does not know: sparse arrays, named tuples and array-like objects."""
     if hasattr(value, "tocoo"):
         matrix = value.tocoo()
         value = Producer.sparse([matrix.row, matrix.col], matrix.data, matrix.shape)

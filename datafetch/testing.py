@@ -28,7 +28,18 @@ def assert_healthy(
     batches: int | None = None,
     model: Any = None,
 ) -> None:
-    """Scan a source, and fail with the findings if any is a warning or an error."""
+    """Scan a source, and fail if any finding is a warning or an error.
+
+    Args:
+        source: Anything that `scan` takes, or a `Capture` to check as it is.
+        ignore: A code, or several, whose findings do not count.
+        split: The one split to scan. By default all are scanned.
+        batches: The largest number of batches to read from each loader. By default all are read.
+        model: A model whose transfer hooks should run too.
+
+    Raises:
+        AssertionError: If there is such a finding. The message is the table of findings.
+    """
     __tracebackhide__ = True
     capture = source if isinstance(source, Capture) else scan(source, split, batches, model=model)
     if capture._selection.store.run.interrupted:
@@ -47,9 +58,21 @@ def assert_matches(
     batches: int = 4,
     model: Any = None,
 ) -> None:
-    """Fail if a source differs from the baseline at `path`. `update=True` or `DATAFETCH_UPDATE=1` rewrites it.
+    """Peek at a source, and fail if it differs from a saved baseline.
 
-    A missing baseline is written, and fails once: a test that compared nothing must not pass.
+    The baseline holds summaries and none of the data, so it can be committed.
+
+    Args:
+        source: Anything that `peek` takes.
+        path: The baseline's file.
+        update: Whether to rewrite the baseline instead. `DATAFETCH_UPDATE=1` in the environment does the same.
+        split: The one split to compare. By default all are compared.
+        batches: The number of batches to read from each loader.
+        model: A model whose transfer hooks should run too.
+
+    Raises:
+        AssertionError: If the source differs, with the differences as its message. Also if the baseline was missing
+            and has now been written, because a test that compared nothing must not pass.
     """
     __tracebackhide__ = True
     path = Path(path)
@@ -72,7 +95,7 @@ def assert_matches(
 
 
 def _without_values(capture: Capture) -> Capture:
-    """A baseline goes into a repository, so it is small and holds none of the data."""
+    """Return a copy of a capture without values or generator states, small enough to commit."""
     source = capture._selection.store
     store = Store(source.budget)
     store.run = source.run

@@ -30,7 +30,19 @@ _PHASES = {
 
 @dataclass(frozen=True)
 class Row:
-    """The self time of one op, or of a stage's own code, in seconds."""
+    """The time of one op, or of a stage's own code, without the ops inside it. Times are in seconds.
+
+    Attributes:
+        op: The op's name and place, or the name of the stage.
+        split: The split whose loader ran it.
+        stage: The stage that it belongs to.
+        share: Its part of the time of all rows, from 0 to 1.
+        total: The time of all its calls, without what first calls cost beyond the usual.
+        calls: The number of calls.
+        median: The median time of a call, among the kept records.
+        p95: The 95th percentile of that time.
+        slowest: The index, source and time of up to three samples that took longest.
+    """
 
     op: str
     split: str
@@ -40,29 +52,43 @@ class Row:
     calls: int
     median: float
     p95: float
-    slowest: list[tuple[Any, str | None, float]]  # index, source and seconds
+    slowest: list[tuple[Any, str | None, float]]
 
 
 @dataclass(frozen=True)
 class Profile(Result):
-    """`ops` is slowest first. `wait_share` is the part of the loop spent waiting for batches."""
+    """Where the time of loading goes, and whether the loop waits for it. `Capture.profile` returns one.
+
+    Attributes:
+        ops: A `Row` for each op, slowest first. Loading, lazy decoding, collation and transfer have rows too.
+        wait_share: The part of the loop's time that it spent waiting for batches, from 0 to 1.
+        verdict: The conclusion, in a few sentences.
+        speedups: The factor by which each suggested change should speed the loop up.
+        startup: The seconds spent before the first batch, by phase, and the extra cost of the ops' first calls.
+        overhead: The seconds that datafetch itself took. They are in no row.
+        straggler: The rank whose batches take at least 1.3 times as long as the others', or `None`.
+        notes: What could not be seen or kept.
+    """
 
     ops: list[Row]
     wait_share: float
     verdict: str
-    speedups: dict[str, float] = field(default_factory=dict)  # expected, by change
+    speedups: dict[str, float] = field(default_factory=dict)
     startup: dict[str, float] = field(default_factory=dict)
     overhead: float = 0.0
     straggler: int | None = None
     notes: list[str] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the profile as JSON types."""
         found: dict[str, Any] = jsonable(asdict(self))
         return found
 
 
 @dataclass
 class _Times:
+    """The times of the calls that make up one row."""
+
     first: array[float] = field(default_factory=lambda: array("d"))  # each worker's first call of an epoch
     steady: array[float] = field(default_factory=lambda: array("d"))
     slowest: list[tuple[float, int, Any, str | None]] = field(default_factory=list)
@@ -88,7 +114,7 @@ class _Times:
 
     @property
     def first_cost(self) -> float:
-        """What the first calls took beyond the usual."""
+        """The time that the first calls took beyond that of usual calls."""
         return max(0.0, sum(self.first) - len(self.first) * float(self.typical.mean()))
 
 
@@ -97,6 +123,7 @@ def _name(stage: str, op: OpInfo | None) -> str:
 
 
 def profile_of(selection: Selection) -> Profile:
+    """Compute the profile of some records. Shares include the batches that were dropped for the budget."""
     times: dict[tuple[str, str, str], _Times] = defaultdict(_Times)
     paces: dict[tuple[str, int | None, int], Pace] = {}
     run, seen, ours = selection.store.run, set[object](), 0.0
@@ -133,6 +160,7 @@ def profile_of(selection: Selection) -> Profile:
 
 
 def _parts(log: BatchLog, entries: list[Entry]) -> list[tuple[str, str, float, int | None]]:
+    """Return the row name, stage, seconds and sample position of each timed piece of work in a batch."""
     parts = [
         (_name(entry.stage, entry.op), entry.stage, entry.own, entry.sample) for entry in entries if entry.duration
     ]

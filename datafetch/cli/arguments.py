@@ -1,4 +1,4 @@
-"""The command line's grammar. It imports nothing heavy, so that `--help` answers at once."""
+"""Parse the command line. This module imports nothing heavy, so that `--help` answers at once."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ def parser() -> argparse.ArgumentParser:
 
 
 def literal(text: str) -> Any:
-    """What the text means in JSON or Python, or else the text."""
+    """Return the value that the text spells in JSON or Python, or else the text itself."""
     for parse in (json.loads, ast.literal_eval):
         try:
             return parse(text)
@@ -77,7 +77,7 @@ def literal(text: str) -> Any:
 
 
 def target_arguments(words: list[str]) -> dict[str, str]:
-    """From `KEY=VALUE`, `--KEY=VALUE` and `--KEY VALUE`. A `--KEY` alone is true."""
+    """Collect a target's arguments from `KEY=VALUE`, `--KEY=VALUE` and `--KEY VALUE`. A lone `--KEY` means true."""
     found, waiting = {}, list(words)
     while waiting:
         word = waiting.pop(0)
@@ -91,4 +91,4 @@ def target_arguments(words: list[str]) -> dict[str, str]:
 
 
 class UsageError(Exception):
-    """Something that the user typed is wrong. The message is all that they need."""
+    """A mistake in the command that the user typed. It is printed as one message, without a traceback."""

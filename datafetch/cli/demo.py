@@ -57,5 +57,6 @@ class Standardize:
 
 
 def spoil(root: Path) -> Photos:
+    """Plant the demo's fault: one blank photo, and an op that divides each photo by its own spread."""
     Image.new("RGB", (240, 240)).save(root / "coffee" / "0057.jpg")
     return Photos(root, Standardize())

@@ -1,4 +1,4 @@
-"""Print an error as the user should see it: their own frames, and none of ours."""
+"""Print errors for the command line, leaving datafetch's own frames out of tracebacks."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def print_traceback(error: BaseException) -> None:
 
 
 def report(error: Exception) -> None:
-    """A refusal of ours is one line. Anything that passed through the user's code gets its traceback."""
+    """Print an error that datafetch raised on purpose as a message, and any other error with its traceback."""
     from datafetch.render.words import safe
 
     frames = traceback.extract_tb(error.__traceback__)

@@ -53,7 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _check_outputs(options: argparse.Namespace) -> None:
-    """Before the work, which may be long."""
+    """Refuse output paths that cannot be written before the work starts, since that may take long."""
     if getattr(options, "save", None):
         from datafetch.files.writing import checked_target
 
@@ -67,7 +67,7 @@ def _check_outputs(options: argparse.Namespace) -> None:
 
 @contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
-    """By descriptor too, for workers, child programs and C code."""
+    """Send stdout to stderr. The file descriptor is redirected too, which covers workers, programs and C code."""
     sys.stdout.flush()
     real, saved = sys.stdout, os.dup(1)
     os.dup2(2, 1)
@@ -81,6 +81,7 @@ def _stdout_to_stderr() -> Iterator[None]:
 
 
 def _deliver(options: argparse.Namespace, results: list[Any], capture: Any) -> None:
+    """Write the files that were asked for, and print the results."""
     from datafetch.render.terminal import show
 
     if getattr(options, "save", None):

@@ -36,6 +36,7 @@ def load_target(target: str, arguments: dict[str, str]) -> Any:
 
 
 def _instance(found: Any, target: str, arguments: dict[str, str]) -> Any:
+    """Return the source itself, or build it by calling a class or factory with the arguments."""
     is_source = not isinstance(found, type) and (hasattr(found, "__getitem__") or hasattr(found, "__iter__"))
     if is_source or not callable(found):
         if arguments:
@@ -54,7 +55,7 @@ def _instance(found: Any, target: str, arguments: dict[str, str]) -> Any:
 
 
 def _value(text: str, parameter: inspect.Parameter | None) -> Any:
-    """A folder named 2024 is still a folder, where the parameter says so."""
+    """Convert an argument's text. A `str` or `Path` parameter keeps it as text, even for a folder named 2024."""
     kind = "" if parameter is None else str(getattr(parameter.annotation, "__name__", parameter.annotation))
     if parameter is not None and parameter.annotation is parameter.empty:
         kind = type(parameter.default).__name__
@@ -64,7 +65,7 @@ def _value(text: str, parameter: inspect.Parameter | None) -> Any:
 
 
 def _import_file(path: Path) -> ModuleType:
-    """By its real name and folder, so that its own imports work and spawned workers find its classes."""
+    """Import a file under its real name, so that its own imports work and spawned workers find its classes."""
     if not path.is_file():
         raise UsageError(f"There is no file {path}.")
     path = path.resolve()

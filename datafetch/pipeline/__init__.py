@@ -1,1 +1,1 @@
-"""A declared input pipeline: the successor of Lightning Flash's data API."""
+"""Classes for declaring an input pipeline. They succeed Lightning Flash's data API."""

@@ -1,4 +1,4 @@
-"""A producing program: start it, read its frames within limits, and never leave it behind."""
+"""Start a producer program, read its frames within size and time limits, and make sure that it ends with us."""
 
 from __future__ import annotations
 
@@ -25,10 +25,14 @@ _WATCHDOG = 'read _; kill -9 -"$0" 2>/dev/null'
 
 
 class ProducerError(RuntimeError):
+    """The producer failed, or broke the protocol."""
+
     pass
 
 
 class Child:
+    """A running producer program. `close()` kills its process group, and so does collecting this object."""
+
     def __init__(
         self,
         command: Sequence[str],
@@ -68,6 +72,7 @@ class Child:
         self.close = weakref.finalize(self, _end, self._process, watchdog, self._fd, os.getpid())
 
     def frame(self) -> tuple[dict[str, Any], list[Any]]:
+        """Read the next frame, and return its JSON object and its buffers."""
         length, head_length = LENGTHS.unpack(self._read(LENGTHS.size).data)
         if length > self._most_bytes or not 2 <= head_length <= length - 4:
             if length >= 1 << 40 or length <= self._most_bytes:
@@ -102,12 +107,13 @@ class Child:
         return data
 
     def finish(self) -> None:
-        """After the closing frame, it may still fail."""
+        """Wait for the program to exit after its closing frame, and raise if its exit code is not zero."""
         with suppress(subprocess.TimeoutExpired):
             if self._process.wait(min(self._timeout or 10, 10)):
                 raise self.error("failed after its closing frame", has_ended=True)
 
     def error(self, what: str, *, has_ended: bool = False) -> ProducerError:
+        """Stop the program, and return an error with `what` it did, its exit code, last sample and stderr."""
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(2 if has_ended else 0)
         code = self._process.returncode
@@ -124,6 +130,7 @@ class Child:
 
 
 def _echo(pipe: Any, tail: bytearray) -> None:
+    """Copy the program's stderr to ours, and keep the end of it in `tail` for error messages."""
     with pipe:
         while chunk := os.read(pipe.fileno(), 1 << 16):
             tail[:] = (tail + chunk)[-_STDERR_BYTES:]

@@ -23,7 +23,30 @@ from datafetch.values.walk import leaves
 
 
 class DataModule(InstrumentedHooks, ShowsBatches, LightningDataModule):
-    """Loads each input through the transform's stages, and reports to `data_fetcher`."""
+    """A `LightningDataModule` that loads each input through the stages of an `InputTransform`.
+
+    It needs no `wrap`: enable its `data_fetcher` to record it.
+
+    Args:
+        train_input: The training data, as an `Input`, an `IterableInput` or any dataset.
+        val_input: The validation data.
+        test_input: The test data.
+        predict_input: The data to predict on.
+        data_fetcher: The fetcher that records this datamodule. The default comes from `configure_data_fetcher`.
+        transform: An `InputTransform`, or its class. The default is `input_transform_cls`, which a subclass may set.
+        transform_kwargs: The arguments of `transform`, if that is a class.
+        val_split: The share of `train_input` to hold out for validation. Every run and rank holds out the same.
+        batch_size: The number of samples in a batch. It is required.
+        num_workers: The number of worker processes of each loader.
+        sampler: A sampler for training, or its class. Without one, the training data is shuffled.
+        pin_memory: Whether the loaders pin their batches. By default they do where CUDA is available.
+        persistent_workers: Whether the workers stay alive between epochs.
+
+    Raises:
+        TypeError: If `batch_size` is missing, `transform` is of another type, or both `val_input` and `val_split`
+            are given.
+        ValueError: If `batch_size` or `val_split` is out of range, or `train_input` cannot be split.
+    """
 
     input_transform_cls: type[InputTransform] = InputTransform
 
@@ -77,11 +100,12 @@ class DataModule(InstrumentedHooks, ShowsBatches, LightningDataModule):
 
     @staticmethod
     def configure_data_fetcher(*args: Any, **kwargs: Any) -> BaseDataFetcher:
-        """The fetcher to use where none is passed."""
+        """Return the fetcher to use when none is passed. Override it to use your own."""
         return BaseDataFetcher()
 
     @property
     def data_fetcher(self) -> BaseDataFetcher:
+        """The fetcher that records this datamodule while it is enabled. It can be assigned."""
         return self._data_fetcher
 
     @data_fetcher.setter
@@ -90,6 +114,7 @@ class DataModule(InstrumentedHooks, ShowsBatches, LightningDataModule):
 
     @property
     def input_transform(self) -> InputTransform:
+        """The transform whose stages the loaders run. It can be assigned."""
         return self._input_transform
 
     @input_transform.setter
@@ -98,18 +123,22 @@ class DataModule(InstrumentedHooks, ShowsBatches, LightningDataModule):
 
     @property
     def train_dataset(self) -> Any:
+        """The training data, without what `val_split` held out, or `None`."""
         return self._inputs["train"]
 
     @property
     def val_dataset(self) -> Any:
+        """The validation data, or `None`."""
         return self._inputs["val"]
 
     @property
     def test_dataset(self) -> Any:
+        """The test data, or `None`."""
         return self._inputs["test"]
 
     @property
     def predict_dataset(self) -> Any:
+        """The data to predict on, or `None`."""
         return self._inputs["predict"]
 
     def train_dataloader(self) -> DataLoader[Any]:
@@ -142,7 +171,7 @@ class DataModule(InstrumentedHooks, ShowsBatches, LightningDataModule):
         )
 
     def _device_stages(self, split: str, batch: Any) -> Stages | None:
-        """The on-device stages, with their modules where the batch is."""
+        """Return the split's on-device stages, after moving their modules to the device of the batch."""
         stages = self._input_transform._stages(split)[1]
         if stages.per_sample is None and stages.per_batch is None:
             return None
@@ -174,7 +203,7 @@ def _configured(transform: Any, kwargs: dict[str, Any]) -> InputTransform:
 
 
 class _Part(Subset[Any]):
-    """Also shows what the input's `load_data` set, such as `num_classes`."""
+    """One side of a `val_split`. It passes on the input's attributes, such as a `num_classes` set by `load_data`."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "dataset":

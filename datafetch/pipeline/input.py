@@ -16,6 +16,8 @@ _HOOKS = ("load_data", "load_sample")
 
 
 class _InputBase:
+    """What `Input` and `IterableInput` share."""
+
     data: Any = None
 
     def __init__(self, running_stage: Any, *args: Any, **kwargs: Any) -> None:
@@ -40,15 +42,16 @@ class _InputBase:
         raise NotImplementedError
 
     def load_data(self, data: Any, *args: Any, **kwargs: Any) -> Any:
-        """Turn the constructor's arguments into the items that `load_sample` gets. It runs once."""
+        """Return the items that `load_sample` will get, given the constructor's arguments. It runs once."""
         return data
 
     def load_sample(self, sample: Any) -> Any:
-        """Turn one item into a sample."""
+        """Return the sample for one item of the data. It runs in the worker, each time the item is read."""
         return sample
 
     @property
     def running_stage(self) -> RunningStage:
+        """The split that this input serves. It can be assigned."""
         return running_stage_of(self._split)
 
     @running_stage.setter
@@ -59,18 +62,22 @@ class _InputBase:
 
     @property
     def training(self) -> bool:
+        """Whether this input serves the `train` split."""
         return self._split == "train"
 
     @property
     def validating(self) -> bool:
+        """Whether this input serves the `val` split."""
         return self._split == "val"
 
     @property
     def testing(self) -> bool:
+        """Whether this input serves the `test` split."""
         return self._split == "test"
 
     @property
     def predicting(self) -> bool:
+        """Whether this input serves the `predict` split."""
         return self._split == "predict"
 
     def __bool__(self) -> bool:
@@ -93,7 +100,22 @@ def _copied(item: dict[Any, Any]) -> dict[Any, Any]:
 
 
 class Input(_InputBase, Dataset[Any]):
-    """`Input(running_stage, data)`: a dataset over anything with a length and an index."""
+    """A dataset that loads its data through two hooks, `load_data` and `load_sample`.
+
+    A `train_`, `val_`, `test_` or `predict_` prefix overrides either hook for that split.
+
+    Args:
+        running_stage: The split that this input serves, as a `RunningStage` or a name such as `"train"`.
+        *args: The data, and any further arguments of `load_data`. Without data, the input is empty and false.
+        **kwargs: Keyword arguments of `load_data`.
+
+    Attributes:
+        data: What `load_data` returned.
+
+    Raises:
+        TypeError: If `load_data` returns something without a length and an index.
+        ValueError: If the first argument is not a split.
+    """
 
     def _check_data(self) -> None:
         if not (isinstance(self.data, Sized) and hasattr(self.data, "__getitem__")):
@@ -110,7 +132,11 @@ class Input(_InputBase, Dataset[Any]):
 
 
 class IterableInput(_InputBase, IterableDataset[Any]):
-    """`IterableInput(running_stage, data)`: a stream. Like any, it is read whole by each worker."""
+    """A stream that loads its data through two hooks. It takes the same arguments as `Input`.
+
+    `load_data` may return any iterable, which is kept as `data`. As with every `IterableDataset`, each worker reads
+    the whole stream unless you share it out.
+    """
 
     def _check_data(self) -> None:
         if not (isinstance(self.data, Iterable) or hasattr(self.data, "__getitem__")):
@@ -123,7 +149,10 @@ class IterableInput(_InputBase, IterableDataset[Any]):
 
 
 class DatasetInput(Input):
-    """Turns a dataset's `(x, y)` into `{"input": x, "target": y}`, and any other sample into `{"input": x}`."""
+    """An `Input` over an existing dataset.
+
+    A sample `(x, y)` becomes `{"input": x, "target": y}`, and any other sample becomes `{"input": sample}`.
+    """
 
     def load_sample(self, sample: Any) -> dict[str, Any]:
         if isinstance(sample, tuple) and len(sample) == 2:

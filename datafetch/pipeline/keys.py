@@ -1,4 +1,4 @@
-"""The keys of a sample, and the two things that treat samples by key."""
+"""The standard keys of a sample, an op that applies to some keys only, and the default collation."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from torch.utils.data import default_collate
 
 
 class DataKeys(StrEnum):
+    """The standard keys of a sample. Each equals its lower-case string."""
+
     INPUT = "input"
     TARGET = "target"
     METADATA = "metadata"
@@ -18,9 +20,16 @@ class DataKeys(StrEnum):
 
 
 class ApplyToKeys(nn.Module):
-    """Apply ops to some keys of a mapping, and give a new dict. Keys that a sample lacks are passed over.
+    """An op that applies other ops to some keys of a sample, and returns a new dict.
 
-    With several keys, the ops get one list of the values, and return as many.
+    Args:
+        keys: One key or several. With several, the ops get one list of the values and must return as many.
+            Keys that a sample lacks are skipped.
+        *ops: The callables to apply, in order. They are kept in the list `transforms`.
+
+    Raises:
+        TypeError: If an op is not callable, or a sample is not a mapping.
+        ValueError: If the ops return another number of values than they got.
     """
 
     def __init__(self, keys: str | Iterable[str], *ops: Callable[[Any], Any]) -> None:
@@ -55,7 +64,7 @@ class ApplyToKeys(nn.Module):
 
 
 def collate_with_metadata(samples: list[Any]) -> Any:
-    """torch's collation, except that `metadata` stays a list with an item for each sample."""
+    """Collate as torch does, except that `metadata` stays a list with one item for each sample."""
     key = DataKeys.METADATA.value
     if not isinstance(samples[0], Mapping) or not any(key in sample for sample in samples):
         return default_collate(samples)

@@ -21,6 +21,7 @@ def add_split_methods(cls: type, hooks: Sequence[str]) -> None:
         for split in SPLITS:
             method = _calling(hook)
             method.__name__, method.__qualname__ = f"{split}_{hook}", f"{cls.__name__}.{split}_{hook}"
+            method.__doc__ = f"Override `{hook}` for one split only. By default this calls `{hook}`."
             setattr(cls, method.__name__, method)
 
 
@@ -32,6 +33,7 @@ def _calling(hook: str) -> Callable[..., Any]:
 
 
 def warn_of_misspellings(cls: type, hooks: Sequence[str]) -> None:
+    """Warn of each method of `cls` whose name is close to a hook's, since it would never be called."""
     known = [*hooks, *(f"{split}_{hook}" for split in SPLITS for hook in hooks)]
     methods = {name: getattr(item, "__func__", item) for name, item in vars(cls).items()}
     methods = {name: item for name, item in methods.items() if inspect.isfunction(item)}

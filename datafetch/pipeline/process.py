@@ -1,4 +1,4 @@
-"""Samples from another program."""
+"""An input that reads its samples from another program."""
 
 from __future__ import annotations
 
@@ -22,9 +22,22 @@ from datafetch.values.codec import CodecError, Decoder, checked_shape
 
 
 class ProcessInput(IterableInput):
-    """Starts `command` in each worker of each rank, and reads its samples from a pipe of their own.
+    """A stream of samples from another program, which sends them with `datafetch.producer.Producer`.
 
-    `timeout` is the longest silence in seconds. `docs/other-programs.md` has the protocol.
+    Each worker of each rank starts its own copy of the program. A sample is a dict of the fields that were sent.
+    This needs a POSIX system. `docs/other-programs.md` describes the protocol.
+
+    Args:
+        running_stage: The split that this input serves.
+        command: The program and its arguments, as a list or as one string. No shell runs it.
+        timeout: The longest time, in seconds, that the program may stay silent. `None` means no limit.
+        max_frame_bytes: The size limit of one sample, in bytes or as text such as `"1GiB"`.
+        env: Variables to add to the program's environment.
+        cwd: The program's working directory.
+
+    Raises:
+        ValueError: If `command` is empty, or a limit is not valid.
+        RuntimeError: During iteration, if the program fails, passes a limit or breaks the protocol.
     """
 
     def __init__(
@@ -77,6 +90,7 @@ class ProcessInput(IterableInput):
 
 
 def _samples(child: Child, shard: int, shards: int) -> Iterator[dict[str, Any]]:
+    """Yield the samples that belong to one shard, and check the stream against what the program declared."""
     opening, _ = child.frame()
     if opening.get("frame") != "open":
         raise child.error("did not begin with an opening frame")

@@ -1,4 +1,4 @@
-"""`show_train_batch` and its siblings."""
+"""The `show_train_batch` method of `DataModule`, and those for the other splits."""
 
 from __future__ import annotations
 
@@ -21,7 +21,17 @@ class ShowsBatches:
         limit_nb_samples: int | None = None,
         figsize: Size = FIGSIZE,
     ) -> None:
-        """Show some stages of the split's first batch. With `reset=False` the fetcher keeps its records."""
+        """Show some stages of the first batch of the split that the method is named after.
+
+        Args:
+            hooks_names: The name of a stage, or several.
+            reset: Whether to clear the fetcher's records of this split before and afterwards.
+            limit_nb_samples: The largest number of samples to show.
+            figsize: Passed on to the `show_<stage>` methods of a `BaseVisualization`.
+
+        Raises:
+            ValueError: If a stage is unknown, or the datamodule has no data for the split.
+        """
         stages = [checked_stage(name) for name in ([hooks_names] if isinstance(hooks_names, str) else hooks_names)]
         if not stages:
             raise ValueError("hooks_names is empty. Name a stage, such as 'load_sample'.")

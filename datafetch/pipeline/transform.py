@@ -1,4 +1,4 @@
-"""Declare the ops of each stage."""
+"""The class that declares the ops of each stage."""
 
 from __future__ import annotations
 
@@ -19,9 +19,14 @@ _DECLARED = STAGES[1:]
 
 
 class InputTransform:
-    """Each method returns the callable for its stage, or `None`. Subclasses may be dataclasses.
+    """The ops of a pipeline, stage by stage. Subclass it, also as a dataclass, and override the stages that you need.
 
-    A `train_`, `val_`, `test_` or `predict_` prefix overrides a method for that split.
+    Each stage method takes no data. It returns the callable for that stage, or `None`, and is called once for each
+    split. A `train_`, `val_`, `test_` or `predict_` prefix overrides a method for that split.
+
+    Raises:
+        TypeError: If a stage method takes arguments or returns something that is not callable, or if a split has
+            both `per_batch_transform` and `per_sample_transform_on_device`.
     """
 
     def __init__(self) -> None:
@@ -42,27 +47,28 @@ class InputTransform:
         return {name: item for name, item in vars(self).items() if name not in left_out}
 
     def per_sample_transform(self) -> Op:
-        """For one sample, in the worker."""
+        """Return the op that transforms each sample, in the worker."""
         return None
 
     def collate(self) -> Op:
-        """From a list of samples to a batch."""
+        """Return the function that makes a batch of a list of samples. The default keeps `metadata` as a list."""
         return collate_with_metadata
 
     def per_batch_transform(self) -> Op:
-        """For one batch, in the worker."""
+        """Return the op that transforms each batch, in the worker."""
         return None
 
     def per_sample_transform_on_device(self) -> Op:
-        """For one sample, on the device. Collation then moves behind it."""
+        """Return the op that transforms each sample on the device. Collation then runs after it, on the device too."""
         return None
 
     def per_batch_transform_on_device(self) -> Op:
-        """For one batch, on the device."""
+        """Return the op that transforms each batch on the device."""
         return None
 
     @property
     def callbacks(self) -> list[Any]:
+        """The callbacks that see the output of each stage. It can be assigned."""
         found: list[Any] = vars(self).setdefault("_callbacks", [])
         return found
 
@@ -71,11 +77,11 @@ class InputTransform:
         self.callbacks[:] = without_repeats(checked_callbacks(callbacks))
 
     def add_callbacks(self, callbacks: Iterable[Any]) -> None:
-        """Attach observers: objects with `on_<stage>` hooks, or dicts of functions."""
+        """Attach callbacks, each an object with `on_<stage>` hooks or a dict of such functions."""
         self.callbacks[:] = without_repeats([*self.callbacks, *checked_callbacks(callbacks)])
 
     def _stages(self, split: str) -> tuple[Stages, Stages]:
-        """Those of the worker, and those of the device."""
+        """Return the split's stages that run in the worker, and those that run on the device."""
         resolved: dict[str, tuple[Stages, Stages]] = vars(self).setdefault("_resolved", {})
         if split not in resolved:
             resolved[split] = self._resolve(split)
