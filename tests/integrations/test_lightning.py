@@ -1,10 +1,12 @@
 import copy
 import json
 import pickle
+import warnings
 
 import lightning.pytorch as pl
 import pytest
 import torch
+from lightning.pytorch.trainer.connectors import data_connector
 from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
@@ -132,8 +134,19 @@ class HookedModel(Hooks, Model):
         return self.layer(value)
 
 
-@pytest.mark.parametrize(("data", "model"), [(HookedData, Model), (Data, HookedModel), (HookedData, HookedModel)])
-def test_transfer_hooks_are_recorded_with_their_ops(data, model, recwarn):
+def hook_warnings(datamodule, model):
+    """What Lightning says in one fit about whose transfer hooks it uses."""
+    data_connector.warning_cache.clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer(fast_dev_run=True).fit(model, datamodule=datamodule)
+    return sorted(str(one.message) for one in caught if "It will use the implementation from" in str(one.message))
+
+
+@pytest.mark.parametrize(
+    ("data", "model", "warned"), [(HookedData, Model, 0), (Data, HookedModel, 2), (HookedData, HookedModel, 2)]
+)
+def test_transfer_hooks_are_recorded_with_their_ops(data, model, warned):
     capture, fitted = compared(data, model, enable_model_summary=True)
     peeked = datafetch.peek(data(), model=model())
     for seen in (capture.select(epoch=0, batch=0), peeked):
@@ -142,9 +155,9 @@ def test_transfer_hooks_are_recorded_with_their_ops(data, model, recwarn):
         assert not ops_of(seen, split="val", stage=DEVICE)
         assert len(outputs(seen, "per_batch_transform", split="train")) == 1
     assert same([one.value for one in outputs(capture, DEVICE)], fitted.seen)
-    assert data is HookedData or not [
-        w for w in recwarn if "implementation from `LightningDataModule`" in str(w.message)
-    ]
+    # A wrapped datamodule has every transfer hook, so what Lightning would say of it is not true of the user's code.
+    assert len(hook_warnings(data(), model())) == warned
+    assert hook_warnings(watched(data()), model()) == []
 
 
 @pytest.mark.parametrize("precision", ["32-true", "64-true"])
