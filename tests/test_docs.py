@@ -14,8 +14,9 @@ import datafetch
 from datafetch.analysis.checking import CODES
 from tests.support import ROOT
 from tests.training import module_of, trainer
+from tools import api_page
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 class Classifier(lightning.LightningModule):
@@ -33,11 +34,18 @@ class Classifier(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.01)
 
 
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run_and_links_lead_somewhere(page, photos, tmp_path, monkeypatch):
     text = page.read_text(encoding="utf-8")
-    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / link).exists(), link
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors_of(target), f"{file}#{anchor}"
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     (tmp_path / "photos").symlink_to(photos)
@@ -54,6 +62,11 @@ def test_examples_run_and_links_lead_somewhere(page, photos, tmp_path, monkeypat
             (tmp_path / file[1]).write_text(example)
         else:
             exec(example, names)
+
+
+def test_the_api_page_is_current():
+    is_current = api_page.PATH.read_text(encoding="utf-8") == api_page.page()
+    assert is_current, "docs/api.md is out of date. Run `make docs`, or `python -m tools.api_page`."
 
 
 def test_every_code_is_explained():
