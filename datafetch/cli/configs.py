@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from datafetch.cli.arguments import UsageError, literal
+from datafetch.cli.arguments import UsageError
 
 _SECTIONS = ("data", "datamodule", "data_module", "dataloader", "dataset")
 
@@ -21,18 +21,20 @@ def from_config(path: Path, arguments: dict[str, str]) -> Any:
     if not path.is_file():
         raise UsageError(f"There is no config file {path}.")
     sys.path[:0] = [os.getcwd(), str(path.resolve().parent)]
-    data = path.read_bytes()
     try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        config = yaml.safe_load(text)
-    except (UnicodeDecodeError, yaml.YAMLError) as error:
+        with path.open("rb") as file:
+            config = yaml.safe_load(file)
+    except yaml.YAMLError as error:
         raise UsageError(f"{path} is not valid YAML in UTF-8: {' '.join(str(error).split())}") from None
     if not isinstance(config, dict):
         raise UsageError(f"{path} holds no mapping, so it names no datamodule.")
     section = _section(config)
     node = config[section] if section else config
     if "_target_" in node or "defaults" in config:
-        return _by_hydra(path, text, config, arguments)
+        _require("hydra")
+        from datafetch.cli.hydra_config import instantiate
+
+        return instantiate(path, arguments, _section)
     if "class_path" in arguments:
         node = {"class_path": arguments.pop("class_path"), "init_args": node.get("init_args", node)}
     if "class_path" not in node:
@@ -44,6 +46,7 @@ def from_config(path: Path, arguments: dict[str, str]) -> Any:
 
 
 def _section(config: Any) -> str | None:
+    """Return the key of the data section, or `None` if the whole config describes the source."""
     if "class_path" in config or ("_target_" in config and "model" not in config):
         return None
     return next((name for name in _SECTIONS if hasattr(config.get(name), "keys")), None)
@@ -74,27 +77,3 @@ def _by_jsonargparse(path: Path, node: dict[str, Any], arguments: dict[str, str]
     except jsonargparse.ArgumentError as error:
         raise UsageError(f"In {path}: {' '.join(str(error).split())}") from None
     return (getattr(parser, "instantiate", None) or parser.instantiate_classes)(parsed)["data"]
-
-
-def _by_hydra(path: Path, text: str, plain: dict[str, Any], arguments: dict[str, str]) -> Any:
-    _require("hydra")
-    import hydra
-    from hydra.errors import HydraException
-    from omegaconf import OmegaConf
-    from omegaconf.errors import OmegaConfBaseException
-
-    try:
-        config: Any = OmegaConf.create(text)
-        if "defaults" in plain:
-            with hydra.initialize_config_dir(config_dir=str(path.resolve().parent), version_base=None):
-                config = hydra.compose(path.name)
-        section = _section(config)
-        node = config[section] if section else config
-        if "_target_" not in node:
-            raise UsageError(f"{path} has no _target_, at its top or in a data section.")
-        OmegaConf.set_struct(config, False)
-        for key, value in arguments.items():
-            OmegaConf.update(node, key, literal(value))
-        return hydra.utils.instantiate(node, _convert_="all")
-    except (HydraException, OmegaConfBaseException) as error:
-        raise UsageError(f"In {path}: {' '.join(str(error).split())}") from None

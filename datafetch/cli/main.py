@@ -18,7 +18,7 @@ import datafetch
 from datafetch.api.fabric_config import FabricConfig
 from datafetch.cli import errors
 from datafetch.cli.arguments import UsageError, parser, target_arguments
-from datafetch.cli.target import load_target
+from datafetch.cli.target import load_target, without_our_arguments
 
 # What to print, the capture to save or export, and the exit code.
 Outcome = tuple[list[Any], Any, int]
@@ -102,7 +102,8 @@ def _deliver(options: argparse.Namespace, results: list[Any], capture: Any) -> N
 
 
 def _peek(options: argparse.Namespace) -> Outcome:
-    capture = datafetch.peek(load_target(options.target, options.arguments), options.split, options.batches)
+    with without_our_arguments(options.target):
+        capture = datafetch.peek(load_target(options.target, options.arguments), options.split, options.batches)
     return [capture], capture, 0
 
 
@@ -115,9 +116,11 @@ def _scan(options: argparse.Namespace) -> Outcome:
         name: list(value) if isinstance(value, tuple) else value for name, value in given.items() if value is not None
     }
     fabric = FabricConfig(**given) if given else None
-    capture = datafetch.scan(
-        load_target(options.target, options.arguments), options.split, options.batches, fabric=fabric
-    )
+    source = load_target(options.target, options.arguments)
+    # With these options Fabric may start the other ranks by repeating the command that it finds in sys.argv.
+    may_relaunch = "strategy" in given or "num_nodes" in given
+    with nullcontext() if may_relaunch else without_our_arguments(options.target):
+        capture = datafetch.scan(source, options.split, options.batches, fabric=fabric)
     results, capture, code = _findings(capture, options)
     # A scan that was cut short has not shown the data to be clean.
     return results, capture, code or 2 * capture._selection.store.run.interrupted
@@ -135,7 +138,8 @@ def _findings(capture: Any, options: argparse.Namespace) -> Outcome:
 def _profile(options: argparse.Namespace) -> Outcome:
     from datafetch.api.timing import timed
 
-    capture = timed(load_target(options.target, options.arguments), options.split, options.batches)
+    with without_our_arguments(options.target):
+        capture = timed(load_target(options.target, options.arguments), options.split, options.batches)
     return [capture.profile()], capture, 0
 
 

@@ -8,6 +8,8 @@ import inspect
 import os
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,7 +18,30 @@ from datafetch.cli.arguments import UsageError, literal
 from datafetch.records.stages import unknown
 
 
+@contextmanager
+def without_our_arguments(target: str) -> Iterator[None]:
+    """Make `sys.argv` that of a script started with no arguments, for a target that parses the command line."""
+    ours, sys.argv = sys.argv, [target.rpartition(":")[0] or target]
+    try:
+        yield
+    finally:
+        sys.argv = ours
+
+
 def load_target(target: str, arguments: dict[str, str]) -> Any:
+    """Import or read a target, and return the datamodule, loader or dataset that it names."""
+    try:
+        with without_our_arguments(target):
+            return _load(target, arguments)
+    except SystemExit as ending:
+        # Passed on, its exit code would read as our verdict on the data.
+        raise UsageError(
+            f"{target} called sys.exit({ending.code!r}) while it was loaded. It gets no command-line arguments, so "
+            'put code that needs them under `if __name__ == "__main__":`, or use `datafetch run`.'
+        ) from None
+
+
+def _load(target: str, arguments: dict[str, str]) -> Any:
     if target.lower().endswith((".yaml", ".yml")):
         from datafetch.cli.configs import from_config
 

@@ -156,6 +156,87 @@ def test_hydra_defaults_and_a_config_without_its_class(cli, tmp_path):
     assert "2 samples" in cli("peek", "bare.yaml", "class_path=my_data.Data")[1]
 
 
+HYDRA_TARGET = """
+import json, hydra, torch
+
+def loader(cfg, root, seed=0):
+    seen = {"size": cfg.size, "type": type(cfg).__name__, "root": root, "seed": seed}
+    print(json.dumps(seen | {"cwd": hydra.utils.get_original_cwd()}))
+    return torch.utils.data.DataLoader(torch.rand(8, 2), cfg.size)
+
+def plain(cfg, root):
+    print(json.dumps({"type": type(cfg).__name__}))
+    return torch.utils.data.DataLoader(torch.rand(8, 2), cfg["size"])
+"""
+HYDRA_DATA = "_target_: my_data.loader\nroot: ${hydra:runtime.cwd}\ncfg:\n  size: ${rows}\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ([], {"size": 3, "type": "DictConfig", "root": "{cwd}", "cwd": "{cwd}"}),
+        (["rows=5"], {"size": 5}),
+        (["seed=7"], {"seed": 7}),
+        (["cfg.size=2"], {"size": 2}),
+        (["data.cfg.size=2"], {"size": 2}),
+        (["+data.seed=4", "++rows=6"], {"seed": 4, "size": 6}),
+        (["data=plain"], {"type": "dict"}),
+        (["root=${hydra:runtime.output_dir}/${hydra:job.config_name}"], {"root": "{cwd}/runs/small/train"}),
+    ],
+)
+def test_a_hydra_config_reads_as_under_hydra(cli, tmp_path, arguments, expected):
+    pytest.importorskip("hydra")
+    (tmp_path / "my_data.py").write_text(HYDRA_TARGET)
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data" / "small.yaml").write_text(HYDRA_DATA)
+    (tmp_path / "data" / "plain.yaml").write_text(HYDRA_DATA.replace("loader", "plain\n_convert_: all"))
+    (tmp_path / "train.yml").write_text(
+        "defaults: [_self_, data: small]\nrows: 3\nseed: 1\nhydra:\n  run:\n"
+        "    dir: runs/${hydra.runtime.choices.data}\n"
+    )
+    code, out, err = cli("peek", "train.yml", *arguments)
+    assert code == 0, err
+    seen = json.loads(out.splitlines()[0].replace(str(tmp_path), "{cwd}"))
+    assert {key: seen[key] for key in expected} == expected
+    assert not (tmp_path / "runs").exists()
+
+
+PARSES = """
+import argparse, lightning, torch
+
+def parse():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--batches", type=int, default=3)
+    return parser.parse_args().batches
+
+parse()
+
+class Data(lightning.LightningDataModule):
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(torch.rand(9, 2), parse(), shuffle=True)
+"""
+
+
+@pytest.mark.parametrize("command", ["peek", "scan", "profile"])
+@pytest.mark.parametrize("target", ["my_data.py:Data", "my_data:Data", "run.yaml"])
+def test_a_target_does_not_see_our_arguments(cli, tmp_path, monkeypatch, command, target):
+    pytest.importorskip("jsonargparse")
+    (tmp_path / "my_data.py").write_text(PARSES)
+    (tmp_path / "run.yaml").write_text("class_path: my_data.Data\n")
+    ours = ["datafetch", command, target, "--batches", "1", "--save", "run.db"]
+    monkeypatch.setattr(sys, "argv", list(ours))
+    assert cli(*ours[1:])[0] == 0
+    assert datafetch.load("run.db").select(stage="collate").records[0].summary.fields[0].shape == (3, 2)
+    assert sys.argv == ours
+
+
+@pytest.mark.parametrize("code", [0, 1])
+def test_a_target_that_exits_is_neither_clean_nor_a_finding(cli, tmp_path, code):
+    (tmp_path / "my_data.py").write_text(f"raise SystemExit({code})")
+    result, _, err = cli("scan", "my_data.py:Data")
+    assert (result, f"called sys.exit({code})" in err) == (2, True)
+
+
 def test_the_demo_finds_its_fault(cli):
     code, out, _ = cli("demo")
     assert (code, "Standardize made NaN in 1 of 96 samples: #57 coffee/0057.jpg" in out) == (0, True)
