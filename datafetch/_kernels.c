@@ -75,19 +75,25 @@ VECTORISED static void add_bytes(Sums *sums, const uint8_t *x, size_t count) {
         uint8_t low = UINT8_MAX, high = 0;
         int32_t total = 0, squares = 0;
         for (size_t at = start; at < end; at++) {
+            /* Processors multiply and add signed 16-bit numbers in one step, so the bytes are centred on zero. */
+            int16_t centred = (int16_t)(x[at] - 128);
             low = MIN_OF(low, x[at]);
             high = MAX_OF(high, x[at]);
-            total += x[at];
-            squares += x[at] * x[at];
+            total += centred;
+            squares += centred * centred;
         }
-        merge(sums, low, high, total, squares);
+        double shift = 128.0 * (double)(end - start);
+        merge(sums, low, high, total + shift, squares + 256.0 * total + 128.0 * shift);
     }
 }
 
 /* Drop the fourth byte, with which Pillow pads each RGB pixel. */
-VECTORISED static void pack_pixels(const uint8_t *padded, size_t count, uint8_t *packed) {
-    for (size_t at = 0; at + 1 < count; at++) memcpy(packed + 3 * at, padded + 4 * at, 4);
-    memcpy(packed + 3 * (count - 1), padded + 4 * (count - 1), 3);
+VECTORISED static void pack_pixels(const uint8_t *__restrict padded, size_t count, uint8_t *__restrict packed) {
+    for (size_t at = 0; at < count; at++) {
+        packed[3 * at] = padded[4 * at];
+        packed[3 * at + 1] = padded[4 * at + 1];
+        packed[3 * at + 2] = padded[4 * at + 2];
+    }
 }
 
 static PyObject *byte_result(Sums sums) {

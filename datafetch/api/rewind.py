@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from datafetch.values.generators import get_state, global_generators, owned_generators, set_state
-from datafetch.values.reach import attributes_of, reachable
+from datafetch.values.reach import Reach, attributes_of
 
 
 class Rewind:
@@ -34,7 +34,7 @@ class Rewind:
         generators = owned_generators(root).values()
         self._remember_generators(generators)
         owned = set(map(id, generators))
-        for _, obj in reachable(root):
+        for _, obj, _ in Reach(root):
             attributes = attributes_of(obj)
             for name, item in list(attributes.items()):
                 # Seeding may replace an op's generator, and not only advance it.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import sys
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -110,18 +110,16 @@ def _view(tensor: Any) -> np.ndarray:
 
 def arrow_pixels(image: Any) -> object | None:
     """A decoded RGB image's memory as the capsule of an Arrow array, or `None` where Pillow cannot export it safely."""
-    from PIL import Image
-
     if not _has_arrow_export() or image.mode != "RGB" or is_lazy(image) or not (image.width and image.height):
         return None
     # The export ignores the padding of aligned rows, and crashes on memory that Pillow has borrowed.
-    if image.readonly or Image.core.get_alignment() != 1:
+    if image.readonly or sys.modules["PIL.Image"].core.get_alignment() != 1:
         return None
     try:
         _, capsule = image.__arrow_c_array__()
     except ValueError:  # The image is closed, or lies in several blocks of memory.
         return None
-    return capsule
+    return cast(object, capsule)
 
 
 @cache
