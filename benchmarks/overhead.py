@@ -58,7 +58,7 @@ def seeded(loader: Any) -> Job:
 
 def assert_recording(loader: Any) -> None:
     """A recorder that has given up costs nothing."""
-    if notes := loader.data_fetcher._store.run.notes:
+    if notes := loader.data_fetcher._session.store.run.notes:
         raise RuntimeError(f"The figures would be false: {' '.join(notes)}")
 
 

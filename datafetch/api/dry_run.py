@@ -1,8 +1,7 @@
-"""Drive a source as a Trainer would, without one, and leave the run that follows as it would have been."""
+"""Drive a source as a Trainer would, without one. `peek`, `scan` and `replay` each make such a dry run."""
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -12,21 +11,27 @@ from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader, Dataset
 
 from datafetch.api.rewind import Rewind
-from datafetch.api.wrap import instrumentation_in, is_datamodule, not_a_source, observers_for
-from datafetch.hooks.fetcher import BaseDataFetcher
+from datafetch.api.wrap import instrumentation_in, not_a_source, observers_for
+from datafetch.hooks.fetcher import fetcher_for
 from datafetch.integrations.lightning.datamodule import (
     DataModuleInstrumentation,
     each_loader,
     instrument_datamodule,
     map_loaders,
     own_hook,
+    uncombined,
 )
+from datafetch.integrations.lightning.fabric import callbacks_of
+from datafetch.integrations.lightning.packages import is_datamodule, trainer_states
 from datafetch.integrations.lightning.stand_in import StandInTrainer
 from datafetch.integrations.lightning.transfer import is_default
-from datafetch.integrations.torch.envelope import NoBatch
+from datafetch.integrations.torch import driving
 from datafetch.integrations.torch.iteration import LoaderInstrumentation
-from datafetch.integrations.torch.loader import instrument_loader, torch_loader
+from datafetch.integrations.torch.loader import instrument_loader
+from datafetch.integrations.wrappers import torch_loader
 from datafetch.ops.declared import keep_apart
+from datafetch.recording.loading import NoBatch
+from datafetch.recording.session import Session
 from datafetch.records.stages import SPLITS, split_of
 
 # A bare dataset has no batches; this many samples count as one.
@@ -40,13 +45,19 @@ def checked_batches(batches: object) -> None:
 
 
 class DryRun(ExitStack):
+    """Runs a source's set-up, loaders and transfer hooks into a session, and afterwards puts back what that advanced.
+
+    `caller` is the public function's name, for error messages. With `tolerant`, a transfer hook that raises is
+    recorded, and the run goes on.
+    """
+
     def __init__(
         self,
         caller: str,
         source: Any,
         split: str | None,
         model: Any,
-        fetcher: BaseDataFetcher,
+        session: Session,
         *,
         tolerant: bool = False,
         fabric: Any = None,
@@ -63,10 +74,8 @@ class DryRun(ExitStack):
         if not is_datamodule(source):
             self._loader = source if torch_loader(source) is not None else _dataset_loader(caller, source)
             self._asked = self._asked or getattr(instrumentation_in(source), "split", None) or "train"
-        self._observers = observers_for(source, fetcher, fabric._callbacks if fabric else ())
-        package = next((cls.__module__ for cls in type(source).__mro__ if cls.__name__ == "LightningDataModule"), "")
-        states = importlib.import_module(f"{package.partition('.core')[0] or 'lightning.pytorch'}.trainer.states")
-        self.trainer = StandInTrainer(model, states)
+        self._observers = observers_for(source, fetcher_for(session), callbacks_of(fabric))
+        self.trainer = StandInTrainer(model, trainer_states(source))
         if fabric is not None:
             self.trainer.join(fabric)
         self.datamodule: Any = None
@@ -94,12 +103,11 @@ class DryRun(ExitStack):
         )
         self.callback(setattr, datamodule, "trainer", getattr(datamodule, "trainer", None))
         datamodule.trainer = self.trainer
-        if self._model is not None:
-            self.callback(setattr, self._model, "trainer", self._model._trainer)
-            self._model.trainer = self.trainer
+        self.trainer.attach_model(self)
         self.splits()
 
     def splits(self) -> list[str]:
+        """The split that was asked for, or else all that the source defines."""
         if self._loader is not None:
             return [self._asked or "train"]
         defined = [split for split in SPLITS if self._defines(split)]
@@ -114,22 +122,24 @@ class DryRun(ExitStack):
         return self._loader is None and not is_default(own_hook(self._source, f"{split}_dataloader"))
 
     def _function(self, split: str) -> str:
+        """The Trainer's function that would run this split."""
         return {"train": "fit", "val": "fit" if self._defines("train") else "validate"}.get(split, split)
 
     @property
     def is_lone(self) -> bool:
+        """Whether the source is a loader or a dataset, and not a datamodule."""
         return self._loader is not None
 
     def loaders(self, split: str, *, set_up_anew: bool = True) -> Any:
-        """What the split's hook returns, tapped, after the `setup` that a Trainer would have called."""
+        """What the split's hook returns, instrumented, after the `setup` that a Trainer would have called."""
         function = self._function(split)
         self.trainer.current_epoch = 0
         self.trainer.enter(function, split)
         loaders: Any = None
         if self.datamodule is None:
             instrumentation = LoaderInstrumentation(self._observers, split)
-            instrumentation.driver = self.trainer
-            loaders = instrument_loader(self._loader, instrumentation, apart=True)
+            instrumentation.stand_in_trainer = self.trainer
+            loaders = instrument_loader(self._loader, instrumentation, detached=True)
         elif not set_up_anew:
             # A second setup might split the data differently, so it runs only if there has been none.
             with suppress(Exception):
@@ -141,18 +151,18 @@ class DryRun(ExitStack):
             self._call_setup(function)
             self.trainer.enter(function, split)
             loaders = getattr(self.datamodule, f"{split}_dataloader")()
-        loaders = loaders.iterables if type(loaders).__name__ == "CombinedLoader" else loaders
+        loaders = uncombined(loaders)
         if self._fabric is not None:
-            loaders = map_loaders(loaders, self._shared_out)
+            loaders = map_loaders(loaders, self._distributed)
         for _, loader in each_loader(loaders):
             inner = torch_loader(loader)
             self._rewind.remember(loader if inner is None else vars(inner))
             self._rewind.remember_samplers(inner)
-            self.callback(_stop_workers, inner)
+            self.callback(driving.stop_persistent_workers, inner)
         return loaders
 
-    def _shared_out(self, loader: Any) -> Any:
-        """With a distributed sampler and seeded workers. The transfer hooks move its batches."""
+    def _distributed(self, loader: Any) -> Any:
+        """The loader as Fabric sets it up, with a distributed sampler and seeded workers."""
         if not issubclass(type(loader), DataLoader):
             return loader
         return torch_loader(self._fabric.setup_dataloaders(loader, move_to_device=False))
@@ -208,6 +218,7 @@ class DryRun(ExitStack):
 
     @contextmanager
     def _in_mode(self, split: str) -> Iterator[None]:
+        """Run evaluation as a Trainer does: without gradients, and with the model in eval mode."""
         modes = [(module, module.training) for module in self._model.modules()] if self._model is not None else []
         try:
             if modes and split != "train":
@@ -229,11 +240,11 @@ def _dataset_loader(caller: str, dataset: Any) -> DataLoader[Any]:
 
 
 def _zipped(loaders: list[Any], epoch: int, batches: int | None) -> Iterator[tuple[list[int], list[Any]]]:
-    """A batch of each loader, until the longest ends; a shorter one's last batch fills in, unrecorded."""
+    """Yield which loaders gave a new batch, and a batch of each, until the longest ends. Others repeat their last."""
     iterators = []
     try:
         for loader in loaders:
-            _set_epoch(torch_loader(loader), epoch)
+            driving.set_epoch(torch_loader(loader), epoch)
             iterators.append(iter(loader))
         parts, step = [NoBatch] * len(loaders), 0
         while batches is None or step < batches:
@@ -245,22 +256,9 @@ def _zipped(loaders: list[Any], epoch: int, batches: int | None) -> Iterator[tup
     finally:
         # Not left to the collector: an exception's traceback would keep the workers alive.
         for loader, iterator in zip(loaders, iterators, strict=False):
-            if not getattr(loader, "persistent_workers", False):
-                getattr(iterator, "_shutdown_workers", getattr(iterator, "close", lambda: None))()
+            driving.close_iterator(loader, iterator)
 
 
 def _combined(loaders: Any, parts: list[Any]) -> Any:
     remaining = iter(parts)
     return map_loaders(loaders, lambda _: next(remaining))
-
-
-def _set_epoch(loader: Any, epoch: int) -> None:
-    batch_sampler = getattr(loader, "batch_sampler", None)
-    samplers = {id(one): one for one in (getattr(loader, "sampler", None), getattr(batch_sampler, "sampler", None))}
-    for sampler in samplers.values():
-        if callable(set_epoch := getattr(sampler, "set_epoch", None)):
-            set_epoch(epoch)
-
-
-def _stop_workers(loader: Any) -> None:
-    getattr(getattr(loader, "_iterator", None), "_shutdown_workers", lambda: None)()

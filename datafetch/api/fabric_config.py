@@ -7,8 +7,9 @@ import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, get_args
+from typing import Any
 
+from datafetch.integrations.lightning.fabric import known_precisions
 from datafetch.records.stages import unknown
 
 _ACCELERATORS = ("auto", "cpu", "gpu", "cuda", "mps", "tpu", "xla")
@@ -33,7 +34,6 @@ class FabricConfig:
     callbacks: Any = field(default=None, metadata={"help": "callbacks, as a JSON list of _target_ dicts"})
 
     def __post_init__(self) -> None:
-        from lightning.fabric.plugins.precision import precision
         from lightning.fabric.strategies import STRATEGY_REGISTRY
 
         if self.accelerator not in _ACCELERATORS:
@@ -52,9 +52,9 @@ class FabricConfig:
         strategies = ("auto", *sorted(STRATEGY_REGISTRY.available_strategies()))
         if isinstance(self.strategy, str) and self.strategy not in strategies:
             raise ValueError(unknown("strategy", self.strategy, strategies))
-        precisions = [str(one) for kind in get_args(precision._PRECISION_INPUT) for one in get_args(kind)]
+        precisions = known_precisions()
         if self.precision is not None and str(self.precision) not in precisions:
-            raise ValueError(unknown("precision", self.precision, dict.fromkeys(precisions)))
+            raise ValueError(unknown("precision", self.precision, precisions))
         for name in ("strategy", "loggers", "callbacks"):
             for item in _listed(getattr(self, name)):
                 if isinstance(item, Mapping) and (name != "callbacks" or "_target_" in item or not _are_hooks(item)):

@@ -4,54 +4,42 @@ from __future__ import annotations
 
 import os
 import re
-import sys
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
 from typing import Any, Self
 
 from datafetch.analysis.profile import profile_of
 from datafetch.capture import Capture
 from datafetch.hooks.callback import FlashCallback
-from datafetch.hooks.fetcher import DEFAULT_BUDGET, BaseDataFetcher
+from datafetch.hooks.fetcher import BaseDataFetcher
 from datafetch.hooks.names import Event, checked_callbacks
 from datafetch.hooks.observers import Observers
 from datafetch.hooks.supervisor import Supervisor
 from datafetch.integrations.lightning.datamodule import DataModuleInstrumentation
+from datafetch.integrations.lightning.packages import callback_class
 from datafetch.integrations.lightning.trainer import instrumented_trainer
-from datafetch.ops.subclass import lookalike, per_class, reduced_as
+from datafetch.recording.session import DEFAULT_BUDGET, checked_settings
 from datafetch.records.selection import Selection
-from datafetch.records.store import Store
 
 _SPLITS = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 _TOP_OPS = 3
 
 
-@per_class
-def _in_both_namespaces(cls: Any) -> type:
-    import pytorch_lightning
-
-    def __reduce_ex__(self: Any, protocol: Any) -> Any:
-        return reduced_as(super(both, self).__reduce_ex__(protocol), both, _in_both_namespaces_of, cls)
-
-    both: Any = lookalike(cls, {"__reduce_ex__": __reduce_ex__}, after=(pytorch_lightning.Callback,))
-    made: type = both
-    return made
-
-
-def _in_both_namespaces_of(cls: type) -> type:
-    return _in_both_namespaces(cls)
-
-
 class DataMonitor(FlashCallback):
-    """`Trainer(callbacks=[DataMonitor()])` is the whole set-up. The options are those of `enable`."""
+    """A Lightning callback that records a Trainer's data: `Trainer(callbacks=[DataMonitor()])` is the whole set-up.
+
+    It warns at once of a batch that is not finite, logs the share of time spent waiting for data, and prints the
+    findings and the profile at the end. `level`, `budget`, `every` and `to` are those of `BaseDataFetcher.enable`,
+    and `callbacks` get the hooks of the stages and of the loop.
+
+    Attributes:
+        data_fetcher: The fetcher that holds the records.
+    """
 
     _reports = True
+    _is_running = False
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        # pytorch_lightning's Trainer takes only subclasses of its own copy of Callback.
-        other = getattr(sys.modules.get("pytorch_lightning"), "Callback", None)
-        kind: Any = cls if other is None or issubclass(cls, other) else _in_both_namespaces(cls)
-        monitor: Self = object.__new__(kind)
+        monitor: Self = object.__new__(callback_class(cls))
         return monitor
 
     def __init__(
@@ -65,58 +53,49 @@ class DataMonitor(FlashCallback):
     ) -> None:
         self.data_fetcher, self._observers = BaseDataFetcher(), checked_callbacks(callbacks)
         self._options: dict[str, Any] = {"level": level, "budget": budget, "every": every, "to": to}
-        self.data_fetcher.enable(**self._options)  # only to refuse bad options now
-        self._stack: ExitStack | None = None
+        checked_settings(**self._options)  # to refuse bad options now
 
     @property
     def capture(self) -> Capture:
+        """Everything recorded so far."""
         return self.data_fetcher.capture
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: item for name, item in vars(self).items() if name not in ("_instrumentation", "_supervisor")} | {
-            "_stack": None
-        }
+        of_the_run = ("_instrumentation", "_supervisor", "_is_running")
+        return {name: item for name, item in vars(self).items() if name not in of_the_run}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        """Lightning may make its iterators before any later hook."""
-        self._detach()
-        self._stack, self._stage = ExitStack(), getattr(stage, "value", stage)
-        self._supervisor, self._logged = Supervisor(self.data_fetcher), -1
-        self._stack.enter_context(self.data_fetcher.enable(**self._options))
-        self._stack.callback(self._supervisor.finish)
+        # Lightning may make its iterators before any later hook.
+        self._stop()
+        supervisor = self._supervisor = Supervisor(self.data_fetcher, checked_settings(**self._options))
+        self._is_running, self._stage, self._logged = True, getattr(stage, "value", stage), -1
         guests = [self.data_fetcher, self, *self._observers]
         if instrumentation := getattr(trainer.datamodule, "_datafetch_instrumentation", None):
-            instrumentation.sink.guests += guests
-            self._stack.callback(instrumentation.sink._begin)
-            for guest in guests:
-                self._stack.callback(instrumentation.sink.guests.remove, guest)
+            supervisor.enter_context(instrumentation.sink.hosting(guests))
         else:
             instrumentation = DataModuleInstrumentation(Observers(self.data_fetcher, guests))
-            self._supervisor.guarded(
-                self._stack.enter_context, instrumented_trainer(trainer, pl_module, instrumentation)
-            )
+            supervisor.guarded(supervisor.enter_context, instrumented_trainer(trainer, pl_module, instrumentation))
         self._instrumentation = instrumentation
-        instrumentation.sink._begin()
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._end(trainer)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        if self._stack is not None and isinstance(exception, KeyboardInterrupt):
+        if self._is_running and isinstance(exception, KeyboardInterrupt):
             self._emit("on_keyboard_interrupt", trainer)
         self._end(trainer)
 
     def _end(self, trainer: Any) -> None:
-        if self._stack is not None:
-            self._detach()
+        if self._is_running:
+            self._stop()
             if self._reports:
-                capture = Capture(self.data_fetcher._store, (("split", _SPLITS[self._stage]),))
+                capture = Capture(self._supervisor.session.store, (("split", _SPLITS[self._stage]),))
                 self._supervisor.report(capture, only_alarms=not trainer.is_global_zero)
 
-    def _detach(self) -> None:
-        stack, self._stack = self._stack, None
-        if stack is not None:
-            stack.close()
+    def _stop(self) -> None:
+        if self._is_running:
+            self._is_running = False
+            self._supervisor.close()
 
     def _emit(self, name: str, trainer: Any, batch: int | None = None, loss: Any = None) -> None:
         self._supervisor.emit(Event(name, "train", trainer.current_epoch, batch, loss))
@@ -130,7 +109,7 @@ class DataMonitor(FlashCallback):
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         self._batch, self._loss = batch_idx, None
-        self._supervisor.inspect(self._instrumentation.transfers.current)
+        self._supervisor.warn_if_not_finite(self._instrumentation.transfers.current)
         self._emit("on_train_step_start", trainer, batch_idx)
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
@@ -140,13 +119,13 @@ class DataMonitor(FlashCallback):
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         loss = self._loss if loss is None else loss
-        self._supervisor.lost(self._instrumentation.transfers.current, loss)
+        self._supervisor.add_loss(self._instrumentation.transfers.current, loss)
         self._emit("on_train_step_end", trainer, batch_idx, loss)
         if trainer.log_every_n_steps and (batch_idx + 1) % trainer.log_every_n_steps == 0:
             self._log(trainer, "train")
 
     def on_validation_batch_start(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
-        self._supervisor.inspect(self._instrumentation.transfers.current)
+        self._supervisor.warn_if_not_finite(self._instrumentation.transfers.current)
 
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start
 
@@ -161,22 +140,15 @@ class DataMonitor(FlashCallback):
         self._log(trainer, "predict")
 
     def _log(self, trainer: Any, split: str) -> None:
+        version = self._supervisor.session.store.version
         # An epoch may end on the step that was just logged.
-        if (
-            trainer.loggers
-            and trainer.is_global_zero
-            and self._reports
-            and self._logged != self.data_fetcher._store.version
-        ):
-            self._logged = self.data_fetcher._store.version
+        if trainer.loggers and trainer.is_global_zero and self._reports and self._logged != version:
+            self._logged = version
             self._supervisor.guarded(self._log_recent, trainer, split)
 
     def _log_recent(self, trainer: Any, split: str) -> None:
-        store = Store(0)
-        store.run, store.logs = (
-            self.data_fetcher._store.run,
-            [log for log in self.data_fetcher._recent if log.origin.split == split],
-        )
+        session = self._supervisor.session
+        store = session.recent_store([log for log in session.recent if log.origin.split == split])
         profile = profile_of(Selection(store))
         if profile.ops:
             prefix = "data" if split == "train" else f"data/{split}"
@@ -187,5 +159,5 @@ class DataMonitor(FlashCallback):
 
 
 def _metric_name(op: str) -> str:
-    """Some loggers allow little more than letters and digits."""
+    """An op's label in letters, digits and dots, since some loggers allow little more."""
     return re.sub(r"[^\w.]+", "_", op).strip("_")

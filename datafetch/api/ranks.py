@@ -20,12 +20,14 @@ from datafetch.api.fabric_config import FabricConfig
 from datafetch.api.rewind import Rewind
 from datafetch.capture import Capture
 from datafetch.files.reading import read
+from datafetch.integrations.lightning.fabric import starts_children
 
 Job = Callable[[Any], Capture]
 _SETTINGS = ("MASTER_ADDR", "MASTER_PORT", "LT_CLI_USED")
 
 
 def on_ranks(config: FabricConfig, job: Job) -> Capture:
+    """Call `job(fabric)` on each rank, and merge the captures that it returns."""
     if not isinstance(config, FabricConfig):
         raise TypeError(f"fabric= takes a datafetch.FabricConfig, but got a {type(config).__name__}.")
     kwargs, is_launched = config.as_kwargs(), "WORLD_SIZE" in os.environ and "RANK" in os.environ
@@ -41,8 +43,7 @@ def on_ranks(config: FabricConfig, job: Job) -> Capture:
     try:
         with Rewind(), tempfile.TemporaryDirectory(prefix="datafetch-") as folder:
             fabric = Fabric(**kwargs)
-            starts_children = type(fabric.strategy.launcher).__name__ == "_MultiProcessingLauncher"
-            fabric.launch(functools.partial(_on_rank, job, Path(folder), starts_children))
+            fabric.launch(functools.partial(_on_rank, job, Path(folder), starts_children(fabric)))
             store = read(sorted(Path(folder).glob("*.db")), into_memory=True)
     finally:
         for name in (name for name, value in before.items() if value is None):

@@ -9,11 +9,13 @@ from typing import Any
 from datafetch.analysis.trips import batches_of
 from datafetch.api.dry_run import DryRun
 from datafetch.capture import Capture
-from datafetch.hooks.fetcher import BaseDataFetcher
 from datafetch.integrations.lightning.datamodule import each_loader
+from datafetch.integrations.torch import driving
 from datafetch.integrations.torch.iteration import START, seeding_generators
-from datafetch.integrations.torch.loader import torch_loader
+from datafetch.integrations.wrappers import torch_loader
 from datafetch.recording.request import RecordRequest
+from datafetch.recording.session import Session, Settings
+from datafetch.recording.sink import FOLLOW_UP
 from datafetch.records.entry import Entry
 from datafetch.records.log import LIGHT, STATS, BatchLog
 from datafetch.records.selection import is_index
@@ -24,23 +26,24 @@ from datafetch.values.generators import restore_states
 _BUDGET = parse_budget("2GiB")
 
 
-class _Replayer(BaseDataFetcher):
+class _ReplaySession(Session):
     """Restores the generators before each batch that it has states for, and records the one that is wanted."""
 
     def __init__(self, wanted: list[BatchLog]) -> None:
-        super().__init__(enabled=True)
-        self._store.budget = _BUDGET
-        self.wanted, self.at, self.earlier = wanted, 0, dict[int, dict[str, bytes]]()
+        super().__init__(Settings(budget=_BUDGET))
+        self.wanted = wanted  # the recorded logs of the batch
+        self.at = 0  # the number that the batch has in the replay
+        self.earlier: dict[int, dict[str, bytes]] = {}  # the generator states of a stream's earlier batches
 
-    def _request(self, batch: int) -> RecordRequest:
-        if batch in (self.at, -1):
+    def request(self, batch: int) -> RecordRequest:
+        if batch in (self.at, FOLLOW_UP):
             states = {name: state for log in self.wanted for name, state in log.generators.items()}
             return RecordRequest(STATS, _BUDGET, tolerant=True, restore=states)
         return RecordRequest(LIGHT, tolerant=True, restore=self.earlier.get(batch))
 
-    def _receive(self, log: BatchLog) -> None:
+    def receive(self, log: BatchLog) -> None:
         if log.origin.batch == self.at:
-            self._store.add(dataclasses.replace(log, origin=self.wanted[0].origin), with_values=True)
+            self.store.add(dataclasses.replace(log, origin=self.wanted[0].origin), with_values=True)
 
 
 def replay(
@@ -55,9 +58,19 @@ def replay(
     rank: int | None = None,
     model: Any = None,
 ) -> Capture:
-    """What the model saw for one sample of a capture, op by op and with values, and the stages of its batch.
+    """Make one sample of a capture again, op by op and with values, together with the stages of its batch.
 
-    The result is checked against the recorded fingerprint; a sample that comes out differently is a `ValueError`.
+    Args:
+        source: The datamodule, loader or dataset that was recorded.
+        capture: Its records, at any level.
+        index: The sample's index.
+        split: By default the first split that has the index.
+        epoch: The epoch in which the sample was recorded.
+        batch: With `loader` and `rank`, says which is meant if the sample came several times in that epoch.
+        model: A `LightningModule` whose transfer hooks should run too.
+
+    Raises:
+        ValueError: The sample is not in the capture, or does not match its recorded fingerprint.
     """
     if not isinstance(capture, Capture):
         raise TypeError(f"replay() takes the source and then a Capture, but got a {type(capture).__name__} second.")
@@ -65,29 +78,28 @@ def replay(
     logs = _recorded(capture, index, {key: wanted for key, wanted in filters.items() if wanted is not None})
     log, origin = logs[0], logs[0].origin
     sample = next(at for at, one in enumerate(log.indices) if is_index(one, index))
-    replayer = _Replayer(logs)
-    with DryRun("replay", source, origin.split, model, replayer, tolerant=True) as dry_run:
+    session = _ReplaySession(logs)
+    with DryRun("replay", source, origin.split, model, session, tolerant=True) as dry_run:
         flat = [one for _, one in each_loader(dry_run.loaders(origin.split, set_up_anew=False))]
         number = 0 if dry_run.is_lone else origin.loader or 0
         inner = torch_loader(flat[number]) if number < len(flat) else None
         if inner is None:
             raise ValueError(f"The source has no DataLoader number {number} in its {origin.split} split.")
-        _aim(inner, replayer, capture)
+        _prepare_loader(inner, session, capture)
         restore_states(seeding_generators(inner), log.generators, START)
-        with closing(dry_run.alone(origin.split, inner, number, origin.epoch, replayer.at + 1)) as steps:
+        with closing(dry_run.alone(origin.split, inner, number, origin.epoch, session.at + 1)) as steps:
             for _ in steps:
                 pass
-    store = replayer._store
+    store = session.store
     _verify(logs, store.logs, sample, index)
-    store.run.notes[f"Sample {index} of epoch {origin.epoch} was reproduced: it matches its recorded fingerprint."] = (
-        None
-    )
+    session.note(f"Sample {index} of epoch {origin.epoch} was reproduced: it matches its recorded fingerprint.")
     if note := _batch_note(logs, store.logs):
-        store.run.notes[note] = None
+        session.note(note)
     return Capture(store, (("sample", sample),))
 
 
 def _recorded(capture: Capture, index: Any, filters: dict[str, Any]) -> list[BatchLog]:
+    """The logs of the one recorded batch that holds the sample."""
     groups = [[log for log, _ in parts] for parts in batches_of(capture._selection.records)]
     holding = [logs for logs in groups if any(is_index(one, index) for one in logs[0].indices) and logs[0].generators]
     found = [logs for logs in holding if all(getattr(logs[0].origin, key) == wanted for key, wanted in filters.items())]
@@ -113,27 +125,20 @@ def _recorded(capture: Capture, index: Any, filters: dict[str, Any]) -> list[Bat
     return found[0]
 
 
-def _aim(loader: Any, replayer: _Replayer, capture: Capture) -> None:
+def _prepare_loader(loader: Any, session: _ReplaySession, capture: Capture) -> None:
     """Set our private copy of the loader up so that the same worker makes the same batch."""
-    log, attributes = replayer.wanted[0], vars(loader)
-    attributes.update(in_order=True, persistent_workers=False, pin_memory=False)
-    if log.worker is None:
-        attributes["num_workers"] = attributes["timeout"] = 0
-    elif loader.num_workers <= log.worker:
-        attributes.update(num_workers=log.worker + 1, prefetch_factor=2)
-    if hasattr(loader.dataset, "__iter__") and loader._dataset_kind:
+    log = session.wanted[0]
+    driving.use_worker(loader, log.worker)
+    if driving.is_stream(loader):
         # A stream can only be read from its start.
-        replayer.at = log.origin.batch
+        session.at = log.origin.batch
         for earlier, _ in capture._selection.records.parts:
             if not earlier.follows and earlier.origin._replace(batch=0) == log.origin._replace(batch=0):
-                replayer.earlier[earlier.origin.batch] = earlier.generators
+                session.earlier[earlier.origin.batch] = earlier.generators
     else:
         # Batches go to the workers in turn, so the workers before ours each get one too.
-        replayer.at = log.worker or 0
-        if loader.batch_sampler is None:
-            attributes["sampler"] = [log.indices[0]] * (replayer.at + 1)
-        else:
-            attributes["batch_sampler"] = [log.indices] * (replayer.at + 1)
+        session.at = log.worker or 0
+        driving.repeat_batch(loader, log.indices, session.at + 1)
 
 
 def _outputs(logs: list[BatchLog], sample: int | None) -> list[Entry]:

@@ -17,9 +17,9 @@ from datafetch.api.fabric_config import FabricConfig
 from datafetch.api.peek import require_data
 from datafetch.api.ranks import on_ranks
 from datafetch.capture import Capture
-from datafetch.hooks.fetcher import DEFAULT_BUDGET, BaseDataFetcher
 from datafetch.integrations.lightning.datamodule import each_loader
 from datafetch.recording.request import RecordRequest
+from datafetch.recording.session import DEFAULT_BUDGET, Session
 from datafetch.records.identity import Ledger
 from datafetch.records.log import PROBE, BatchLog
 from datafetch.records.store import parse_budget
@@ -32,21 +32,21 @@ _VALUE_SHARE, _FIRST_EPOCH_SHARE = 0.5, 0.9
 _SECOND_EPOCH_SAMPLES, _SECOND_EPOCH_BATCHES = 64, 4
 
 
-class _Scanner(BaseDataFetcher):
+class _ScanSession(Session):
     def __init__(self) -> None:
-        super().__init__(enabled=True)
-        self._store.ledger = Ledger()
+        super().__init__()
+        self.store.ledger = Ledger()
         self.samples = self.batches_seen = 0
         self.wants_values, self.batch_size = True, 1
 
-    def _request(self, batch: int) -> RecordRequest:
+    def request(self, batch: int) -> RecordRequest:
         wanted = self.wants_values and max(self.samples, batch * self.batch_size) < _SAMPLES_WITH_VALUES
-        return RecordRequest(PROBE, self._store.room_for_values if wanted else 0, tolerant=True)
+        return RecordRequest(PROBE, self.store.room_for_values if wanted else 0, tolerant=True)
 
-    def _receive(self, log: BatchLog) -> None:
+    def receive(self, log: BatchLog) -> None:
         if not log.follows:
             self.samples, self.batches_seen = self.samples + max(1, len(log.indices)), self.batches_seen + 1
-        self._store.add(log, with_values=bool(log.values))
+        self.store.add(log, with_values=bool(log.values))
 
 
 def scan(
@@ -68,7 +68,7 @@ def scan(
     if fabric is None:
         return job(None)
     # What can be refused is refused before any process starts.
-    DryRun("scan", source, split, model, BaseDataFetcher()).splits()
+    DryRun("scan", source, split, model, Session()).splits()
     capture = on_ranks(fabric, job)
     if not capture.records and not capture._selection.store.run.interrupted:
         raise ValueError(f"{type(source).__name__} has no data: no rank's loader gave a batch.")
@@ -76,38 +76,38 @@ def scan(
 
 
 def _scan(source: Any, split: str | None, batches: int | None, model: Any, budget: int, fabric: Any) -> Capture:
-    scanner, taken = _Scanner(), Counter[str]()
-    store, budget = scanner._store, budget // (fabric.world_size if fabric else 1)
+    session, taken = _ScanSession(), Counter[str]()
+    store, budget = session.store, budget // (fabric.world_size if fabric else 1)
     try:
-        with DryRun("scan", source, split, model, scanner, tolerant=True, fabric=fabric) as dry_run:
+        with DryRun("scan", source, split, model, session, tolerant=True, fabric=fabric) as dry_run:
             splits = dry_run.splits()
             for number, name in enumerate(splits):
                 share = (budget - store.used) // (len(splits) - number)
-                _scan_split(dry_run, scanner, name, batches, share, taken)
+                _scan_split(dry_run, session, name, batches, share, taken)
         if fabric is None:
-            require_data(scanner, source, taken)
+            require_data(session, source, taken)
     except KeyboardInterrupt:
         store.run.notes["The scan was interrupted, so it covers only a part of the data."] = None
         store.run.interrupted = True
     # Values for some samples only is the plan here, not a shortage.
     store.budget, store.values_spent = budget, False
-    return scanner.capture
+    return Capture(store)
 
 
 def _scan_split(
-    dry_run: DryRun, scanner: _Scanner, split: str, batches: int | None, share: int, taken: Counter[str]
+    dry_run: DryRun, session: _ScanSession, split: str, batches: int | None, share: int, taken: Counter[str]
 ) -> None:
-    store, loaders = scanner._store, dry_run.loaders(split)
+    store, loaders = session.store, dry_run.loaders(split)
     flat = [loader for _, loader in each_loader(loaders)]
-    start, scanner.samples, scanner.batches_seen, scanner.wants_values = store.used, 0, 0, True
-    scanner.batch_size = min(getattr(loader, "batch_size", None) or 1 for loader in flat)
+    start, session.samples, session.batches_seen, session.wants_values = store.used, 0, 0, True
+    session.batch_size = min(getattr(loader, "batch_size", None) or 1 for loader in flat)
     store.budget, store.values_spent = start + int(share * _FIRST_EPOCH_SHARE), False
     store.value_ceiling = start + int(share * _VALUE_SHARE)
     taken[split] = _run(dry_run, split, loaders, 0, batches, _length(flat, batches))
     if split == "predict" or not taken[split]:
         return
-    store.budget, scanner.wants_values = start + share, False
-    per_batch = max(1, scanner.samples // max(1, scanner.batches_seen))
+    store.budget, session.wants_values = start + share, False
+    per_batch = max(1, session.samples // max(1, session.batches_seen))
     workers = max(getattr(loader, "num_workers", 0) for loader in flat)
     more = max(_SECOND_EPOCH_BATCHES, 2 * workers, math.ceil(_SECOND_EPOCH_SAMPLES / per_batch))
     # A model draws between epochs, so a generator that is back where it was has been reseeded.

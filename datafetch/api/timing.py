@@ -9,15 +9,15 @@ from typing import Any
 from datafetch.api.dry_run import DryRun, checked_batches
 from datafetch.api.peek import require_data
 from datafetch.capture import Capture
-from datafetch.hooks.fetcher import BaseDataFetcher
+from datafetch.recording.session import Session, Settings
 
 
 def timed(source: Any, split: str | None, batches: int) -> Capture:
     checked_batches(batches)
-    fetcher, taken = BaseDataFetcher(), Counter[str]()
-    with fetcher.enable("light"), DryRun("profile", source, split, None, fetcher) as dry_run:
+    session, taken = Session(Settings("light")), Counter[str]()
+    with DryRun("profile", source, split, None, session) as dry_run:
         for name in dry_run.splits():
             with closing(dry_run.epoch(name, dry_run.loaders(name), 0, batches)) as steps:
                 taken[name] = sum(1 for _ in steps)
-    require_data(fetcher, source, taken)
-    return fetcher.capture
+    require_data(session, source, taken)
+    return Capture(session.store)

@@ -9,9 +9,11 @@ from datafetch.hooks.fetcher import BaseDataFetcher
 from datafetch.hooks.names import checked_callbacks
 from datafetch.hooks.observers import Observers
 from datafetch.integrations.lightning.datamodule import DataModuleInstrumentation, instrument_datamodule
+from datafetch.integrations.lightning.packages import is_datamodule
 from datafetch.integrations.torch.iteration import LoaderInstrumentation
 from datafetch.integrations.torch.iterator import instrumentation_of
-from datafetch.integrations.torch.loader import instrument_loader, torch_loader
+from datafetch.integrations.torch.loader import instrument_loader
+from datafetch.integrations.wrappers import torch_loader
 from datafetch.records.stages import split_of
 
 Source = TypeVar("Source")
@@ -24,9 +26,15 @@ def wrap(
     *,
     split: str | None = None,
 ) -> Source:
-    """The same kind of object over the same attributes, with a `data_fetcher` that records it when enabled.
+    """Return a loader or datamodule that behaves like `source`, and has a `data_fetcher` that can record it.
 
-    `split` says which split a lone loader is. Without it, that is what a Trainer uses it for, or else "train".
+    The result is of a subclass of the source's class, and shares its attributes. Wrapping twice records once.
+
+    Args:
+        source: A `DataLoader` or a `LightningDataModule`.
+        data_fetcher: The fetcher to record into, in the place of a new one.
+        callbacks: Objects with `on_<stage>` hooks, or dicts of such functions.
+        split: The split of a lone loader. Without it, that is what a Trainer uses the loader for, or else "train".
     """
     if data_fetcher is not None and not isinstance(data_fetcher, BaseDataFetcher):
         raise TypeError(
@@ -45,12 +53,10 @@ def wrap(
         return cast(Source, instrument_datamodule(source, DataModuleInstrumentation(observers)))
     earlier = instrumentation_in(source)
     split = split or (earlier.split if earlier else None)
-    if earlier and earlier.sink._fetcher is observers._fetcher and earlier.split == split:
+    if earlier and earlier.sink.fetcher is observers.fetcher and earlier.split == split:
         number = earlier.number
     else:
-        # Loaders that report to one fetcher are numbered, so that their records stay apart.
-        number = observers._fetcher._loaders[split or "train"]
-        observers._fetcher._loaders[split or "train"] += 1
+        number = observers.fetcher._session.number_loader(split or "train")
     return cast(Source, instrument_loader(source, LoaderInstrumentation(observers, split, number)))
 
 
@@ -59,13 +65,8 @@ def fetcher_of(loader: Any) -> BaseDataFetcher:
     instrumentation = instrumentation_in(loader)
     if instrumentation is None:
         raise ValueError(f"This {type(loader).__name__} has no fetcher. Use what datafetch.wrap(loader) returns.")
-    fetcher: BaseDataFetcher = instrumentation.sink._fetcher
+    fetcher: BaseDataFetcher = instrumentation.sink.fetcher
     return fetcher
-
-
-def is_datamodule(source: object) -> bool:
-    # By name, as lightning.pytorch and pytorch_lightning each have a class of their own.
-    return any(cls.__name__ == "LightningDataModule" for cls in type(source).__mro__)
 
 
 def instrumentation_in(source: Any) -> Any:
@@ -77,6 +78,7 @@ def instrumentation_in(source: Any) -> Any:
 
 
 def observers_for(source: Any, fetcher: BaseDataFetcher | None, callbacks: Iterable[Any] = ()) -> Observers:
+    """The observers that a source already has, if any, together with these."""
     instrumentation = instrumentation_in(source)
     if instrumentation is None:
         return Observers(BaseDataFetcher() if fetcher is None else fetcher, callbacks)
@@ -85,9 +87,9 @@ def observers_for(source: Any, fetcher: BaseDataFetcher | None, callbacks: Itera
 
 
 def not_a_source(caller: str, source: object, kinds: str) -> str:
+    """The message for a source that is none of the `kinds` that the function `caller` takes."""
     if isinstance(source, type):
-        return (
-            f"{caller}() takes {kinds}, but got the class {source.__name__}. Pass an instance: {source.__name__}(...)."
-        )
+        name = source.__name__
+        return f"{caller}() takes {kinds}, but got the class {name}. Pass an instance: {name}(...)."
     hint = " Put a dataset in a DataLoader first." if caller == "wrap" and hasattr(source, "__getitem__") else ""
     return f"{caller}() takes {kinds}, but got a {type(source).__name__}.{hint}"

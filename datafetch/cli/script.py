@@ -25,16 +25,20 @@ def run(options: argparse.Namespace) -> int:
     from datafetch.api.everywhere import everywhere
     from datafetch.hooks.fetcher import BaseDataFetcher
     from datafetch.hooks.group import CallbackGroup
+    from datafetch.hooks.plain_loop import following
     from datafetch.hooks.supervisor import Supervisor
-    from datafetch.hooks.watching import following
+    from datafetch.recording.session import checked_settings
 
     fetcher, process, arguments = BaseDataFetcher(), os.getpid(), sys.argv
-    supervisor, html = Supervisor(fetcher), options.html and Path(options.html).absolute()
+    supervisor, html = (
+        Supervisor(fetcher, checked_settings(options.level, to=options.save)),
+        options.html and Path(options.html).absolute(),
+    )
     try:
         with (
-            fetcher.enable(options.level, to=options.save),
+            supervisor,
             everywhere(fetcher, options.level),
-            following(fetcher, supervisor),
+            following(supervisor),
         ):
             sys.argv = [options.script, *options.arguments]
             if options.is_module:

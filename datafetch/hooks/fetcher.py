@@ -2,50 +2,37 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
-import time
-from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import cached_property
-from pathlib import Path
-from typing import Any, NamedTuple, Self
-from weakref import WeakSet
+from typing import Any, Self
 
 from datafetch.capture import Capture
-from datafetch.files.live import LiveFile
-from datafetch.files.writing import checked_target
 from datafetch.hooks.callback import FlashCallback
+from datafetch.hooks.plain_loop import watching
 from datafetch.ops.graph import OpGraph
 from datafetch.recording.recorder import Recorder
-from datafetch.recording.request import RecordRequest
+from datafetch.recording.session import DEFAULT_BUDGET, Session, Settings, checked_settings
 from datafetch.records import stages
-from datafetch.records.log import LIGHT, STATS, BatchLog, Origin
-from datafetch.records.stages import SPLITS, RunningStage, split_of, unknown
-from datafetch.records.store import Store, parse_budget
-
-DEFAULT_BUDGET = "256MiB"
-_DEPTHS = {"light": LIGHT, "stats": STATS, "values": STATS}
+from datafetch.records.log import Origin
+from datafetch.records.stages import SPLITS, RunningStage, split_of
 
 # True while hooks fire for records that the fetchers have already received.
 dispatching: ContextVar[bool] = ContextVar("dispatching", default=False)
-
-
-class _Settings(NamedTuple):
-    level: str = "values"
-    budget: int = parse_budget(DEFAULT_BUDGET)
-    every: int = 1
-    to: Path | None = None
+# The name under which version 0.1 pickled a fetcher's settings.
+_Settings = Settings
 
 
 class BaseDataFetcher(FlashCallback):
-    """Records each stage and op while enabled, and asks for nothing while it is not."""
+    """Records each stage and op of its sources while it is enabled, and costs next to nothing while it is not.
+
+    Attributes:
+        enabled: Whether it records. `enable` sets this for the length of a block.
+    """
 
     enabled: bool = False
-    _settings = _Settings()
-    _loop: Any = None  # follows a plain training loop, inside watch()
 
     def __init__(self, enabled: bool = False) -> None:
         self.enabled = enabled
@@ -58,36 +45,39 @@ class BaseDataFetcher(FlashCallback):
         every: int = 1,
         to: str | os.PathLike[str] | None = None,
     ) -> AbstractContextManager[Self]:
-        """Record inside a `with` block: one batch in `every`, within `budget` bytes, and into the file `to`."""
-        if level not in _DEPTHS:
-            raise ValueError(unknown("level", level, _DEPTHS))
-        if isinstance(every, bool) or not isinstance(every, int) or every < 1:
-            raise ValueError(f"every={every!r} must be a whole number from 1 up: one batch in so many is recorded.")
-        return self._enabled(_Settings(level, parse_budget(budget), every, None if to is None else checked_target(to)))
+        """Record inside a `with` block. Blocks may nest, and the records of several add up until `reset`.
+
+        Args:
+            level: "light" records types, shapes and times, "stats" adds ranges, means and NaN counts, and "values"
+                adds a copy of each value.
+            budget: The most memory that the records may take, as bytes or as text such as "1GiB".
+            every: Record one batch in so many.
+            to: A capture file to write while the run goes on.
+        """
+        return self._enabled(checked_settings(level, budget=budget, every=every, to=to))
 
     @contextmanager
-    def _enabled(self, settings: _Settings) -> Iterator[Self]:
-        before, began = (self.enabled, self._settings), time.time()
-        # A block inside another goes on writing to that one's file.
-        settings = settings._replace(to=settings.to or self._settings.to)
-        self.enabled, self._settings = True, settings
-        try:
-            yield self
-        finally:
-            self.enabled, self._settings = before
-            if settings.to and settings.to != self._settings.to:
-                self._file(settings.to).close(self._store, began)
+    def _enabled(self, settings: Settings) -> Iterator[Self]:
+        was_enabled = self.enabled
+        with self._session.configured(settings):
+            try:
+                self.enabled = True
+                yield self
+            finally:
+                self.enabled = was_enabled
 
     def watch(self, model: Any = None, criterion: Any = None, optimizer: Any = None) -> AbstractContextManager[Self]:
-        """Follow a plain training loop: tie each loss to its batch, warn of NaN at once, and report at the end."""
-        from datafetch.hooks.watching import watching
+        """Follow a plain training loop inside a `with` block, at level "light" unless the fetcher is enabled.
 
-        return watching(self, model, criterion, optimizer)
+        It ties each loss to its batch, warns at once of a batch that is not finite, and reports at the end. Each
+        argument is optional, and gets the loop's events if it has their hooks.
+        """
+        return watching(self, None if self.enabled else Settings("light"), model, criterion, optimizer)
 
     @property
     def capture(self) -> Capture:
         """Everything recorded since the last `reset()`."""
-        return Capture(self._store)
+        return Capture(self._session.store)
 
     @property
     def batches(self) -> dict[str, dict[str, list[Any]]]:
@@ -100,60 +90,27 @@ class BaseDataFetcher(FlashCallback):
 
     def reset(self) -> None:
         """Start an empty capture. One that was taken earlier stays as it is."""
-        self._store = Store(self._settings.budget)
+        self._session.reset()
 
     def attach_to_input_transform(self, input_transform: Any) -> None:
+        """Record the datamodules that use this `InputTransform`."""
         input_transform.add_callbacks([self])
 
     @cached_property
-    def _store(self) -> Store:
-        return Store(self._settings.budget)
-
-    @cached_property
-    def _loaders(self) -> Counter[str]:
-        """How many lone loaders of each split report here."""
-        return Counter()
-
-    @cached_property
-    def _flows(self) -> WeakSet[Any]:
-        """The control flows that we are in, for a loop's events to reach their callbacks."""
-        return WeakSet()
-
-    @cached_property
-    def _recent(self) -> deque[BatchLog]:
-        return deque(maxlen=32)
-
-    @cached_property
-    def _files(self) -> dict[Path, LiveFile]:
-        return {}
-
-    def _request(self, batch: int) -> RecordRequest:
-        level, budget, every, _ = self._settings
-        if batch > 0 and batch % every:
-            return RecordRequest()
-        self._store.set_budget(budget)
-        return RecordRequest(_DEPTHS[level], self._store.room_for_values if level == "values" else 0)
-
-    def _receive(self, log: BatchLog) -> None:
-        self._store.set_budget(self._settings.budget)
-        log = self._store.add(log, with_values=self._settings.level == "values")
-        self._recent.append(dataclasses.replace(log, values={}) if log.values else log)
-        if self._settings.to:
-            self._file(self._settings.to).write(log, self._store)
-
-    def _file(self, path: Path) -> LiveFile:
-        return self._files.get(path) or self._files.setdefault(path, LiveFile(path))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: item for name, item in vars(self).items() if name not in ("_flows", "_files", "_loop")}
+    def _session(self) -> Session:
+        """Made on first use, since a subclass need not call our constructor."""
+        # A fetcher that version 0.1 pickled holds its settings and its store itself.
+        session = Session(vars(self).pop("_settings", None))
+        session.store = vars(self).pop("_store", session.store)
+        return session
 
     def _record(self, stage: str, value: Any, running_stage: RunningStage) -> None:
-        """Record a value that someone hands to a hook, outside any tapped loader."""
+        """Record a value that someone hands to a hook, outside any instrumented loader."""
         if self.enabled and not dispatching.get():
-            recorder = Recorder(self._request(0), OpGraph())
+            recorder = Recorder(self._session.request(0), OpGraph())
             recorder.repeat(stage, None, value)
             origin = Origin(split_of(running_stage), sanity=running_stage == RunningStage.SANITY_CHECKING)
-            self._receive(recorder.finish(origin=origin, follows=stage != stages.COLLATE))
+            self._session.receive(recorder.finish(origin=origin, follows=stage != stages.COLLATE))
 
     def on_load_sample(self, sample: Any, running_stage: RunningStage) -> None:
         self._record(stages.LOAD, sample, running_stage)
@@ -172,3 +129,10 @@ class BaseDataFetcher(FlashCallback):
 
     def on_per_batch_transform_on_device(self, batch: Any, running_stage: RunningStage) -> None:
         self._record(stages.PER_BATCH_ON_DEVICE, batch, running_stage)
+
+
+def fetcher_for(session: Session) -> BaseDataFetcher:
+    """An enabled fetcher that records into `session`."""
+    fetcher = BaseDataFetcher(enabled=True)
+    fetcher._session = session
+    return fetcher

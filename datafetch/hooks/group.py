@@ -16,13 +16,14 @@ from torch.utils.data import get_worker_info
 from datafetch.hooks.control_flow import ControlFlow, emit, flattened
 from datafetch.hooks.fetcher import BaseDataFetcher
 from datafetch.hooks.names import Event, checked_callbacks, without_repeats
+from datafetch.integrations.lightning.packages import is_callback
 
 # The phases under way, each with the time of those inside it.
 _under_way: ContextVar[tuple[tuple[str, list[float]], ...]] = ContextVar("phases", default=())
 
 
 class CallbackGroup(ControlFlow):
-    """One registry a process. Its callbacks observe every wrapped source, from its next iteration on."""
+    """The callbacks of the whole process. They observe every wrapped source, from its next iteration on."""
 
     _instance: ClassVar[CallbackGroup | None] = None
 
@@ -33,26 +34,29 @@ class CallbackGroup(ControlFlow):
 
     @classmethod
     def get_instance(cls) -> CallbackGroup:
+        """The one group of this process."""
         if CallbackGroup._instance is None:
             CallbackGroup._instance = cls()
         return CallbackGroup._instance
 
     def register(self, callback: Any) -> None:
+        """Add a callback, unless it is there already."""
         self._callbacks = without_repeats([*self._callbacks, *checked_callbacks([callback])])
         if self._process is None:
             self._process = os.getpid()
             atexit.register(self.on_app_end)
 
     def unregister(self, callback: Any) -> None:
+        """Remove a callback."""
         self._callbacks = [one for one in self._callbacks if one is not callback]
 
     def attach(self, trainer: Any) -> None:
         """Give a Trainer those of our callbacks that are Lightning's too, and that it does not have yet."""
-        ours = [one for one in self._callbacks if any(cls.__name__ == "Callback" for cls in type(one).__mro__)]
+        ours = filter(is_callback, self._callbacks)
         trainer.callbacks[:0] = [one for one in ours if not any(one is known for known in trainer.callbacks)]
 
     def on_app_end(self, event: Event | None = None) -> None:
-        """Fires once, and only in the process that registered the callbacks."""
+        """Tell the callbacks that the program ends: once, and only in the process that registered them."""
         is_ours = self._process == os.getpid() and not _is_a_child()
         if is_ours and not self._has_ended:
             self._has_ended = True
@@ -83,5 +87,5 @@ def phase(name: str, subject: object, callbacks: Iterable[Any]) -> Iterator[None
             outer[-1][1][0] += seconds
         for callback in callbacks:
             if isinstance(callback, BaseDataFetcher) and callback.enabled:
-                callback._store.run.time(name, seconds - inside[0])
+                callback._session.time_phase(name, seconds - inside[0])
         emit(callbacks, Event(f"on_{name}_end", subject=subject, seconds=seconds))

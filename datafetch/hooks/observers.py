@@ -1,9 +1,9 @@
-"""The control flow of one source: it asks the tap for what its callbacks need, and hands it to them."""
+"""The fetchers and callbacks of one source."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from datafetch.hooks.callback import FlashCallback
@@ -11,64 +11,86 @@ from datafetch.hooks.control_flow import ControlFlow, flattened
 from datafetch.hooks.fetcher import BaseDataFetcher, dispatching
 from datafetch.hooks.group import CallbackGroup, phase
 from datafetch.hooks.names import STAGE_HOOKS, hook_of, without_repeats
-from datafetch.recording.request import RecordRequest, reason_for
-from datafetch.records.alerts import warn
+from datafetch.recording.request import RecordRequest
+from datafetch.records.alerts import reason_for, warn
 from datafetch.records.entry import Entry
 from datafetch.records.log import BatchLog, Origin
 from datafetch.records.stages import COLLATE, PER_SAMPLE_ON_DEVICE, STAGES, running_stage_of
 from datafetch.values.frozen import Uncopied
 
-_STOCK = {vars(cls)[name] for cls in (FlashCallback, BaseDataFetcher, ControlFlow) for name in STAGE_HOOKS}
+_OUR_HOOKS = {vars(cls)[name] for cls in (FlashCallback, BaseDataFetcher, ControlFlow) for name in STAGE_HOOKS}
 
 
 class Observers(ControlFlow):
+    """The `Sink` of a source: it requests what its fetchers and callbacks need, and hands them the records."""
+
     def __init__(self, fetcher: BaseDataFetcher, callbacks: Iterable[Any] = (), transform: Any = None) -> None:
         super().__init__(callbacks)
         self._fetcher, self._given, self._transform = fetcher, self._callbacks, transform
-        self.guests: list[Any] = []  # they observe for the length of one Trainer call
+        self.guests: list[Any] = []
         self._failed = False
-        self._begin()
+        self.refresh()
+
+    @property
+    def fetcher(self) -> BaseDataFetcher:
+        return self._fetcher
 
     def joined_by(self, fetcher: BaseDataFetcher | None, callbacks: Iterable[Any]) -> Observers:
         """These observers and some more, so that wrapping twice records once for each."""
         given = [self._fetcher, *self._given, *callbacks]
         return Observers(fetcher or self._fetcher, given, self._transform)
 
-    def _with(self, other: Observers) -> Observers:
+    def merged(self, other: Observers) -> Observers:
         return self.joined_by(None, [other._fetcher, *other._given, *other._attached])
 
     def connect(self, fetcher: BaseDataFetcher, transform: Any) -> None:
+        """Take another fetcher and `InputTransform`."""
         self._fetcher, self._transform = fetcher, transform
-        self._begin()
+        self.refresh()
 
-    def _begin(self) -> None:
+    @contextmanager
+    def hosting(self, guests: list[Any]) -> Iterator[None]:
+        """Report to these callbacks too inside a block, such as one call of a Trainer."""
+        self.guests += guests
+        self.refresh()
+        try:
+            yield
+        finally:
+            for guest in guests:
+                self.guests.remove(guest)
+            self.refresh()
+
+    def refresh(self) -> None:
         self._attached = list(self._transform.callbacks) if self._transform else []
         group = CallbackGroup.get_instance()._callbacks
         self._callbacks = without_repeats([self._fetcher, *self._given, *self._attached, *self.guests, *group])
         everyone = without_repeats(flattened(self._callbacks))
         self._fetchers = [one for one in everyone if isinstance(one, BaseDataFetcher)]
         for fetcher in self._fetchers:
-            fetcher._flows.add(self)
-        hooks = frozenset(stage for name, stage in STAGE_HOOKS.items() if any(_wrote(one, name) for one in everyone))
+            fetcher._session.sinks.add(self)
+        hooks = frozenset(
+            stage for name, stage in STAGE_HOOKS.items() if any(_has_own_hook(one, name) for one in everyone)
+        )
         self._for_hooks = RecordRequest(hooks=hooks) if hooks else None
 
-    def _request(self, batch: int) -> RecordRequest | None:
+    def request(self, batch: int) -> RecordRequest | None:
         if self._transform and len(self._transform.callbacks) != len(self._attached):
-            self._begin()
+            self.refresh()
         request = self._for_hooks
         for fetcher in self._fetchers:
             if fetcher.enabled:
-                request = fetcher._request(batch) if request is None else _merged(request, fetcher._request(batch))
+                wanted = fetcher._session.request(batch)
+                request = wanted if request is None else request.merged(wanted)
         return None if self._failed else request
 
-    def _deliver(self, log: BatchLog) -> None:
+    def deliver(self, log: BatchLog) -> None:
         try:
             for fetcher in self._fetchers:
                 if fetcher.enabled and log.depth and not self._failed:
-                    fetcher._receive(log)
+                    fetcher._session.receive(log)
             outputs = _outputs(log, self._for_hooks.hooks) if self._for_hooks else []
         except Exception as error:
-            self._fail(reason_for(error))
+            self.fail(reason_for(error))
             return
         token = dispatching.set(True)
         try:
@@ -79,58 +101,52 @@ class Observers(ControlFlow):
         finally:
             dispatching.reset(token)
 
-    def _learn(self, origin: Origin, facts: dict[str, Any]) -> None:
+    def learn(self, origin: Origin, facts: dict[str, Any]) -> None:
         for fetcher in self._fetchers:
-            fetcher._store.run.facts[origin.split, origin.loader] = facts
+            fetcher._session.learn(origin, facts)
 
-    def _phase(self, name: str, subject: object) -> AbstractContextManager[None]:
-        self._begin()
+    def phase(self, name: str, subject: object) -> AbstractContextManager[None]:
+        self.refresh()
         return phase(name, subject, self._callbacks)
 
-    def _arrived(self, origin: Origin, ahead: int) -> None:
+    def arrived(self, origin: Origin, ahead: int) -> None:
         for fetcher in self._fetchers:
-            if fetcher._loop is not None:
-                fetcher._loop.arrived(origin, ahead)
+            if fetcher._session.loop is not None:
+                fetcher._session.loop.arrived(origin, ahead)
 
-    def _ended(self, origin: Origin) -> None:
+    def ended(self, origin: Origin) -> None:
         for fetcher in self._fetchers:
             if fetcher.enabled:
-                fetcher._store.run.end(origin)
-            if fetcher._loop is not None:
-                fetcher._loop.ended(origin)
+                fetcher._session.end_epoch(origin)
+            if fetcher._session.loop is not None:
+                fetcher._session.loop.ended(origin)
 
-    def _note(self, note: str) -> None:
+    def note(self, note: str) -> None:
         for fetcher in self._fetchers:
-            fetcher._store.run.notes[note] = None
+            fetcher._session.note(note)
 
-    def _fail(self, reason: str) -> None:
+    def fail(self, reason: str) -> None:
         if self._failed:
             return
         self._failed = True
         message = f"datafetch stopped recording after a fault of its own, and the run goes on: {reason}"
-        self._note(message)
+        self.note(message)
         warn(message)
 
 
-def _wrote(callback: Any, name: str) -> bool:
+def _has_own_hook(callback: Any, name: str) -> bool:
+    """Whether a user wrote this hook, so that it needs copies of the values."""
     if (
         isinstance(callback, ControlFlow)
         and type(callback).run_for_all_callbacks is not ControlFlow.run_for_all_callbacks
     ):
         return True
     hook = hook_of(callback, name)
-    return hook is not None and getattr(hook, "__func__", None) not in _STOCK
-
-
-def _merged(one: RecordRequest, other: RecordRequest) -> RecordRequest:
-    depth, room = max(one.depth, other.depth), max(one.room, other.room)
-    return RecordRequest(
-        depth, room, one.hooks | other.hooks, one.tolerant or other.tolerant, one.restore or other.restore
-    )
+    return hook is not None and getattr(hook, "__func__", None) not in _OUR_HOOKS
 
 
 def _outputs(log: BatchLog, stages: frozenset[str]) -> list[Entry]:
-    """Stage by stage, whereas a dataset runs sample by sample."""
+    """The outputs of these stages in the order of their hooks: stage by stage, and not sample by sample."""
     ranks: dict[str, float] = {stage: rank for rank, stage in enumerate(STAGES)}
     if log.follows:
         ranks[COLLATE] = ranks[PER_SAMPLE_ON_DEVICE] + 0.5

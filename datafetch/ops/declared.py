@@ -1,4 +1,4 @@
-"""Stages that a pipeline declares, and how they run with and without a recorder."""
+"""The stages that an `InputTransform` declares, as one callable."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from datafetch.ops.discovery import Finder
+from datafetch.ops.discovery import OpFinder
 from datafetch.ops.graph import OpGraph
 from datafetch.records.stages import COLLATE
 
@@ -17,7 +17,7 @@ Step = Callable[[Any], Any]
 
 @dataclass(eq=False)
 class Stages:
-    """Transform each sample, collate, and transform the batch: once in the worker, once on the device."""
+    """Transforms each sample, collates, and transforms the batch. The worker has one, and the device another."""
 
     per_sample: Step | None
     collate: Step | None
@@ -31,15 +31,16 @@ class Stages:
         return value if self.per_batch is None else self.per_batch(value)
 
     def find_ops(self, graph: OpGraph, per_sample_stage: str, per_batch_stage: str) -> None:
-        Finder(graph, per_sample_stage).in_stage(vars(self), "per_sample")
+        OpFinder(graph, per_sample_stage).in_stage(vars(self), "per_sample")
         if self.collate is not None:
-            Finder(graph, COLLATE).inside(self.collate, COLLATE)
-        Finder(graph, per_batch_stage).in_stage(vars(self), "per_batch")
+            OpFinder(graph, COLLATE).inside(self.collate, COLLATE)
+        OpFinder(graph, per_batch_stage).in_stage(vars(self), "per_batch")
 
     def modules(self) -> list[nn.Module]:
+        """The modules among the ops, which have to move to the batch's device."""
         graph = OpGraph()
         self.find_ops(graph, "", "")
-        return [nodes[0].op for nodes in graph.nodes.values() if isinstance(nodes[0].op, nn.Module)] + graph.networks
+        return [node.op for node in graph.nodes if isinstance(node.op, nn.Module)] + graph.networks
 
 
 def keep_apart(samples: list[Any]) -> list[Any]:

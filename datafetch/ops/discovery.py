@@ -4,215 +4,265 @@ from __future__ import annotations
 
 import functools
 import inspect
-import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
 from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
 
-from datafetch.ops import libraries
-from datafetch.ops.datasets import inner_datasets
+from datafetch.ops.class_swap import concat_swap, op_swap
+from datafetch.ops.datasets import inner_datasets, is_large_concat
+from datafetch.ops.description import is_chain
 from datafetch.ops.graph import OpGraph, OpNode
-from datafetch.ops.interception import Proxy, SlotSwap, class_swap
+from datafetch.ops.holders import holders_of
+from datafetch.ops.libraries import UNKNOWN, conventions_of, library_of, package_of
+from datafetch.ops.libraries.torch import is_bookkeeping, submodules_of
 from datafetch.ops.marking import mark_of
-from datafetch.records.entry import OpInfo
+from datafetch.ops.proxy import ItemSwap, Proxy, can_proxy, unproxied
 from datafetch.values.reach import attributes_of, class_state, names_in, referenced
+from datafetch.values.roles import words_of
 
-# A dataset's `loader` or `reader` produces the sample: it is part of load_sample, not its first op.
-_LOADS = re.compile(r"(^|_)(load(er)?|read(er)?|open(er)?|imread|is_valid|logger|log|print)(_|$)", re.IGNORECASE)
+# A callable under such a name produces the sample or reports on it: it is part of load_sample, not its first op.
+_LOADING_WORDS = {"load", "loader", "read", "reader", "open", "opener", "imread", "logger", "log", "print"}
+_FRAMEWORKS = ("lightning", "pytorch_lightning", "lightning_fabric", "typing", "abc")
 _MOST_DEPTH = 12
-_MOST_OPS_IN_A_LIST = 256
+# A list that is longer than this is taken for data, unless it begins with an op.
+_LONGEST_MIXED_LIST = 256
+# More callables than this in one list are lazy samples rather than ops.
+_MOST_OPS_IN_A_LIST = 4096
 # A module with more parts than this is a network.
 _MOST_MODULES = 64
 
 
-class Finder:
-    """Adds to a plan what one stage holds."""
+class OpFinder:
+    """Adds the ops of one stage to a graph, with the swaps that intercept them.
 
-    def __init__(self, graph: OpGraph, section: str) -> None:
-        self.graph, self.section = graph, section
-        self._owner: int | None = None
-        self._above: list[int] = []
+    An op's place is the path of attributes and positions that leads to it, such as `transform.2`.
+    """
+
+    def __init__(self, graph: OpGraph, stage: str) -> None:
+        self._graph, self._stage = graph, stage
+        self._dataset: int | None = None
+        self._ancestors: list[int] = []
 
     def in_dataset(self, dataset: Any, place: str = "") -> None:
-        if id(dataset) in self._above or len(self._above) > _MOST_DEPTH:
+        """Find the ops of a dataset, and of the datasets that it wraps."""
+        if self._is_too_deep(dataset):
             return
-        self._above.append(id(dataset))
-        self._owner = id(dataset)
-        self._in_object(dataset, place, None, of_dataset=True)
-        inner = inner_datasets(dataset)
-        # Parts that are transformed alike share their rows in the table.
-        kinds = [_signature(part) for _, part in inner] if len(inner) > 1 else [""]
-        for (name, part), kind in zip(inner, kinds, strict=False):
-            alone = len(set(kinds)) == 1 and (isinstance(dataset, Subset | ConcatDataset) or not _holds_ops(dataset))
-            self.in_dataset(part, place if alone else _join(place, inner[kinds.index(kind)][0] or name))
-        self._above.pop()
+        with self._inside(dataset):
+            self._dataset = id(dataset)
+            self._in_object(dataset, place, None, is_dataset=True)
+            if is_large_concat(dataset):
+                self._graph.swaps[id(dataset)] = concat_swap(dataset)
+                self._graph.part_finders[id(dataset)] = functools.partial(_graph_of, place=place, stage=self._stage)
+                return
+            for part, part_place in _placed_parts(dataset, place):
+                self.in_dataset(part, part_place)
 
     def in_stage(self, holder: dict[str, Any], key: str) -> None:
-        """A callable that a pipeline declares as a stage's op."""
+        """Find the callable that a pipeline declares as a stage's op, and the ops inside it."""
         if holder[key] is not None:
-            self._slot(holder, key, self.section, None)
+            self._in_item(holder, key, self._stage, None, classes_are_ops=True)
 
     def inside(self, function: Any, place: str = "") -> None:
-        """What a callable holds, where the callable is the stage itself."""
-        if libraries.is_chain(function):
-            self._op(function, place, None, replaceable=False)
+        """Find the ops that a callable holds, where the callable is the stage itself and so no op."""
+        if is_chain(function):
+            self._add(function, place, None, is_replaceable=False)
         else:
             self._in_callable(function, place, None)
 
     def in_owner(self, owner: object) -> None:
-        """What a datamodule or a model holds, for its hooks to call."""
+        """Find the ops that a datamodule or a model holds for its hooks to call."""
         self._in_object(owner, "", None)
 
-    def _in_callable(self, op: Any, place: str, node: OpNode | None) -> None:
+    def _is_too_deep(self, obj: object) -> bool:
+        return id(obj) in self._ancestors or len(self._ancestors) > _MOST_DEPTH
+
+    @contextmanager
+    def _inside(self, obj: object) -> Iterator[None]:
+        self._ancestors.append(id(obj))
+        yield
+        self._ancestors.pop()
+
+    def _in_callable(self, op: Any, place: str, parent: OpNode | None) -> None:
         if isinstance(op, functools.partial):
-            held = [*op.args, *op.keywords.values()]
-            self._by_reference(((str(at), item) for at, item in enumerate(held)), place, node)
-            self._in_callable(op.func, place, node)
+            arguments = [*op.args, *op.keywords.values()]
+            self._in_references(((str(at), item) for at, item in enumerate(arguments)), place, parent)
+            self._in_callable(op.func, place, parent)
         elif inspect.ismethod(op):
-            named = names_in(op.__func__.__code__) if inspect.isfunction(op.__func__) else ()
-            held_by_name = {**attributes_of(op.__self__), **attributes_of(op.__self__).get("_modules", {})}
-            self._by_reference(((name, held_by_name[name]) for name in named if name in held_by_name), place, node)
-            self._in_callable(op.__func__, place, node)
+            names = names_in(op.__func__.__code__) if inspect.isfunction(op.__func__) else ()
+            held = {**attributes_of(op.__self__), **submodules_of(op.__self__)}
+            self._in_references(((name, held[name]) for name in names if name in held), place, parent)
+            self._in_callable(op.__func__, place, parent)
         elif inspect.isfunction(op):
-            self._by_reference(
-                referenced(inspect.unwrap(op)) if inspect.isfunction(inspect.unwrap(op)) else iter(()), place, node
-            )
+            if inspect.isfunction(undecorated := inspect.unwrap(op)):
+                self._in_references(referenced(undecorated), place, parent)
         elif not isinstance(op, type):
-            self._in_object(op, place, node)
+            self._in_object(op, place, parent)
 
-    def _in_object(self, obj: Any, place: str, node: OpNode | None, *, of_dataset: bool = False) -> None:
-        attributes, known = attributes_of(obj), libraries.child_attributes(obj)
-        if isinstance(obj, nn.Module) and (known is None or isinstance(obj, nn.Sequential)):
-            self._in_module(obj, place, node)
-        names = [
-            name for name in attributes if name != "_modules" and not name.startswith("__") and "hooks" not in name
-        ]
-        if known is not None and not (of_dataset and libraries.family_of(type(obj))):
-            names = [name for name in names if name in known]
-        if of_dataset:
-            self.graph.watch(
-                lambda: [item for item in attributes.values() if callable(item) and type(item) is not Proxy]
-            )
-        for name in names:
-            item = attributes[name]
-            is_a_class = isinstance(item, type) and "transform" not in name
-            if is_a_class or (of_dataset and _LOADS.search(name) and not libraries.is_chain(item)):
-                continue
-            # torchvision's pair of transforms holds the dataset's own two under their own names.
-            is_pair = type(item).__name__ == "StandardTransform"
-            is_the_list = node is not None and name == "transforms" and isinstance(item, list | tuple)
-            self._slot(attributes, name, place if is_pair or is_the_list else _join(place, name.lstrip("_")), node)
-        if known is None:
-            for cls in type(obj).__mro__[:-1]:
-                if libraries.is_users(cls):
-                    self._by_reference(class_state(cls), place, node)
+    def _in_object(self, obj: Any, place: str, parent: OpNode | None, *, is_dataset: bool = False) -> None:
+        library = library_of(type(obj))
+        if isinstance(obj, nn.Module) and (library is UNKNOWN or isinstance(obj, nn.Sequential)):
+            self._in_module(obj, place, parent)
+        # A vision library's datasets hold ops under many names, and its ops under few.
+        has_any_name = library is UNKNOWN or (is_dataset and library.covers_subclasses)
+        for holder in holders_of(obj):
+            if is_dataset:
+                self._graph.watch(functools.partial(_callables_in, holder))
+            for name, item in list(holder.items()):
+                is_skipped = not isinstance(name, str) or name.startswith("__") or is_bookkeeping(name)
+                if is_skipped or not (has_any_name or name in library.op_attributes):
+                    continue
+                if is_dataset and _is_loading(name) and not is_chain(item):
+                    continue
+                # torchvision's pair of transforms holds the dataset's own two under their own names.
+                is_pair = type(item).__name__ == "StandardTransform"
+                is_the_list = parent is not None and name == "transforms" and isinstance(item, list | tuple)
+                where = place if is_pair or is_the_list else _join(place, name.lstrip("_"))
+                self._in_item(holder, name, where, parent, classes_are_ops="transform" in name)
+        for cls in type(obj).__mro__[:-1] if library is UNKNOWN else ():
+            if library_of(cls) is UNKNOWN and package_of(cls) not in _FRAMEWORKS:
+                self._in_references(class_state(cls), place, parent)
 
-    def _in_module(self, module: Any, place: str, node: OpNode | None) -> None:
-        numbered = isinstance(module, nn.Sequential | nn.ModuleList)
-        self.graph.watch(lambda: list(module._modules.values()))
-        for at, (name, child) in enumerate(module._modules.items()):
-            where = _join(place, at if numbered else name)
+    def _in_module(self, module: Any, place: str, parent: OpNode | None) -> None:
+        children, library = submodules_of(module), conventions_of(type(module))
+        self._graph.watch(lambda: list(children.values()))
+        for at, (name, child) in enumerate(children.items()):
             if child is None or _is_network(child):
                 continue
-            # kornia enters its nested containers by other methods, and tests their exact types.
-            kornia = libraries.family_of(type(module)) == libraries.family_of(type(child)) == "kornia"
-            if isinstance(child, nn.ModuleList | nn.ModuleDict) or (kornia and isinstance(child, nn.Sequential)):
-                self._in_module(child, where, node)
+            where = _join(place, at if isinstance(module, nn.Sequential | nn.ModuleList) else name)
+            keeps_its_class = conventions_of(type(child)) is library and library.must_keep_its_class(child)
+            if keeps_its_class or isinstance(child, nn.ModuleList | nn.ModuleDict):
+                self._in_module(child, where, parent)
             else:
-                self._op(child, where, node, replaceable=False)
+                self._add(child, where, parent, is_replaceable=False)
 
-    def _by_reference(self, named: Iterator[tuple[str, Any]], place: str, node: OpNode | None) -> None:
-        """Op objects that code reaches as globals, class attributes or closure variables."""
+    def _in_references(self, named: Iterable[tuple[str, Any]], place: str, parent: OpNode | None) -> None:
+        """Find the op objects among the globals, class attributes or closure variables that code names."""
         for name, item in named:
-            if _is_op(item) and not inspect.isroutine(item) and not isinstance(item, type) and not _LOADS.search(name):
+            if _is_op(item) and not inspect.isroutine(item) and not isinstance(item, type) and not _is_loading(name):
                 if _is_network(item):
-                    self.graph.networks.append(item)
-                elif libraries.looks_like_op(item):
-                    self._op(item, _join(place, name), node, replaceable=False)
+                    self._graph.networks.append(item)
+                elif _is_likely_op(item):
+                    self._add(item, _join(place, name), parent, is_replaceable=False)
 
-    def _slot(self, holder: Any, key: Any, place: str, parent: OpNode | None) -> None:
-        replacement = self._held(holder[key], place, parent)
+    def _in_item(self, holder: Any, key: Any, place: str, parent: OpNode | None, *, classes_are_ops: bool) -> None:
+        replacement = self._in_value(holder[key], place, parent, classes_are_ops)
         if replacement is not None:
-            self.graph.swaps.setdefault((id(holder), key), SlotSwap(holder, key, replacement))
+            self._graph.swaps.setdefault((id(holder), key), ItemSwap(holder, key, replacement))
 
-    def _held(self, item: Any, place: str, parent: OpNode | None) -> Any:
-        """Take note of the ops in `item`, and give what must replace it for them to be seen, if anything."""
-        if _is_op(item):
-            return self._op(item, place, parent, replaceable=True)
-        if type(item) not in (list, tuple, dict) or not _may_hold_ops(item) or id(item) in self._above:
+    def _in_value(self, value: Any, place: str, parent: OpNode | None, classes_are_ops: bool) -> Any:
+        """Find the ops in `value`, and return what must replace it to intercept them, if anything."""
+        if _is_op(value):
+            # Most classes that an object holds are dtypes, exceptions or types to test for.
+            is_op = classes_are_ops or not isinstance(value, type)
+            return self._add(value, place, parent, is_replaceable=True) if is_op else None
+        if type(value) not in (list, tuple, dict) or not _may_hold_ops(value) or id(value) in self._ancestors:
             return None
-        self._above.append(id(item))
-        try:
-            if isinstance(item, tuple):
-                parts = [self._held(part, _join(place, at), parent) for at, part in enumerate(item)]
-                if any(part is not None for part in parts):
-                    return tuple(old if new is None else new for old, new in zip(item, parts, strict=True))
-                return None
-            self.graph.watch(lambda: list(item.values() if isinstance(item, dict) else item))
-            for key in list(item) if isinstance(item, dict) else range(len(item)):
-                self._slot(item, key, _join(place, key), parent)
+        if len(value) > _MOST_OPS_IN_A_LIST:
+            self._graph.notes[f"The {len(value):,} callables in {place} are too many to be recorded as ops."] = None
             return None
-        finally:
-            self._above.pop()
+        classes_are_ops |= not isinstance(value, dict) and any(
+            _is_op(one) and not isinstance(one, type) for one in value
+        )
+        with self._inside(value):
+            if isinstance(value, tuple):
+                parts = [self._in_value(one, _join(place, at), parent, classes_are_ops) for at, one in enumerate(value)]
+                if all(part is None for part in parts):
+                    return None
+                return tuple(old if new is None else new for old, new in zip(value, parts, strict=True))
+            self._graph.watch(lambda: list(map(unproxied, _items_of(value))))
+            for key in list(value) if isinstance(value, dict) else range(len(value)):
+                self._in_item(value, key, _join(place, key), parent, classes_are_ops=classes_are_ops)
+            return None
 
-    def _op(self, op: Any, place: str, parent: OpNode | None, *, replaceable: bool) -> Proxy | None:
-        op = op.__wrapped__ if type(op) is Proxy else op
-        if id(op) in self._above or len(self._above) > _MOST_DEPTH or libraries.is_decoder(op):
+    def _add(self, op: Any, place: str, parent: OpNode | None, *, is_replaceable: bool) -> Proxy | None:
+        """Add an op and those inside it. Returns a proxy if only that can intercept it."""
+        op = unproxied(op)
+        if self._is_too_deep(op) or library_of(type(op)).is_part_of_loading(op):
             return None
-        marked = mark_of(op) is not None
-        swap = None if marked else class_swap(op)
-        if not (swap or marked or replaceable):
+        is_marked = mark_of(op) is not None
+        swap = None if is_marked else op_swap(op)
+        if not (swap or is_marked or (is_replaceable and can_proxy(op))):
             return None
-        target = op.__func__ if marked and inspect.ismethod(op) else op
+        target = op.__func__ if is_marked and inspect.ismethod(op) else op
         if parent is not None:
             parent.is_container = True
         # torchvision's datasets hold their transform twice, under one name.
-        known = {(node.info.place, node.section, node.owner) for node in self.graph.nodes.get(id(target), ())}
-        if (place or self.section, self.section, self._owner) not in known:
-            raw = libraries.raw_settings(op)
-            info = OpInfo(libraries.name_of(op), place or self.section, libraries.settings_of(raw))
-            node = OpNode(target, info, parent, self.section, self._owner)
-            node.raw = raw or None
-            node.recorded, node.trusted = not libraries.is_chain(op), libraries.is_trusted_chain(op)
-            self.graph.add(node)
-            self._above.append(id(op))
-            self._in_callable(op, place, node)
-            self._above.pop()
+        if not self._graph.has(target, place or self._stage, self._stage, self._dataset):
+            node = OpNode(target, place or self._stage, parent, self._stage, self._dataset)
+            self._graph.add(node)
+            with self._inside(op):
+                self._in_callable(op, place, node)
         if swap:
-            self.graph.swaps.setdefault(id(op), swap)
-        return None if swap or marked else Proxy(op)
+            self._graph.swaps.setdefault(id(op), swap)
+        return None if swap or is_marked else Proxy(op)
+
+
+def _graph_of(dataset: Any, place: str = "", stage: str = "") -> OpGraph:
+    graph = OpGraph()
+    OpFinder(graph, stage).in_dataset(dataset, place)
+    return graph
+
+
+def _placed_parts(dataset: Any, place: str) -> Iterator[tuple[Any, str]]:
+    """The datasets inside one, each with its place. Parts that are transformed alike share their rows in the table."""
+    inner = inner_datasets(dataset)
+    kinds = [repr([node.info for node in _graph_of(part).nodes]) if len(inner) > 1 else "" for _, part in inner]
+    holds_ops = any(_is_op(item) for name, item in attributes_of(dataset).items() if not _is_loading(name))
+    needs_no_name = len(set(kinds)) == 1 and (isinstance(dataset, Subset | ConcatDataset) or not holds_ops)
+    names: dict[str, str] = {}
+    for (name, part), kind in zip(inner, kinds, strict=True):
+        yield part, place if needs_no_name else _join(place, names.setdefault(kind, name))
 
 
 def _is_op(item: object) -> bool:
-    return callable(item) and not isinstance(item, Dataset | DataLoader) and type(item).__name__ != "Trainer"
+    if not callable(item) or isinstance(item, Dataset | DataLoader) or type(item).__name__ == "Trainer":
+        return False
+    # A lock or a timer is callable because it can also decorate a function.
+    return not hasattr(type(item), "__enter__")
+
+
+def _is_likely_op(obj: object) -> bool:
+    """A stricter test than for what a pipeline holds itself, since code names many callable globals that are no ops."""
+    cls = type(obj)
+    package = package_of(cls)
+    if conventions_of(cls) is not UNKNOWN or cls.__module__.startswith("torch.nn."):
+        return True
+    origin = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
+    return package in ("torchaudio", "datafetch") or not (
+        "site-packages" in origin or package in sys.stdlib_module_names
+    )
+
+
+def _is_loading(name: object) -> bool:
+    words = words_of(str(name))
+    return not _LOADING_WORDS.isdisjoint(words) or words[:2] == ("is", "valid")
 
 
 def _is_network(item: object) -> bool:
     is_large = isinstance(item, nn.Module) and len(list(islice(item.modules(), _MOST_MODULES + 1))) > _MOST_MODULES
-    return is_large and libraries.family_of(type(item)) != "kornia"
+    return is_large and not conventions_of(type(item)).has_large_containers
 
 
-def _holds_ops(dataset: object) -> bool:
-    return any(_is_op(item) for name, item in attributes_of(dataset).items() if not _LOADS.search(name))
+def _items_of(container: Any) -> Iterable[Any]:
+    items: Iterable[Any] = container.values() if isinstance(container, dict) else container
+    return items
 
 
-def _may_hold_ops(items: Any, depth: int = 2) -> bool:
-    """An op, or pairs such as (op, probability). Looks no further into a list of data than it must."""
-    if len(items) > _MOST_OPS_IN_A_LIST:
-        return False
-    for item in items.values() if isinstance(items, dict) else items:
-        if _is_op(item) or (depth > 1 and type(item) in (list, tuple, dict) and _may_hold_ops(item, depth - 1)):
-            return True
-    return False
+def _callables_in(holder: Any) -> list[Any]:
+    return [unproxied(item) for _, item in holder.items() if callable(item)]
 
 
-def _signature(dataset: object) -> str:
-    graph = OpGraph()
-    Finder(graph, "").in_dataset(dataset)
-    return repr([node.info for nodes in graph.nodes.values() for node in nodes])
+def _may_hold_ops(container: Any, depth: int = 2) -> bool:
+    """Whether it holds an op, or pairs such as (op, probability). It looks no further into data than it must."""
+    return any(
+        _is_op(item) or (depth > 1 and type(item) in (list, tuple, dict) and _may_hold_ops(item, depth - 1))
+        for item in islice(_items_of(container), _LONGEST_MIXED_LIST if len(container) <= _LONGEST_MIXED_LIST else 1)
+    )
 
 
 def _join(place: str, key: object) -> str:

@@ -1,84 +1,114 @@
-"""The ops that were found, where each stands, and the swaps that let us see them run."""
+"""The ops of a pipeline: where each stands, and the swaps that intercept their calls."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from datafetch.ops.libraries import family_of, raw_settings, settings_holders, settings_of
+from datafetch.ops.description import is_chain, live_settings, name_of, plain_settings
+from datafetch.ops.interception import Swap
+from datafetch.ops.libraries import conventions_of, library_of
 from datafetch.ops.marking import mark_of
 from datafetch.records.entry import OpInfo
 
-if TYPE_CHECKING:
-    from datafetch.ops.interception import ClassSwap, SlotSwap
-
 
 class OpNode:
-    """One place of one op. An object that stands in two places has two sites."""
+    """One op in one place. An object that stands in two places has two nodes."""
 
     def __init__(
-        self, op: Any, info: OpInfo, parent: OpNode | None = None, section: str = "", owner: int | None = None
+        self, op: Any, place: str, parent: OpNode | None = None, stage: str = "", dataset: int | None = None
     ) -> None:
-        self.op, self.info, self.parent = op, info, parent
-        self.family = family_of(type(op))
-        self.section = section  # the stage that holds it
-        self.owner = owner  # the id of the dataset that holds it
-        self.rank = 0  # in the order of discovery
-        self.recorded = True
-        self.trusted = False  # a chain that runs no code between its ops
+        self.op, self.parent = op, parent
+        self.stage = stage  # the stage that holds it
+        self.dataset = dataset  # the id of the dataset that holds it
+        self.position = 0  # in the order of discovery, which is mostly the order of running
         self.is_container = False
-        self.is_only = True  # whether its op has no other site
-        self.raw: dict[str, Any] | None = None  # the settings as the op holds them
-        self.holders: list[dict[str, Any]] | None = None  # where it holds them
-        self.held: list[Any] = []  # and all that was there when they were read
+        self.has_record = not is_chain(op)
+        self.passes_values_directly = library_of(type(op)).passes_values_directly(op)
+        self.maps_over_lists = conventions_of(type(op)).maps_over_lists
+        self.is_loading = bool((mark := mark_of(op)) and mark.is_loading)
+        self._live_settings = live_settings(op)
+        self.info = OpInfo(name_of(op), place, plain_settings(self._live_settings))
 
     def is_inside(self, other: OpNode | None) -> bool:
         return self.parent is other or (self.parent is not None and self.parent.is_inside(other))
 
-    @property
-    def maps_over_lists(self) -> bool:
-        return self.family == "monai"
+    def refresh_settings(self) -> None:
+        if self._live_settings:
+            live = live_settings(self.op)
+            if not _identical(list(live.values()), list(self._live_settings.values())):
+                self._live_settings, self.info = live, self.info._replace(settings=plain_settings(live))
 
 
 class OpGraph:
+    """The ops that were found in a dataset, a collate function or a hook."""
+
     def __init__(self) -> None:
-        self.nodes: dict[int, list[OpNode]] = {}
-        self.swaps: dict[object, ClassSwap | SlotSwap] = {}
-        self.generators: dict[str, Any] = {}  # those that a transfer hook may draw from
-        self.fitting: dict[object, list[OpNode]] = {}  # which of an op's sites fit a call, by its context
-        self.networks: list[Any] = []  # modules that were found, but are not observed
+        self.nodes: list[OpNode] = []
+        self.swaps: dict[object, Swap] = {}
+        self.networks: list[Any] = []  # modules that were found, but are too large to be ops
+        self.notes: dict[str, None] = {}  # what could not be intercepted, as an ordered set
+        # By the id of each large ConcatDataset, the function that makes the graph of one of its parts.
+        self.part_finders: dict[int, Callable[[Any], OpGraph]] = {}
+        self._parts: dict[int, OpGraph] = {}
+        self._by_op: dict[int, list[OpNode]] = {}
+        self._candidates: dict[object, list[OpNode]] = {}
         self._watched: list[tuple[Callable[[], list[Any]], list[Any]]] = []
-        self.in_order: list[OpNode] = []  # as they were found, which is mostly as they run
 
     def add(self, node: OpNode) -> None:
-        self.in_order.append(node)
-        node.rank = len(self.in_order)
-        places = self.nodes.setdefault(id(node.op), [])
-        places.append(node)
-        node.is_only = places[0].is_only = len(places) == 1
+        node.position = len(self.nodes)
+        self.nodes.append(node)
+        self._by_op.setdefault(id(node.op), []).append(node)
 
-    def add_marked(self, function: Any) -> None:
-        if id(function) not in self.nodes and (mark := mark_of(function)):
-            self.add(OpNode(function, OpInfo(mark.name, mark.place, {})))
+    def nodes_of(self, op: Any) -> list[OpNode]:
+        return self._by_op.get(id(op), [])
+
+    def add_marked(self, function: Any) -> list[OpNode]:
+        """Give a marked function that nothing holds its node, at its first call. Anything else gets none."""
+        if mark := mark_of(function):
+            self.add(OpNode(function, mark.place))
+        return self.nodes_of(function)
+
+    def has(self, op: Any, place: str, stage: str, dataset: int | None) -> bool:
+        known = self._by_op.get(id(op), ())
+        return any((node.info.place, node.stage, node.dataset) == (place, stage, dataset) for node in known)
+
+    def candidates(
+        self, nodes: list[OpNode], outer: OpNode | None, stage: str, datasets: tuple[int, ...]
+    ) -> list[OpNode]:
+        """Those of one op's nodes that best fit a call inside `outer`, for a sample of these datasets."""
+        key = (nodes[0], outer, stage, datasets)
+        if key not in self._candidates:
+            tests: list[Callable[[OpNode], bool]] = [
+                lambda node: node.stage == stage,
+                lambda node: node.dataset in datasets,
+                lambda node: node.is_inside(outer),
+                lambda node: node.parent is outer,
+            ]
+            for test in tests:
+                nodes = list(filter(test, nodes)) or nodes
+            self._candidates[key] = nodes
+        return self._candidates[key]
+
+    def graph_of_part(self, concat: object, part: object) -> OpGraph:
+        """The up-to-date graph of one part of a large `ConcatDataset`."""
+        graph = self._parts.get(id(part))
+        if graph is None or not graph.refresh():
+            graph = self._parts[id(part)] = self.part_finders[id(concat)](part)
+        return graph
 
     def watch(self, read: Callable[[], list[Any]]) -> None:
-        """The plan is stale once `read` gives other objects than it does now."""
+        """Make the graph stale as soon as `read` gives other objects than it does now."""
         self._watched.append((read, read()))
 
-    def is_stale(self) -> bool:
-        return not all(_identical(read(), seen) for read, seen in self._watched)
-
-    def refresh_settings(self) -> None:
-        """Schedules change an op's settings between batches."""
-        for node in self.in_order:
-            if node.raw is None:
-                continue
-            held = [item for holder in node.holders for item in holder.values()] if node.holders else None
-            if held is None or not _identical(held, node.held):
-                raw, node.holders, node.held = raw_settings(node.op), settings_holders(node.op), held or []
-                if not _identical(list(raw.values()), list(node.raw.values())):
-                    node.raw, node.info = raw, node.info._replace(settings=settings_of(raw))
+    def refresh(self) -> bool:
+        """Read the ops' settings again, as schedules change them. `False` if ops were added or replaced."""
+        if not all(_identical(read(), seen) for read, seen in self._watched):
+            return False
+        for node in self.nodes:
+            node.refresh_settings()
+        return True
 
 
 def _identical(ones: list[Any], others: list[Any]) -> bool:

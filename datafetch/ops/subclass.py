@@ -19,7 +19,7 @@ def per_class(function: Callable[[Any], T]) -> Callable[[type], T]:
 
 class _Unannounced:
     def __init_subclass__(cls, **kwargs: Any) -> None:
-        """Keeps the new class out of registries that its base fills through this hook."""
+        """Do nothing, which keeps the new class out of any registry that its base fills through this hook."""
 
 
 def lookalike(
@@ -29,9 +29,14 @@ def lookalike(
     before: tuple[type, ...] = (),
     after: tuple[type, ...] = (),
     alias: bool = False,
-) -> Any:
-    """A subclass with its base's name, module and memory layout. An `alias` also equals it, and writes to it."""
-    names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
+) -> type:
+    """Make a subclass with its base's name, module and memory layout.
+
+    `before` and `after` are further bases. An `alias` also compares equal to its base, and passes assignments to
+    class attributes on to it.
+    """
+    names: dict[str, Any] = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
+    names["_datafetch_base"] = base
     meta = _alias_type(base) if alias else type(base)
     # A metaclass's own __new__ may register the class by name, as albumentations' does.
     create: Any = ABCMeta.__new__ if issubclass(meta, ABCMeta) else type.__new__
@@ -39,11 +44,16 @@ def lookalike(
     # The hook is looked up past the new class, so only a base can silence it; one is added only where needed.
     announced = any("__init_subclass__" in vars(one) for one in base.__mro__ if one not in (object, Generic))
     bases = (*before, _Unannounced, *bases) if announced and not after else (*before, *bases)
-    return create(meta, base.__name__, bases, {**names, "__slots__": (), **namespace})
+    return cast(type, create(meta, base.__name__, bases, {**names, "__slots__": (), **namespace}))
+
+
+def base_of(cls: type) -> type:
+    """The class that a `lookalike` passes for, or `cls` itself if it is none."""
+    return cast(type, vars(cls).get("_datafetch_base", cls))
 
 
 def _alias_type(base: type) -> type:
-    """For code that looks an op up by `type(op)`, or counts on `type(self)`."""
+    """The metaclass of an alias, for code that looks an op up by `type(op)` or keeps state on `type(self)`."""
 
     def __setattr__(cls: type, name: str, value: Any) -> None:
         if name in ("_abc_impl", "__abstractmethods__"):
@@ -61,7 +71,7 @@ def _alias_type(base: type) -> type:
 
 
 def twin_of(original: Any, cls: type) -> Any:
-    """An object of another class over the very same attributes."""
+    """Make an object of class `cls` that shares the original's `__dict__`."""
     twin: Any = object.__new__(cls)
     object.__setattr__(twin, "__dict__", vars(original))
     if hasattr(cls, "__del__"):
@@ -70,7 +80,7 @@ def twin_of(original: Any, cls: type) -> Any:
 
 
 def twin_namespace(base: Any) -> dict[str, Any]:
-    """A twin keeps its original alive and leaves the clean-up to it, so that `__del__` runs once and last."""
+    """The methods that a twin's class needs, so that `__del__` runs once, on the original, after the twin is gone."""
     if not hasattr(base, "__del__"):
         return {}
 
@@ -82,7 +92,7 @@ def twin_namespace(base: Any) -> dict[str, Any]:
 
 
 def reduced_as(reduction: Any, cls: type, rebuild: Callable[..., Any], *args: Any) -> Any:
-    """A `__reduce_ex__` result, in which `rebuild(*args)` gives the class `cls` that pickle cannot name."""
+    """Rewrite a `__reduce_ex__` result so that `rebuild(*args)` stands for `cls`, which pickle cannot name."""
     if isinstance(reduction, str):
         return reduction
     make, arguments, *rest = reduction
@@ -98,5 +108,6 @@ def _build(make: Any, rebuild: Callable[..., Any], args: tuple[Any, ...], argume
     return cls(*arguments) if make is None else make(cls, *arguments)
 
 
-def same(cls: type) -> type:
-    return cls
+def same(value: T) -> T:
+    """The identity function, under a name that pickle can write."""
+    return value

@@ -89,6 +89,11 @@ class DataModule(InstrumentedHooks, ShowsBatches, LightningDataModule):
                 # Lightning runs a split if and only if its hook is not this placeholder.
                 setattr(self, name, functools.partial(getattr(LightningDataModule, name), None))
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_datafetch_tap" in state:  # pickled by version 0.1
+            vars(self)["_datafetch_instrumentation"] = vars(self).pop("_datafetch_tap")
+
     def _connect(self, fetcher: BaseDataFetcher, transform: InputTransform) -> None:
         if not isinstance(fetcher, BaseDataFetcher):
             raise TypeError(f"data_fetcher must be a BaseDataFetcher, but is {fetcher!r}.")

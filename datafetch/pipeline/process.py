@@ -12,13 +12,18 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from datafetch.integrations.lightning.loops import global_rank, world_size
-from datafetch.ops.marking import current, op_in_load
+from datafetch.integrations.torch.distributed import global_rank, world_size
+from datafetch.ops.active import active_recorder
+from datafetch.ops.marking import Mark, marked
 from datafetch.pipeline.child import Child
 from datafetch.pipeline.input import IterableInput
 from datafetch.producer import VERSION
+from datafetch.records.stages import LOAD
 from datafetch.records.store import parse_budget
 from datafetch.values.codec import CodecError, Decoder, checked_shape
+
+# An op, so that the wait has a row of its own in the profile.
+_next_sample = marked(next, Mark("waiting for the producer", LOAD, is_loading=True))
 
 
 class ProcessInput(IterableInput):
@@ -83,8 +88,8 @@ class ProcessInput(IterableInput):
         shard = ((worker.id if worker else 0) * ranks + rank, ranks * workers)
         with closing(Child(self.data, shard, self._timeout, self._most_bytes, self._options)) as child:
             samples = _samples(child, *shard)
-            while (found := op_in_load("waiting for the producer", next, samples, None)) is not None:
-                if recorder := current.get():
+            while (found := _next_sample(samples, None)) is not None:
+                if recorder := active_recorder.get():
                     recorder.source = child.last
                 yield self._load(found)
 

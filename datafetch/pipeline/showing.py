@@ -37,7 +37,7 @@ class ShowsBatches:
             raise ValueError("hooks_names is empty. Name a stage, such as 'load_sample'.")
         fetcher, limit = self.data_fetcher, limit_nb_samples or self.batch_size
         if reset:
-            fetcher._store = fetcher._store.without(split)
+            fetcher._session.reset(split)
         with fetcher.enable():
             capture = peek(self, split)
         try:
@@ -48,7 +48,7 @@ class ShowsBatches:
                 Capture(capture._selection.store, (("stage", others),))._show(samples=limit_nb_samples)
         finally:
             if reset:
-                fetcher._store = fetcher._store.without(split)
+                fetcher._session.reset(split)
 
     show_train_batch = partialmethod(_show_batch, "train")
     show_val_batch = partialmethod(_show_batch, "val")

@@ -1,26 +1,33 @@
-"""Tell whose samples the ops worked on, where a dataset loads a whole batch in one call."""
+"""Work out which sample each op was called for, where a dataset loads a whole batch in one call."""
 
 from __future__ import annotations
 
 from collections import Counter
 from typing import Any
 
-from datafetch.recording.recorder import Call, Recorder
+from datafetch.recording.recorder import OpCall, Recorder
 from datafetch.records.entry import Entry
 from datafetch.records.stages import LOAD
 from datafetch.values.arrays import is_array
 from datafetch.values.walk import leaves
 
+_WHOLE_BATCH = "The dataset's __getitems__ returns a whole batch, so there are no records of single samples."
+_UNATTRIBUTED = "Some ops ran on a whole batch inside __getitems__, before load_sample could be seen."
 
-def attribute_ops(recorder: Recorder, samples: Any, count: int, then: str) -> list[str]:
-    """Rewrite the entries of a `__getitems__` call as those of its samples, and give any notes."""
+
+def attribute_ops(recorder: Recorder, samples: Any, count: int, then: str) -> None:
+    """Rewrite the entries of a `__getitems__` call as those of its samples.
+
+    `then` is the stage that the dataset's ops belong to, or empty if they are part of loading.
+    """
     (*ops, whole), calls = recorder.entries, recorder.calls or []
     if not isinstance(samples, list) or len(samples) != count:
         if then:
-            _rewrite(recorder, [*ops, whole._replace(stage=LOAD, own=0.0), whole])
-        return ["The dataset's __getitems__ returns a whole batch, so there are no records of single samples."]
+            recorder.entries[:] = [*ops, whole._replace(stage=LOAD, own=0.0), whole]
+        recorder.notes[_WHOLE_BATCH] = None
+        return
     share = whole.own / max(count, 1)
-    owned: list[list[Call]] = [[] for _ in samples]
+    owned: list[list[OpCall]] = [[] for _ in samples]
     unowned = set(range(len(ops)))
     # An op that took the whole batch may itself have called others for each sample.
     for level in sorted({call.level for call in calls}):
@@ -34,7 +41,7 @@ def attribute_ops(recorder: Recorder, samples: Any, count: int, then: str) -> li
         inside = [ops[at]._replace(sample=sample) for call in mine for at in call.entries]
         top = min((entry.depth for entry in inside), default=0)
         inside = [entry._replace(depth=entry.depth - top) for entry in inside]
-        summary, slot, note = recorder.snapshotter.snapshot(value, LOAD, then)
+        summary, slot, note = recorder.snapshotter.take(value, LOAD, then)
         output = Entry(LOAD, None, sample, 0, whole.start, share, share, None, summary, None, slot, note=note)
         if not then:
             entries += [*inside, output]
@@ -44,20 +51,13 @@ def attribute_ops(recorder: Recorder, samples: Any, count: int, then: str) -> li
         duration = sum(entry.duration for entry in inside if not entry.depth)
         loaded = output._replace(summary=summary, slot=slot, note=note)
         entries += [loaded, *inside, output._replace(stage=then, duration=duration, own=0.0)]
-    _rewrite(recorder, entries)
+    recorder.entries[:] = entries
     if unowned:
-        return ["Some ops ran on a whole batch inside __getitems__, before load_sample could be seen."]
-    return []
+        recorder.notes[_UNATTRIBUTED] = None
 
 
-def _rewrite(recorder: Recorder, entries: list[Entry]) -> None:
-    recorder.entries.cut(0)
-    for entry in entries:
-        recorder.entries.append(entry)
-
-
-def _owners(calls: list[Call], samples: list[Any]) -> list[int | None]:
-    """By the arrays that a call returned, or else by its turn, where an op ran once for each sample."""
+def _owners(calls: list[OpCall], samples: list[Any]) -> list[int | None]:
+    """The sample of each call: the one that holds the arrays that it returned, or else the one whose turn it was."""
     holders: dict[int, set[int]] = {}
     for sample, value in enumerate(samples):
         for _, leaf in leaves(value):

@@ -14,11 +14,13 @@ from datafetch.values.walk import leaves
 
 
 class DeviceClock:
+    """Records CUDA events, and fills in a log's times once the device has passed them."""
+
     def __init__(self) -> None:
         self._pending: deque[tuple[dict[int, float], int, Any, Any]] = deque()
 
     def marker(self, batch: Any) -> Callable[[], Any] | None:
-        """What records an event on the batch's stream, if it is on a CUDA device."""
+        """A function that records an event on the batch's stream, if it is on a CUDA device."""
         if not torch.cuda.is_initialized():
             return None
         device = next((leaf.device for _, leaf in leaves(batch) if is_tensor(leaf) and leaf.is_cuda), None)
@@ -32,7 +34,7 @@ class DeviceClock:
         self.read(wait=wait)
 
     def read(self, *, wait: bool) -> None:
-        """Without `wait`, only the events that the device has already passed."""
+        """Read the events that the device has passed or, with `wait`, all of them."""
         while self._pending and (wait or self._pending[0][3].query()):
             times, position, start, end = self._pending.popleft()
             end.synchronize()

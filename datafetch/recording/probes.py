@@ -1,4 +1,4 @@
-"""What only a scan looks at: who draws random numbers, and who writes into what."""
+"""The measurements that only a scan takes: which steps draw random numbers, and which write in place."""
 
 from __future__ import annotations
 
@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from datafetch.ops.datasets import inner_datasets
-from datafetch.recording.sources import locate
+from datafetch.ops.datasets import inner_datasets, locate
 from datafetch.values.arrays import is_tensor
 from datafetch.values.describe import summarise
 from datafetch.values.generators import StateReader
@@ -18,6 +17,8 @@ from datafetch.values.summary import Summary
 
 
 class Draws:
+    """Tells which generators have been drawn from."""
+
     def __init__(self, generators: dict[str, Any]) -> None:
         self._reader = StateReader(generators)
         self._states = self._reader.read()
@@ -47,6 +48,7 @@ class _NoStatistics(dict[Any, Any]):
 
 
 def was_written(value: Any, before: Summary | None) -> bool:
+    """Whether a value has changed since its summary was taken."""
     return before is not None and _contents(_fingerprints(value)) != _contents(before)
 
 
@@ -76,6 +78,7 @@ class StoredRows:
 
 
 def _rows(dataset: Any, index: int, depth: int) -> Iterator[tuple[Any, Any]]:
+    """Each container and key under which a dataset, or one that it wraps, seems to store this sample."""
     size = len(dataset)
     for item in attributes_of(dataset).values():
         if type(item) is dict and index in item:

@@ -1,4 +1,4 @@
-"""Take the summary and the copy of a value that an order asks for."""
+"""Summarise and copy values, as far as a request asks for that."""
 
 from __future__ import annotations
 
@@ -7,10 +7,9 @@ from typing import Any
 
 from datafetch.recording.request import RecordRequest
 from datafetch.records.entry import Snapshot
-from datafetch.records.log import LIGHT, PROBE, STATS
+from datafetch.records.log import PROBE, STATS
 from datafetch.values.describe import Memo, summarise
 from datafetch.values.frozen import Frozen, NotCopyable, TooLarge, freeze
-from datafetch.values.native import recall, remember
 from datafetch.values.spec import spec_of
 from datafetch.values.summary import Summary
 
@@ -19,41 +18,38 @@ _HUGE = 1 << 28
 
 
 class Snapshotter:
+    """Takes the snapshots of one batch, and holds their copies."""
+
     def __init__(self, request: RecordRequest) -> None:
         self.values: dict[int, Frozen] = {}
         self.out_of_room = False
-        self._request, self._room = request, request.room
-        self._memo: Memo | None = {} if request.depth >= STATS else None
-        self._pool: dict[bytes, bytes] = {}
-        self.only_outlines = request.depth == LIGHT and not (request.hooks or request.room)
+        self._depth, self._room, self._hooks = request.depth, request.room, request.hooks
+        self._memo: Memo = {}
+        self._buffers: dict[bytes, bytes] = {}  # so that equal arrays are held once
 
-    def snapshot(self, value: Any, stage: str = "", or_stage: str = "") -> Snapshot:
-        """Name the stages that `value` is the output of, if any."""
-        if self.only_outlines:
-            known: Snapshot | None = recall(value)
-            return known or remember(value, (spec_of(value), None, None))
-        return self._look_closely(value, stage, or_stage)
-
-    def _look_closely(self, value: Any, stage: str, or_stage: str) -> Snapshot:
-        request = self._request
-        if self._memo is not None:
-            summary: Summary | None = summarise(value, self._memo, count=request.depth >= PROBE)
+    def take(self, value: Any, *stages: str) -> Snapshot:
+        """`stages` are those whose output the value is, if any. Their hooks get a copy, whatever the budget."""
+        if self._depth >= STATS:
+            summary: Summary | None = summarise(value, self._memo, count=self._depth >= PROBE)
         else:
-            summary = spec_of(value) if request.depth else None
-        hooked = stage in request.hooks or or_stage in request.hooks
-        if not (hooked or self._room):
-            return summary, None, None
-        known = len(self._pool)
+            summary = spec_of(value) if self._depth else None
+        if self._hooks and not self._hooks.isdisjoint(stages):
+            return self._with_copy(value, summary, math.inf)
+        return self._with_copy(value, summary, self._room) if self._room else Snapshot(summary)
+
+    def _with_copy(self, value: Any, summary: Summary | None, room: float) -> Snapshot:
+        known = len(self._buffers)
         try:
-            frozen = freeze(value, math.inf if hooked else self._room, self._pool)
+            frozen = freeze(value, room, self._buffers)
         except NotCopyable as error:
-            return summary, None, f"Not copied: {error}."
+            return Snapshot(summary, None, f"Not copied: {error}.")
         except TooLarge:
             if summary is None or sum(field.nbytes or 0 for field in summary.fields) < _HUGE:
                 self._room, self.out_of_room = 0, True
-            return summary, None, "Not copied: too large for the budget."
-        fresh = reversed(self._pool)
-        spent = len(frozen.skeleton) + sum(len(next(fresh)) for _ in range(len(self._pool) - known))
+            return Snapshot(summary, None, "Not copied: too large for the budget.")
+        newest = reversed(self._buffers)
+        spent = len(frozen.skeleton) + sum(len(next(newest)) for _ in range(len(self._buffers) - known))
         self._room = max(0, self._room - spent)
         self.values[len(self.values)] = frozen
-        return summary, len(self.values) - 1, f"Copied without: {', '.join(frozen.gaps)}." if frozen.gaps else None
+        note = f"Copied without: {', '.join(frozen.gaps)}." if frozen.gaps else None
+        return Snapshot(summary, len(self.values) - 1, note)

@@ -1,17 +1,26 @@
-"""What was seen of one call of a stage or an op."""
+"""The data of one record: what was seen of one call of a stage or an op."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from datafetch.values.summary import Summary
 
-# A value's summary, the slot of its copy, and a note on that. A plain tuple, since every op's call makes one.
-Snapshot: TypeAlias = tuple[Summary | None, int | None, str | None]
-NO_SNAPSHOT: Snapshot = (None, None, None)
+
+class Snapshot(NamedTuple):
+    """A value as it was at one moment."""
+
+    summary: Summary | None = None
+    slot: int | None = None  # the key of its copy in BatchLog.values
+    note: str | None = None  # why it was not copied, or not whole
+
+
+NO_SNAPSHOT = Snapshot()
 
 
 class OpInfo(NamedTuple):
+    """An op's name, the path of attributes that leads to it, and its settings."""
+
     name: str
     place: str
     settings: dict[str, Any]
@@ -31,8 +40,8 @@ class Entry(NamedTuple):
     start: float = 0.0
     duration: float = 0.0
     own: float = 0.0  # the duration, less that of the ops recorded inside
-    given: Summary | None = None
-    summary: Summary | None = None
+    given: Summary | None = None  # of the input
+    summary: Summary | None = None  # of the output
     given_slot: int | None = None  # keys into BatchLog.values
     slot: int | None = None
     params: dict[str, Any] | None = None
@@ -41,3 +50,8 @@ class Entry(NamedTuple):
     draws: dict[str, int] | None = None  # each generator that this step itself advanced, with its state's fingerprint
     decode: float = 0.0  # the part of the duration that PIL spent decoding a lazily opened image
     wrote: bool = False  # whether the op changed its input in place
+
+    @property
+    def snapshot(self) -> Snapshot:
+        """Of the output."""
+        return Snapshot(self.summary, self.slot, self.note)

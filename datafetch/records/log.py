@@ -1,4 +1,4 @@
-"""What was seen of one batch. It travels from the worker, and the store holds it, in this form."""
+"""The records of one batch, in the form in which they leave the worker and stay in the store."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from datafetch.records.buffer import unpack
+from datafetch.records.buffer import unpack, upgrade
 from datafetch.records.entry import Entry
 from datafetch.values.frozen import Frozen
 
-# How closely a batch is looked at: not at all, in outline, with statistics, or with all that the checks need.
+# How closely a batch is looked at: not at all, for types and shapes, with statistics, or with all that a scan needs.
 OFF, LIGHT, STATS, PROBE = range(4)
 
 
@@ -44,8 +44,8 @@ class Timing(NamedTuple):
 class BatchLog:
     """The loader's stages of a batch, or one transfer hook's: those arrive later, in a log of their own."""
 
-    packed: bytes
-    size: int
+    packed: bytes  # the entries
+    size: int  # how many there are
     origin: Origin = field(default_factory=Origin)
     depth: int = 0  # how closely it was looked at; 0 if only hooks wanted it
     follows: bool = False  # whether an earlier log began this batch
@@ -63,6 +63,12 @@ class BatchLog:
     timing: Timing = field(default_factory=Timing)
     on_device: dict[int, float] = field(default_factory=dict)  # by entry; filled in once the device has got there
     suspect: bool = False  # something went wrong later with this batch
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        attributes = state[1]
+        if "prints" in attributes:  # pickled by version 0.1, which had fewer attributes
+            attributes |= {"fingerprints": attributes.pop("prints"), "packed": upgrade(attributes["packed"])}
+        BatchLog.__init__(self, **attributes)
 
     @property
     def entries(self) -> tuple[Entry, ...]:

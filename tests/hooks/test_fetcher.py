@@ -160,10 +160,11 @@ def test_sanity_checks_are_marked():
 @pytest.mark.parametrize(
     "broken",
     [
-        "tap.looks.summarise",
-        "tap.fetch.owned_generators",
-        "tap.passes.facts_of",
-        "tap.recorder.BatchLog",
+        "recording.snapshots.summarise",
+        "recording.worker_state.owned_generators",
+        "integrations.torch.iteration.facts_of",
+        "recording.recorder.BatchLog",
+        "recording.loading.opened_images",
         "records.store.Store.add",
     ],
 )

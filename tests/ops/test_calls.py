@@ -140,7 +140,7 @@ def test_a_failed_batch_holds_only_the_samples_that_began(through):
     with loader.data_fetcher.enable("light"), pytest.raises(ZeroDivisionError):
         next(iter(loader))
     assert [record.index for record in outputs(loader.data_fetcher.capture, "load_sample")] == [0, 1]
-    assert loader.data_fetcher._store.logs[0].indices == [0, 1]
+    assert loader.data_fetcher._session.store.logs[0].indices == [0, 1]
 
 
 @pytest.mark.parametrize("level", ["light", "stats"])
@@ -151,7 +151,7 @@ def test_a_batch_is_judged_by_what_collate_made_of_finite_samples(level):
     loader = datafetch.wrap(DataLoader(Numbers(6), 2, collate_fn=collate))
     with loader.data_fetcher.enable(level):
         list(loader)
-    assert [log.finite for log in loader.data_fetcher._store.logs] == [True, False, True]
+    assert [log.finite for log in loader.data_fetcher._session.store.logs] == [True, False, True]
 
 
 def test_a_buffer_that_is_replaced_between_batches_is_followed():

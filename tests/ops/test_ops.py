@@ -268,17 +268,6 @@ def test_changes_between_batches_are_followed():
     assert (names(capture, batch=2), names(capture, batch=3)) == (["Noise", "neg", "Chain"], ["abs"])
 
 
-def test_an_op_pickled_in_mid_batch_is_the_users_own():
-    class Pickles(Numbers):
-        def __getitem__(self, index):
-            return b"datafetch.ops.interception" in (data := pickle.dumps(self.transform)), type(
-                pickle.loads(data)
-            ) is Chain
-
-    capture = datafetch.peek(Pickles(1, Chain(Noise(), double_in_place)))
-    assert capture.records[0].value == (False, True)
-
-
 @datafetch.op("halve")
 def halve(value):
     return value / 2

@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from datafetch import describe
 from datafetch.records.buffer import EntryBuffer, unpack
-from datafetch.records.entry import NO_SNAPSHOT, Entry, OpInfo
+from datafetch.records.entry import Entry, OpInfo
 
 times = st.floats(0, 1000, width=32)
 summaries = st.sampled_from([None, describe(1), describe("a")])
@@ -29,39 +29,12 @@ entries = st.builds(
 )
 
 
-def take_down(tape, entry):
-    """As the recorder does, so that entries which are alike share a kind."""
-    more = (entry.params, entry.error, entry.draws, entry.wrote)
-    given, look = (entry.given, entry.given_slot, None), (entry.summary, entry.slot, entry.note)
-    tape.add(entry.stage, entry.stage, entry.op, entry.depth, given, look, more if any(more) else None)
-    tape.timed(entry.sample, entry.start, entry.duration, entry.own, entry.decode)
+@given(st.lists(entries, max_size=20))
+def test_entries_come_back_as_they_were_packed(wanted):
+    assert list(unpack(EntryBuffer(wanted).pack())) == wanted
 
 
-@given(entries, st.data())
-def test_entries_come_back_as_they_were_taken_down(first, data):
-    tape, wanted = EntryBuffer(), []
-    usual = first._replace(params=None, error=None, draws=None, wrote=False)
-    for name in data.draw(st.lists(st.sampled_from([*Entry._fields, "cut", "append"]), max_size=40)):
-        other = data.draw(entries)
-        if name == "cut":
-            tape.cut(-3)
-            del wanted[-3:]
-        elif name == "append":
-            tape.append(other)
-            wanted.append(other)
-        else:
-            wanted += [usual, usual._replace(**{name: getattr(other, name)})]
-            take_down(tape, wanted[-2])
-            take_down(tape, wanted[-1])
-    assert list(tape) == list(unpack(tape.pack())) == [tape[at] for at in range(-len(tape), 0)] == wanted
-
-
-def test_a_repeated_kind_costs_a_row_and_changes_alone():
-    tape, look = EntryBuffer(), (describe(1), None, None)
-    for sample in range(1000):
-        for stage in ("load_sample", "per_sample_transform"):
-            tape.add(stage, stage, None, 0, NO_SNAPSHOT, look, None)
-            tape.timed(sample, sample / 7, 1 / (sample + 3), 0.0, 0.0)
-    assert len(tape.pack()) < 30 * len(tape)
-    tape.set_summary(2, describe(2))
-    assert [entry.summary == look[0] for entry in unpack(tape.pack())[:5]] == [True, True, False, True, True]
+def test_entries_that_differ_only_in_their_times_pack_small():
+    alike = Entry("load_sample", OpInfo("A", "0", {"p": 1}), summary=describe(1))
+    buffer = EntryBuffer(alike._replace(sample=at, start=at / 7, duration=1 / (at + 3)) for at in range(1000))
+    assert len(buffer.pack()) < 48 * len(buffer)

@@ -1,4 +1,4 @@
-"""Tap a datamodule's loaders and transfer hooks."""
+"""Instrument a datamodule's loaders and transfer hooks."""
 
 from __future__ import annotations
 
@@ -10,9 +10,11 @@ from datafetch.integrations.lightning.transfer import AFTER, BEFORE, MOVE, Trans
 from datafetch.integrations.torch.iterables import instrument_iterable
 from datafetch.integrations.torch.iteration import LoaderInstrumentation
 from datafetch.integrations.torch.iterator import instrumentation_of
-from datafetch.integrations.torch.loader import instrument_loader, torch_loader
-from datafetch.ops.subclass import lookalike, reduced_as, same, twin_namespace, twin_of
-from datafetch.recording.request import Sink, starting_workers
+from datafetch.integrations.torch.loader import instrument_loader
+from datafetch.integrations.wrappers import torch_loader
+from datafetch.ops.subclass import base_of, lookalike, reduced_as, same, twin_namespace, twin_of
+from datafetch.recording.request import starting_workers
+from datafetch.recording.sink import Sink
 from datafetch.records.stages import SPLITS
 
 _LOADER_HOOKS = {f"{split}_dataloader": split for split in SPLITS}
@@ -20,8 +22,10 @@ _HOOKS = frozenset((*_LOADER_HOOKS, BEFORE, MOVE, AFTER, "prepare_data", "setup"
 
 
 class DataModuleInstrumentation:
-    def __init__(self, sink: Sink, driver: Any = None) -> None:
-        self.sink, self.driver = sink, driver
+    """Stands for the hooks of a datamodule, and instruments the loaders that they return."""
+
+    def __init__(self, sink: Sink, stand_in_trainer: Any = None) -> None:
+        self.sink, self.stand_in_trainer = sink, stand_in_trainer
         self.transfers = Transfers(sink)
         self._loaders: dict[tuple[str, int], LoaderInstrumentation] = {}
         self._transferring = False
@@ -30,7 +34,7 @@ class DataModuleInstrumentation:
         return DataModuleInstrumentation, (self.sink,)
 
     def hook(self, datamodule: Any, name: str, own: Any) -> Any:
-        """What stands for one of the datamodule's hooks."""
+        """The function to call in the place of the datamodule's `own` hook of this name."""
         if (name in _LOADER_HOOKS or name == "prepare_data") and is_default(own):
             return own
 
@@ -41,7 +45,7 @@ class DataModuleInstrumentation:
             if name == "teardown":
                 self.transfers.end()
                 return own(*args, **kwargs)
-            with self.sink._phase("loader_init" if name in _LOADER_HOOKS else name, datamodule):
+            with self.sink.phase("loader_init" if name in _LOADER_HOOKS else name, datamodule):
                 result = own(*args, **kwargs)
             return self.instrument_loaders(result, _LOADER_HOOKS[name]) if name in _LOADER_HOOKS else result
 
@@ -69,8 +73,9 @@ class DataModuleInstrumentation:
             vars(selector)["model"] = None
 
     def instrument_loaders(self, loaders: Any, split: str) -> Any:
-        combined = type(loaders).__name__ == "CombinedLoader"
-        nested = loaders.iterables if combined else loaders
+        """Instrument what a split's hook returned: a loader, a collection of them or a `CombinedLoader`."""
+        nested = uncombined(loaders)
+        combined = nested is not loaders
         paths = [path for path, _ in each_loader(nested)]
         together = loaders._mode != "sequential" if combined else split == "train"
         self.transfers.paths.pop(split, None)
@@ -85,25 +90,22 @@ class DataModuleInstrumentation:
         return loaders
 
     def _instrument_one(self, loader: Any, split: str, number: int) -> Any:
-        instrumentation, inner = self._loaders.get((split, number)), torch_loader(loader)
-        # Whoever already watches this loader keeps doing so.
+        known, inner = self._loaders.get((split, number)), torch_loader(loader)
+        # Whoever already listens to this loader keeps doing so.
         earlier = instrumentation_of(inner)
-        sink = self.sink if earlier is None or earlier.sink is self.sink else self.sink._with(earlier.sink)
-        if instrumentation is None or instrumentation.sink is not sink:
-            epochs, instrumentation = (
-                instrumentation.epochs if instrumentation else 0,
-                LoaderInstrumentation(sink, split, number, self.transfers),
-            )
-            self._loaders[split, number], instrumentation.driver, instrumentation.epochs = (
-                instrumentation,
-                self.driver,
-                epochs,
-            )
-        return (
-            instrument_iterable(loader, instrumentation)
-            if inner is None
-            else instrument_loader(loader, instrumentation, apart=self.driver is not None)
-        )
+        sink = self.sink if earlier is None or earlier.sink is self.sink else self.sink.merged(earlier.sink)
+        if known is None or known.sink is not sink:
+            epochs = known.epochs if known else 0
+            known = self._loaders[split, number] = LoaderInstrumentation(sink, split, number, self.transfers)
+            known.stand_in_trainer, known.epochs = self.stand_in_trainer, epochs
+        if inner is None:
+            return instrument_iterable(loader, known)
+        return instrument_loader(loader, known, detached=self.stand_in_trainer is not None)
+
+
+def uncombined(loaders: Any) -> Any:
+    """The loaders inside a `CombinedLoader`, or else `loaders` itself."""
+    return loaders.iterables if type(loaders).__name__ == "CombinedLoader" else loaders
 
 
 def each_loader(nested: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
@@ -127,7 +129,7 @@ def map_loaders(nested: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def _is_collection(nested: Any) -> bool:
-    """Any other list is a loader itself: a list of batches."""
+    """Whether this is a list or dict of loaders. Any other list is a loader itself: a list of batches."""
     if not isinstance(nested, dict | list | tuple) or not nested:
         return False
     items = nested.values() if isinstance(nested, dict) else nested
@@ -147,11 +149,12 @@ class InstrumentedHooks:
 
 
 def own_hook(datamodule: Any, name: str) -> Any:
+    """A datamodule's hook as the user wrote it, past any instrumentation."""
     return object.__getattribute__(datamodule, name)
 
 
 def instrument_datamodule(datamodule: Any, instrumentation: DataModuleInstrumentation) -> Any:
-    base = vars(type(datamodule)).get("_datafetch_base", type(datamodule))
+    base = base_of(type(datamodule))
     return twin_of(datamodule, _instrumented_class(base, instrumentation))
 
 
@@ -162,10 +165,9 @@ def _instrumented_class(base: Any, instrumentation: DataModuleInstrumentation) -
 
     namespace = {
         "__reduce_ex__": __reduce_ex__,
-        "_datafetch_base": base,
         # Properties, to come before the shared attributes; the setter serves load_from_checkpoint's new instance.
         "_datafetch_instrumentation": property(lambda self: instrumentation, lambda self, value: None),
-        "data_fetcher": property(lambda self: instrumentation.sink._fetcher),
+        "data_fetcher": property(lambda self: instrumentation.sink.fetcher),
     }
     before = () if issubclass(base, InstrumentedHooks) else (InstrumentedHooks,)
     cls: Any = lookalike(base, namespace | twin_namespace(base), before=before)

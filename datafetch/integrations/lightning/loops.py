@@ -6,9 +6,8 @@ import sys
 from types import FrameType
 from typing import Any
 
+from datafetch.integrations.lightning.packages import PACKAGES
 from datafetch.records.stages import split_of
-
-_PACKAGES = ("lightning.pytorch.", "pytorch_lightning.")
 
 
 def driving_trainer() -> tuple[Any, list[Any]]:
@@ -21,7 +20,7 @@ def driving_trainer() -> tuple[Any, list[Any]]:
     loaders = None
     while frame is not None:
         module = str(frame.f_globals.get("__name__"))
-        if module.startswith(_PACKAGES):
+        if module.startswith(PACKAGES):
             owner = frame.f_locals.get("self")
             if loaders is None:
                 if not module.endswith("combined_loader"):
@@ -34,17 +33,6 @@ def driving_trainer() -> tuple[Any, list[Any]]:
 
 
 def running_split(trainer: Any) -> str | None:
+    """The split that a Trainer is running, if any."""
     stage = getattr(getattr(trainer, "state", None), "stage", None)
     return None if stage is None else split_of(stage)
-
-
-def global_rank() -> int:
-    from torch import distributed
-
-    return distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else 0
-
-
-def world_size() -> int:
-    from torch import distributed
-
-    return distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1

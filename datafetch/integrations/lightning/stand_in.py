@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,7 +13,10 @@ from datafetch.records.stages import running_stage_of
 
 
 class StandInTrainer:
-    """A real Trainer would set process-wide state, such as the rank that Lightning's logging goes by."""
+    """Has the attributes of a Trainer that data code reads.
+
+    A real Trainer would set process-wide state, such as the rank that Lightning's logging goes by.
+    """
 
     is_stand_in = True
 
@@ -31,7 +35,14 @@ class StandInTrainer:
         self.callbacks: list[Any] = []
         self.strategy = SimpleNamespace(root_device=device, barrier=lambda *args, **kwargs: None)
 
+    def attach_model(self, stack: ExitStack) -> None:
+        """Be the model's `trainer` until `stack` closes."""
+        if (model := self.lightning_module) is not None:
+            stack.callback(setattr, model, "trainer", model._trainer)
+            model.trainer = self
+
     def join(self, fabric: Any) -> None:
+        """Take the ranks and the precision of a launched Fabric."""
         for name in ("global_rank", "local_rank", "node_rank", "world_size", "is_global_zero", "strategy"):
             setattr(self, name, getattr(fabric, name))
         self.num_nodes = getattr(fabric.strategy, "num_nodes", 1)
@@ -39,6 +50,7 @@ class StandInTrainer:
         self.distributed_sampler_kwargs = getattr(fabric.strategy, "distributed_sampler_kwargs", None)
 
     def enter(self, function: str, split: str | None) -> None:
+        """Pretend to run a split within `fit`, `validate`, `test` or `predict`."""
         self.state.fn = self._states.TrainerFn(function)
         self.state.stage = split and self._states.RunningStage(running_stage_of(split).value)
         self.training, self.validating = split == "train", split == "val"

@@ -1,4 +1,4 @@
-"""Tap whatever loaders and transfer hooks a Trainer is about to use, wherever they are defined."""
+"""Instrument whatever loaders and transfer hooks a Trainer is about to use, wherever they are defined."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class _Shim:
 
 
 def _loaders(instrumentation: DataModuleInstrumentation, split: str, plain: Any) -> Any:
-    with instrumentation.sink._phase("loader_init", None):
+    with instrumentation.sink.phase("loader_init", None):
         loaders = plain()
     return instrumentation.instrument_loaders(loaders, split)
 

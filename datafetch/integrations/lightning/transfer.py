@@ -14,13 +14,15 @@ import torch
 from datafetch.integrations.lightning.loops import running_split
 from datafetch.integrations.torch.envelope import failure_note
 from datafetch.ops.declared import Stages
-from datafetch.ops.discovery import Finder
-from datafetch.ops.graph import OpGraph, OpNode
+from datafetch.ops.discovery import OpFinder
+from datafetch.ops.graph import OpGraph
+from datafetch.ops.marking import Mark, marked
 from datafetch.recording.device_clock import DeviceClock
 from datafetch.recording.probes import Draws
 from datafetch.recording.recorder import Recorder
-from datafetch.recording.request import RecordRequest, Sink, reason_for
-from datafetch.records.entry import OpInfo
+from datafetch.recording.request import RecordRequest
+from datafetch.recording.sink import FOLLOW_UP, Sink
+from datafetch.records.alerts import reason_for
 from datafetch.records.log import PROBE, STATS, BatchLog, Origin, Timing
 from datafetch.records.stages import COLLATE, PER_BATCH, PER_BATCH_ON_DEVICE, PER_SAMPLE_ON_DEVICE
 from datafetch.values.finite import is_finite
@@ -38,6 +40,8 @@ def is_default(hook: Any) -> bool:
 
 
 class _Arrival(NamedTuple):
+    """A batch that a loader has delivered, and that the transfer hooks have yet to get."""
+
     origin: Origin
     batch: Any
     log: BatchLog | None
@@ -45,6 +49,8 @@ class _Arrival(NamedTuple):
 
 
 class Transfers:
+    """Matches the batches that reach the transfer hooks with those that loaders delivered, and records the hooks."""
+
     def __init__(self, sink: Sink) -> None:
         self.sink = sink
         self.own_before = False  # whether the datamodule defines on_before_batch_transfer
@@ -53,13 +59,15 @@ class Transfers:
         self.current: list[Origin] = []  # what the batch that the model has now is made of
         self._claimed: list[_Arrival] = []
         self._moved, self._clock = 0.0, DeviceClock()
-        self._graphs: dict[tuple[str, str], OpGraph] = {}
+        self._graphs: dict[tuple[str, str], OpGraph] = {}  # by hook and split
+        self._generators: dict[tuple[str, str], dict[str, Any]] = {}
 
     def has_per_batch_hook(self, trainer: Any) -> bool:
         return self.own_before or not is_default(getattr(trainer.lightning_module, BEFORE, None))
 
     def begin(self, origin: Origin) -> None:
         self._graphs.clear()
+        self._generators.clear()
         # A combined loader restarts its shorter parts while their last batch still waits.
         if origin.split not in self.paths:
             self._waiting.pop((origin.split, origin.loader), None)
@@ -68,6 +76,7 @@ class Transfers:
         self._clock.read(wait=True)
         self._waiting.clear()
         self._graphs.clear()
+        self._generators.clear()
 
     def arrived(self, origin: Origin, batch: Any, log: BatchLog | None) -> None:
         about = log and BatchLog(b"", 0, worker=log.worker, indices=log.indices, sources=log.sources)
@@ -75,12 +84,13 @@ class Transfers:
         self._waiting.setdefault((origin.split, origin.loader), deque(maxlen=2)).append(_Arrival(origin, batch, about))
 
     def _claim(self, trainer: Any, batch: Any, loader: int) -> list[_Arrival]:
+        """Take the arrivals that a batch is made of out of those that wait."""
         split = running_split(trainer)
         if split is None or batch is getattr(trainer.lightning_module, "example_input_array", None):
             return []
         claimed = []
         for number, path in enumerate(self.paths[split]) if split in self.paths else [(loader, ())]:
-            waiting, part = self._waiting.get((split, number)), _dig(batch, path)
+            waiting, part = self._waiting.get((split, number)), _part_at(batch, path)
             if waiting and part is not None:
                 # A precision plugin hands on a converted copy, and then the oldest is the one.
                 for _ in range(next((at for at, one in enumerate(waiting) if one.batch is part), 0)):
@@ -105,27 +115,28 @@ class Transfers:
             self._claimed = []
         stages = declare(split, batch) if declare and split and name == AFTER else None
         own = None if is_default(hook) else lambda value: hook(value, *args, **kwargs)
-        step = _Step(name, own, stages, bool(declare), moved=self._moved if name == AFTER else 0.0)
+        step = _Step(
+            name, own, stages, bool(declare), type(owner).__name__, moved=self._moved if name == AFTER else 0.0
+        )
         seen = claimed and claimed[0].log is not None and (name == AFTER or step.hook)
-        request = self.sink._request(-1) if seen else None
+        request = self.sink.request(FOLLOW_UP) if seen else None
         graph = self._graph(name, split or "", owner, hook, step) if request else None
         return self._record(request, graph, claimed, step, batch) if request and graph else step(batch)
 
     def _graph(self, name: str, split: str, owner: object, hook: Hook, step: _Step) -> OpGraph | None:
         try:
             graph = self._graphs.get((name, split))
-            if graph is None or graph.is_stale():
+            if graph is None or not graph.refresh():
                 graph = self._graphs[name, split] = OpGraph()
                 if step.stages:
                     step.stages.find_ops(graph, PER_SAMPLE_ON_DEVICE, PER_BATCH_ON_DEVICE)
                 if step.hook:
-                    Finder(graph, step.stage).in_owner(owner)
-                    graph.add(OpNode(name, OpInfo(name, type(owner).__name__, {})))
+                    OpFinder(graph, step.stage).in_owner(owner)
                 if step.hook or step.stages:
-                    graph.generators = _generators(graph, owner if step.hook else None)
-            graph.refresh_settings()
+                    self._generators[name, split] = _generators(graph, owner if step.hook else None)
+            step.generators = self._generators.get((name, split), {})
         except Exception as error:
-            self.sink._fail(reason_for(error))
+            self.sink.fail(reason_for(error))
             return None
         return graph
 
@@ -133,7 +144,7 @@ class Transfers:
         recorder = Recorder(request, graph)
         recorder.guard(_prepare, recorder, step)
         if step.hook or step.stages:
-            recorder.mark = recorder.guard(self._clock.marker, batch)
+            recorder.record_event = recorder.guard(self._clock.marker, batch)
         try:
             batch = recorder.record(step.recorded, recorder, batch)
         except Exception as error:
@@ -149,9 +160,9 @@ class Transfers:
         if logs and recorder.events:
             recorder.guard(self._clock.read_later, logs[0], recorder.events, recorder.request.depth >= STATS)
         if recorder.fault:
-            self.sink._fail(recorder.fault)
+            self.sink.fail(recorder.fault)
         for log in logs:
-            self.sink._deliver(log)
+            self.sink.deliver(log)
         return logs
 
 
@@ -162,8 +173,10 @@ class _Step:
     name: str
     hook: Callable[[Any], Any] | None
     stages: Stages | None
-    declared: bool
-    moved: float = 0.0
+    declared: bool  # whether the datamodule has an InputTransform
+    owner: str  # the name of the class that defines the hook
+    moved: float = 0.0  # the seconds that the move to the device took
+    generators: dict[str, Any] = dataclasses.field(default_factory=dict)  # those that it may draw from
     states: dict[str, bytes] = dataclasses.field(default_factory=dict)
 
     @property
@@ -177,21 +190,29 @@ class _Step:
     def recorded(self, recorder: Recorder, batch: Any) -> Any:
         stages = self.stages
         if stages and stages.per_sample is not None:
-            batch = [recorder.run(PER_SAMPLE_ON_DEVICE, at, stages.per_sample, one) for at, one in enumerate(batch)]
+            batch = [
+                recorder.run_stage(PER_SAMPLE_ON_DEVICE, at, stages.per_sample, one) for at, one in enumerate(batch)
+            ]
         if stages and stages.collate is not None:
-            batch = recorder.run(COLLATE, None, stages.collate, batch)
-        batch = recorder.run(self.stage, None, self._per_batch, recorder, batch)
+            batch = recorder.run_stage(COLLATE, None, stages.collate, batch)
+        batch = recorder.run_stage(self.stage, None, self._per_batch, batch)
         if self.declared and self.name == BEFORE and recorder.entries:
-            recorder.entries.cut(-1)  # the stage's own output came from the worker
+            recorder.entries.pop()  # the stage's own output came from the worker
         return batch
 
-    def _per_batch(self, recorder: Recorder, batch: Any) -> Any:
+    def _per_batch(self, batch: Any) -> Any:
         if self.stages and self.stages.per_batch is not None:
             batch = self.stages.per_batch(batch)
         if self.hook is None:
             return batch
         # Beside declared stages a hook is one more op; without them it is the stage.
-        return recorder.observe(self.name, self.hook, (batch,), {}) if self.declared else self.hook(batch)
+        return (_as_op(self.name, self.owner)(batch, hook=self.hook)) if self.declared else self.hook(batch)
+
+
+@functools.cache
+def _as_op(name: str, owner: str) -> Hook:
+    """An op that calls a hook. It is the same object for each batch, so that it has one node."""
+    return marked(lambda batch, hook: hook(batch), Mark(name, owner))
 
 
 def _generators(graph: OpGraph, owner: object) -> dict[str, Any]:
@@ -201,12 +222,12 @@ def _generators(graph: OpGraph, owner: object) -> dict[str, Any]:
         for name, item in attributes_of(owner).items()
         if "Generator" in type(item).__name__ or "Random" in type(item).__name__
     }
-    ops = {node.info.label: node.op for nodes in graph.nodes.values() for node in nodes}
+    ops = {node.info.label: node.op for node in graph.nodes}
     return global_generators() | {f"cuda:{at}": one for at, one in enumerate(on_devices)} | owned_generators(ops | held)
 
 
 def _prepare(recorder: Recorder, step: _Step) -> None:
-    generators = recorder.graph.generators
+    generators = step.generators
     restore_states(generators, recorder.request.restore, f"{step.name}:")
     step.states = get_states(generators, f"{step.name}:")
     if recorder.request.depth >= PROBE and generators:
@@ -215,13 +236,13 @@ def _prepare(recorder: Recorder, step: _Step) -> None:
 
 def _logs(recorder: Recorder, claimed: list[_Arrival], step: _Step, batch: Any) -> list[BatchLog]:
     """The outputs of a combined batch go to their own loaders; ops that saw all of it belong to none."""
-    parts = [_dig(batch, arrival.path) for arrival in claimed]
+    parts = [_part_at(batch, arrival.path) for arrival in claimed]
     if not claimed[0].path:
         return [_log(recorder, claimed[0], step, batch)]
     whole = _Arrival(claimed[0].origin._replace(loader=None), None, None)
     if any(part is None for part in parts) or not recorder.entries or recorder.entries[-1].op:
         return [_log(recorder, whole, step, batch)]
-    recorder.entries.cut(-1)
+    recorder.entries.pop()
     logs = [_log(recorder, whole, step, None)] if recorder.entries else []
     for arrival, part in zip(claimed, parts, strict=True):
         alone = Recorder(recorder.request, OpGraph())
@@ -235,7 +256,7 @@ def _log(recorder: Recorder, arrival: _Arrival, step: _Step, batch: Any) -> Batc
     changed = batch is not None and (step.hook or step.stages) and recorder.request.depth
     finite = is_finite(batch) if changed else None
     if finite is False and recorder.entries:
-        recorder.look_closer(len(recorder.entries) - 1, batch)
+        recorder.add_statistics(len(recorder.entries) - 1, batch)
     return recorder.finish(
         generators=step.states,
         timing=Timing(ours=recorder.overhead, transfer=step.moved),
@@ -248,7 +269,7 @@ def _log(recorder: Recorder, arrival: _Arrival, step: _Step, batch: Any) -> Batc
     )
 
 
-def _dig(value: Any, path: tuple[Any, ...]) -> Any:
+def _part_at(value: Any, path: tuple[Any, ...]) -> Any:
     for key in path:
         if not isinstance(value, dict | list | tuple):
             return None

@@ -1,4 +1,4 @@
-"""A batch and its records travel together, so that they cannot be paired wrongly."""
+"""The messages between the consumer and its workers."""
 
 from __future__ import annotations
 
@@ -12,25 +12,24 @@ import numpy as np
 import torch
 
 from datafetch.recording.request import RecordRequest
+from datafetch.records.alerts import printable
 from datafetch.records.log import BatchLog
 from datafetch.values.frozen import Frozen
 
 _PIPE_BYTES = 1 << 15
 
 
-class Tagged(NamedTuple):
-    """A batch's indices, on their way to a worker with an order."""
+class RequestedIndices(NamedTuple):
+    """A batch's indices, on their way to a worker with the request for that batch."""
 
     request: RecordRequest
     indices: Any
 
 
-class NoBatch:
-    """What a tolerant order yields for a batch that failed."""
-
-
 @dataclass(slots=True)
 class Envelope:
+    """A batch and its records. They travel together, so that they cannot be paired wrongly."""
+
     batch: Any
     log: BatchLog | None = None
     error: Any = None  # the exception, or from a worker torch's wrapper of it
@@ -60,7 +59,7 @@ def _received(buffer: torch.Tensor) -> Any:
 
 
 def for_the_queue(values: dict[int, Frozen]) -> Any:
-    """A worker that dies half-way through a long message can leave its reader waiting, so ours stay short."""
+    """Move large values to shared memory, as a worker that dies in a long message can leave its reader waiting."""
     size = sum(len(frozen.skeleton) + sum(map(len, frozen.buffers)) for frozen in values.values())
     try:
         # Containers often have little shared memory, and the batches need it more than we do.
@@ -72,7 +71,7 @@ def for_the_queue(values: dict[int, Frozen]) -> Any:
 
 
 def failure_note(log: BatchLog) -> str:
-    """Where the exception that ended a batch arose."""
+    """The note for the exception that ended a batch, which says where it arose."""
     entry, origin = log.entries[log.failures[-1]], log.origin
     where = f"{entry.op.label} in {entry.stage}" if entry.op else entry.stage
     if entry.sample is not None and entry.sample < len(log.indices):
@@ -81,4 +80,4 @@ def failure_note(log: BatchLog) -> str:
     else:
         shown = ", ".join(map(str, log.indices[:64])) + (", ..." if len(log.indices) > 64 else "")
         what = f"batch {origin.batch}" + (f", indices {shown}" if shown else "")
-    return f"datafetch: raised by {where}: split {origin.split}, {what}"
+    return printable(f"datafetch: raised by {where}: split {origin.split}, {what}")

@@ -12,19 +12,21 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
-from datafetch.integrations.lightning.loops import world_size
+from datafetch.integrations.torch.distributed import world_size
 from datafetch.ops.datasets import inner_datasets
 from datafetch.ops.declared import keep_apart
 from datafetch.values.reach import attributes_of
+from datafetch.values.roles import has_word
 
-_MAP = re.compile(r"class|label|categor|(^|_)(cat|cls|tag|word)s?(_?to|2)|stoi|vocab", re.IGNORECASE)
+_CLASS_WORDS = {"class", "label", "category", "cat", "cls", "tag", "word", "stoi", "vocab", "vocabulary"}
+_COUNT_WORDS = {"count", "counter", "freq", "frequency", "size", "num", "weight"}
 _SURE_MAP = re.compile(r"(class|label)(_to_(idx|index|id)|2id|_map)")
-_NO_MAP = re.compile(r"count|freq|size|num|weight", re.IGNORECASE)
 _LISTS = ("classes", "class_names")
-_MOST_DATASETS, _MOST_CLASSES = 64, 25_000
+_MOST_DATASETS, _MOST_CLASSES = 256, 25_000
 
 
 def facts_of(loader: Any, trainer: Any) -> dict[str, Any]:
+    """The facts of a loader. Capture files hold them, so their keys are fixed."""
     dataset = getattr(loader, "dataset", None)
     facts = {
         "stream": dataset is None or isinstance(dataset, IterableDataset),
@@ -43,6 +45,7 @@ def facts_of(loader: Any, trainer: Any) -> dict[str, Any]:
 
 
 def _class_maps(dataset: Any) -> Iterator[dict[str, int]]:
+    """The different maps from class names to numbers that a dataset and those inside it hold."""
     datasets, given = [dataset], []
     for one in datasets:
         found = _class_map(attributes_of(one))
@@ -51,11 +54,11 @@ def _class_maps(dataset: Any) -> Iterator[dict[str, int]]:
             yield found
         # A wrapper with a map of its own may renumber the classes below it.
         elif not found and len(datasets) < _MOST_DATASETS:
-            datasets += [inner for _, inner in inner_datasets(one)]
+            datasets += [inner for _, inner in inner_datasets(one)[:_MOST_DATASETS]]
 
 
 def _class_map(attributes: dict[str, Any]) -> dict[str, int] | None:
-    maps = [item for name, item in attributes.items() if _MAP.search(name) and _numbers_names(name, item)]
+    maps = [item for name, item in attributes.items() if has_word(name, _CLASS_WORDS) and _is_class_map(name, item)]
     if maps:
         return {str(name): int(number) for name, number in maps[0].items()}
     # The last are scikit-learn's encoders.
@@ -66,7 +69,7 @@ def _class_map(attributes: dict[str, Any]) -> dict[str, int] | None:
     return None
 
 
-def _numbers_names(name: str, item: Any) -> bool:
+def _is_class_map(name: str, item: Any) -> bool:
     """Whether it gives each class a number, and not, say, a count."""
     is_sure = bool(_SURE_MAP.fullmatch(name))
     # Any other mapping may be a file or a database, which we must not read.
@@ -75,4 +78,4 @@ def _numbers_names(name: str, item: Any) -> bool:
     if not all(isinstance(number, int) for number in item.values()):
         return False
     is_dense = len(set(item.values())) == len(item) >= max(item.values())
-    return is_sure or (is_dense and not _NO_MAP.search(name) and isinstance(next(iter(item)), str))
+    return is_sure or (is_dense and not has_word(name, _COUNT_WORDS) and isinstance(next(iter(item)), str))

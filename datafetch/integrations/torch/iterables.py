@@ -6,19 +6,19 @@ from collections.abc import Iterable, Sized
 from typing import Any
 
 from datafetch.integrations.torch.iteration import LoaderInstrumentation
-from datafetch.integrations.torch.iterator import Yielded
+from datafetch.integrations.torch.iterator import YieldRecorder
 
 
 class _Batches:
     def __init__(self, batches: Any, instrumentation: LoaderInstrumentation) -> None:
         self._batches, self._instrumentation = batches, instrumentation
 
-    def __iter__(self) -> Yielded:
-        return Yielded(
+    def __iter__(self) -> YieldRecorder:
+        return YieldRecorder(
             iter(self._batches),
             self._batches,
             self._instrumentation,
-            self._instrumentation.opened,
+            self._instrumentation.delivered,
             "it is not a DataLoader",
         )
 
@@ -38,8 +38,7 @@ def instrument_iterable(batches: Any, instrumentation: LoaderInstrumentation) ->
     untouchable = isinstance(batches, dict | list | tuple) or hasattr(batches, "state_dict")
     if untouchable or not isinstance(batches, Iterable):
         if batches is not None and not (isinstance(batches, Sized) and len(batches) == 0):
-            instrumentation.sink._note(
-                f"Nothing was seen of the {instrumentation.split} loader: a {type(batches).__name__} cannot be wrapped."
-            )
+            reason = f"a {type(batches).__name__} cannot be wrapped"
+            instrumentation.sink.note(f"Nothing was seen of the {instrumentation.split} loader: {reason}.")
         return batches
     return (_SizedBatches if isinstance(batches, Sized) else _Batches)(batches, instrumentation)

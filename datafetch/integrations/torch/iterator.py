@@ -1,4 +1,4 @@
-"""Tap torch's loader iterators, below any `__iter__` of the user's."""
+"""Instrument torch's loader iterators, below any `__iter__` of the user's."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ from typing import Any
 
 from torch.utils.data import dataloader
 
-from datafetch.integrations.torch.envelope import Tagged
-from datafetch.integrations.torch.fetch import fetch_observed
+from datafetch.integrations import torchdata
+from datafetch.integrations.torch.envelope import RequestedIndices
+from datafetch.integrations.torch.fetch import fetch_recorded
 from datafetch.integrations.torch.iteration import LoaderInstrumentation, LoaderIteration
-from datafetch.integrations.torch.worker import StartWorker
+from datafetch.integrations.torch.worker import WorkerInit
 from datafetch.ops.subclass import per_class
 from datafetch.recording.request import starting_workers
 
@@ -28,6 +29,7 @@ _PRIVATE_NAMES = (
 
 
 def missing_private_name() -> str | None:
+    """The first of the private names that we rely on which this release of torch lacks."""
     for name in _PRIVATE_NAMES:
         found: Any = dataloader
         for part in name.split("."):
@@ -46,20 +48,21 @@ def is_instrumented(iterator: object) -> bool:
 
 
 def instrumented_iterator(loader: Any, instrumentation: LoaderInstrumentation, make: Callable[[], Any]) -> Any:
+    """Call `make` for the loader's iterator, and give that a subclass which records."""
     if missing_private_name():
         return make()
     iteration = LoaderIteration(instrumentation, loader)
-    iteration.sent = iteration.received = _resumes_at(loader)
+    iteration.sent = iteration.received = torchdata.resumes_at(loader)
     if loader.num_workers:
         own = loader.worker_init_fn
         iteration.sent += loader.prefetch_factor * loader.num_workers
         # Only for now, and past __setattr__: Lightning seeds workers where this is None, and replays assignments.
-        vars(loader)["worker_init_fn"] = StartWorker(
+        vars(loader)["worker_init_fn"] = WorkerInit(
             own, [iteration.request(batch) for batch in range(iteration.received, iteration.sent)]
         )
         try:
-            with instrumentation.sink._phase("worker_init", loader):
-                iterator = _without_observers(make)
+            with instrumentation.sink.phase("worker_init", loader):
+                iterator = _start_workers(make)
         finally:
             vars(loader)["worker_init_fn"] = own
         iterator.__class__ = _class_with_workers(type(iterator))
@@ -72,7 +75,7 @@ def instrumented_iterator(loader: Any, instrumentation: LoaderInstrumentation, m
     return iterator
 
 
-def _without_observers(make: Callable[[], Any]) -> Any:
+def _start_workers(make: Callable[[], Any]) -> Any:
     token = starting_workers.set(True)
     try:
         return make()
@@ -80,24 +83,16 @@ def _without_observers(make: Callable[[], Any]) -> Any:
         starting_workers.reset(token)
 
 
-def _resumes_at(loader: Any) -> int:
-    """The batch at which torchdata's stateful loader will go on."""
-    state = vars(loader).get("next_iter_state") or {}
-    if "_snapshot" in state:
-        return int(state["_snapshot"].get("_snapshot_step", 0) + state.get("_steps_since_snapshot", 0))
-    return int(state.get("_num_yielded", 0))
-
-
 @per_class
 def _class_without_workers(base: Any) -> type:
     def _next_data(self: Any) -> Any:
         iteration = self._datafetch_iteration
-        # All that a loader pays while nobody watches.
-        if iteration.may_idle and iteration.sink._request(iteration.received) is None:
+        # This test is all that a loader pays while nobody listens.
+        if iteration.may_idle and iteration.sink.request(iteration.received) is None:
             iteration.received += 1
             iteration.returned = None
             return base._next_data(self)
-        return iteration.next_shown(fetch_as_requested, self)
+        return iteration.next_for_user(fetch_as_requested, self)
 
     def fetch_as_requested(self: Any) -> Any:
         iteration, fetcher = self._datafetch_iteration, self._dataset_fetcher
@@ -105,7 +100,7 @@ def _class_without_workers(base: Any) -> type:
         if request is None:
             return base._next_data(self)
         position = iteration.received * iteration.batch_size
-        fetcher.fetch = functools.partial(fetch_observed, fetcher, fetcher.fetch, request, position)
+        fetcher.fetch = functools.partial(fetch_recorded, fetcher, fetcher.fetch, request, position)
         try:
             return base._next_data(self)
         finally:
@@ -122,11 +117,11 @@ def _class_with_workers(base: Any) -> type:
             return indices
         request = iteration.request(iteration.sent)
         iteration.sent += 1
-        return indices if request is None else Tagged(request, indices)
+        return indices if request is None else RequestedIndices(request, indices)
 
     def _next_data(self: Any) -> Any:
         iteration = self._datafetch_iteration
-        return base._next_data(self) if iteration is None else iteration.next_shown(base._next_data, self)
+        return base._next_data(self) if iteration is None else iteration.next_for_user(base._next_data, self)
 
     def _reset(self: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
         # Persistent workers serve whichever loader asks, and the unwrapped one records nothing.
@@ -142,27 +137,35 @@ def _class_with_workers(base: Any) -> type:
     return type(base.__name__, (base,), {"_next_index": _next_index, "_next_data": _next_data, "_reset": _reset})
 
 
-class Yielded:
-    """Wraps an iterator that is not torch's own, and records what it yields unless the tap saw it below."""
+class YieldRecorder:
+    """Wraps an iterator that is not torch's own, and records what it yields.
+
+    It records nothing if the loader has delivered batches since it had `delivered`: then torch's is at work below.
+    """
 
     def __init__(
-        self, iterator: Iterator[Any], loader: Any, instrumentation: LoaderInstrumentation, opened: int, why: str = ""
+        self,
+        iterator: Iterator[Any],
+        loader: Any,
+        instrumentation: LoaderInstrumentation,
+        delivered: int,
+        why: str = "",
     ) -> None:
-        self._iterator, self._instrumentation, self._opened = iterator, instrumentation, opened
+        self._iterator, self._instrumentation, self._delivered = iterator, instrumentation, delivered
         self._iteration: LoaderIteration | None = None
         self._unused = LoaderIteration(instrumentation, loader)
         self._note = (
             f"Only what {type(loader).__name__} yielded was seen, as {why or _why_not_instrumented(iterator, loader)}."
         )
 
-    def __iter__(self) -> Yielded:
+    def __iter__(self) -> YieldRecorder:
         return self
 
     def __next__(self) -> Any:
         if self._iteration is not None:
             return self._iteration.next(next, self._iterator, self._note)
         batch = next(self._iterator)
-        if self._instrumentation.opened != self._opened:
+        if self._instrumentation.delivered != self._delivered:
             return batch
         self._iteration = self._unused
         return self._iteration.next(lambda _: batch, None, self._note)

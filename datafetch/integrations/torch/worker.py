@@ -1,4 +1,4 @@
-"""Tap a worker's dataset fetcher, which is the one place that sees both the indices and the samples."""
+"""Instrument a worker's dataset fetcher, which is the one place that sees both the indices and the samples."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import Any
 
 from torch.utils.data import dataloader, get_worker_info
 
-from datafetch.integrations.torch.envelope import Tagged
-from datafetch.integrations.torch.fetch import fetch_observed
+from datafetch.integrations.torch.envelope import RequestedIndices
+from datafetch.integrations.torch.fetch import fetch_recorded
 from datafetch.ops.subclass import per_class
 from datafetch.recording.request import RecordRequest
 
@@ -20,14 +20,14 @@ def _instrumented_class(base: Any) -> type:
         request = None
         if self._first_requests:
             request = self._first_requests.pop(0)
-        if type(indices) is Tagged:
+        if type(indices) is RequestedIndices:
             request, indices = indices
         position = self._position
         if self._is_stream:
             self._position += len(indices) if self.auto_collation else 1
         if request is None:
             return base.fetch(self, indices)
-        return fetch_observed(self, super(cls, self).fetch, request, position, indices)
+        return fetch_recorded(self, super(cls, self).fetch, request, position, indices)
 
     cls: Any = type(base.__name__, (base,), {"fetch": fetch})
     instrumented: type = cls
@@ -42,11 +42,11 @@ def _instrument_fetcher(fetcher: Any, first_requests: list[RecordRequest | None]
 
 
 @dataclass
-class StartWorker:
-    """The `worker_init_fn` while an iterator is made."""
+class WorkerInit:
+    """Stands for the loader's `worker_init_fn`: it calls that, and then instruments the worker."""
 
     own: Callable[[int], None] | None
-    # The iterator sends its first indices before we can reach it, so their orders come this way.
+    # The iterator sends its first indices before we can reach it, so their requests come this way.
     first_requests: list[RecordRequest | None]
 
     def __call__(self, worker_id: int) -> None:

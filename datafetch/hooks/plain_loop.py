@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 
-from datafetch.hooks.fetcher import BaseDataFetcher
+from datafetch.capture import Capture
 from datafetch.hooks.names import Event
-from datafetch.hooks.supervisor import Supervisor
+from datafetch.hooks.supervisor import Fetcher, Supervisor
+from datafetch.integrations.wrappers import plain_model
+from datafetch.recording.session import Settings
 from datafetch.records.log import Origin
 
-Fetcher = TypeVar("Fetcher", bound=BaseDataFetcher)
+F = TypeVar("F", bound=Fetcher)
 
 
-class Loop:
+class PlainLoop:
+    """Works out the steps and epochs of a loop with no callbacks, and gives its events and losses to a supervisor."""
+
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
         self._epoch: Origin | None = None
@@ -34,7 +38,7 @@ class Loop:
             self._begin(in_hand)
 
     def _begin(self, origin: Origin) -> None:
-        self._supervisor.inspect([origin])
+        self._supervisor.warn_if_not_finite([origin])
         # A loop that runs without gradients is not training, whatever its loader is called.
         if origin.split != "train" or not torch.is_grad_enabled():
             return
@@ -75,7 +79,7 @@ class Loop:
     def _judge(self) -> None:
         if self._batch is not None and self._loss is not None and not self._is_judged:
             self._is_judged = True
-            self._supervisor.lost([self._batch], self._loss)
+            self._supervisor.add_loss([self._batch], self._loss)
 
     def end_step(self, *_: Any) -> None:
         self._judge()
@@ -97,41 +101,41 @@ class Loop:
 
 
 @contextmanager
-def following(fetcher: BaseDataFetcher, supervisor: Supervisor) -> Iterator[Loop]:
-    """Every loop calls `torch.autograd.backward`, whatever its criterion is, so that is wrapped for the while."""
-    loop, before, original = Loop(supervisor), fetcher._loop, torch.autograd.backward
+def following(supervisor: Supervisor) -> Iterator[PlainLoop]:
+    """Follow the loop inside this block. Every loop calls `torch.autograd.backward`, so that is wrapped."""
+    session = supervisor.session
+    loop, outer, original = PlainLoop(supervisor), session.loop, torch.autograd.backward
 
     @functools.wraps(original)
     def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
         return loop.backward(original, tensors, *args, **kwargs)
 
-    fetcher._loop, torch.autograd.backward = loop, backward
     try:
+        session.loop, torch.autograd.backward = loop, backward
         yield loop
         loop.end_epoch()
     except KeyboardInterrupt:
         loop.interrupted()
         raise
     finally:
-        fetcher._loop, torch.autograd.backward = before, original
-        supervisor.finish()
+        session.loop, torch.autograd.backward = outer, original
 
 
 @contextmanager
-def watching(fetcher: Fetcher, model: Any, criterion: Any, optimizer: Any) -> Iterator[Fetcher]:
+def watching(fetcher: F, settings: Settings | None, model: Any, criterion: Any, optimizer: Any) -> Iterator[F]:
+    """The block of `BaseDataFetcher.watch`."""
     if optimizer is not None and not hasattr(optimizer, "step"):
         raise TypeError(f"watch(model, criterion, optimizer) got a {type(optimizer).__name__} as its optimizer.")
-    while type(model).__name__ in ("DistributedDataParallel", "DataParallel", "_FabricModule", "OptimizedModule"):
-        model = model._orig_mod if type(model).__name__ == "OptimizedModule" else model.module
-    # Not the wrapper, which would hand a call on to the module a second time.
-    supervisor = Supervisor(fetcher, [one for one in (model, criterion, optimizer) if one is not None])
-    with ExitStack() as stack:
-        if not fetcher.enabled:
-            stack.enter_context(fetcher.enable("light"))
-        stack.callback(lambda: supervisor.report(fetcher.capture))
-        loop = stack.enter_context(following(fetcher, supervisor))
-        if isinstance(criterion, torch.nn.Module) and not isinstance(criterion, torch.jit.ScriptModule):
-            stack.callback(criterion.register_forward_hook(loop.saw_loss).remove)
-        if isinstance(inner := getattr(optimizer, "optimizer", optimizer), torch.optim.Optimizer):
-            stack.callback(inner.register_step_post_hook(loop.end_step).remove)
-        yield fetcher
+    # Not the model's wrapper, which would hand a call on to the module a second time.
+    listeners = [one for one in (plain_model(model), criterion, optimizer) if one is not None]
+    supervisor = Supervisor(fetcher, settings, listeners)
+    try:
+        with supervisor:
+            loop = supervisor.enter_context(following(supervisor))
+            if isinstance(criterion, torch.nn.Module) and not isinstance(criterion, torch.jit.ScriptModule):
+                supervisor.callback(criterion.register_forward_hook(loop.saw_loss).remove)
+            if isinstance(inner := getattr(optimizer, "optimizer", optimizer), torch.optim.Optimizer):
+                supervisor.callback(inner.register_step_post_hook(loop.end_step).remove)
+            yield fetcher
+    finally:
+        supervisor.report(Capture(supervisor.session.store))

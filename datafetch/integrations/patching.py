@@ -1,0 +1,115 @@
+"""Patch the classes of loaders, datamodules and Trainers for a while, to reach those of an unchanged program."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from contextvars import ContextVar
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from datafetch.integrations.lightning.packages import PACKAGES
+from datafetch.integrations.torch.iteration import LoaderInstrumentation
+from datafetch.integrations.torch.iterator import YieldRecorder, instrumented_iterator, is_instrumented
+from datafetch.integrations.torch.loader import makes_iterators
+from datafetch.ops.subclass import base_of
+
+# Is called with the plain method, the instance and the method's arguments.
+Around = Callable[..., Any]
+Phase = Callable[[str, object], AbstractContextManager[None]]
+Instrument = Callable[[Any], LoaderInstrumentation | None]
+
+_in_iter: ContextVar[bool] = ContextVar("in_iter", default=False)
+
+
+def patch_loaders(stack: ExitStack, phase: Phase, instrumentation_for: Instrument) -> None:
+    """Until `stack` closes, record each loader for which `instrumentation_for` gives something."""
+
+    def get_iterator(plain: Around, loader: Any) -> Any:
+        instrumentation = instrumentation_for(loader)
+        if instrumentation is None:
+            return plain(loader)
+        return instrumented_iterator(loader, instrumentation, lambda: plain(loader))
+
+    def iterate(plain: Around, loader: Any) -> Any:
+        # A subclass's own __iter__ may never reach torch's.
+        instrumentation = None if _in_iter.get() else instrumentation_for(loader)
+        delivered = instrumentation.delivered if instrumentation else 0
+        token = _in_iter.set(True)
+        try:
+            iterator = plain(loader)
+        finally:
+            _in_iter.reset(token)
+        if instrumentation is None or is_instrumented(iterator):
+            return iterator
+        return YieldRecorder(iterator, loader, instrumentation, delivered)
+
+    def patch_class(cls: type) -> None:
+        _patch(stack, cls, "__init__", _in_phase(phase, "loader_init"))
+        if makes_iterators(cls):
+            _patch(stack, cls, "_get_iterator", get_iterator)
+        elif not cls.__module__.startswith(("torch.", "torchdata.", "accelerate.")):
+            _patch(stack, cls, "__iter__", iterate)
+
+    _patch_family(stack, DataLoader, patch_class)
+
+
+def patch_lightning(stack: ExitStack, phase: Phase, on_trainer: Callable[[Any], None]) -> None:
+    """Until `stack` closes, time the start-up of datamodules, and call `on_trainer` with each new Trainer."""
+
+    def patch_class(cls: type) -> None:
+        for method, name in (("__init__", "init"), ("prepare_data", "prepare_data"), ("setup", "setup")):
+            _patch(stack, cls, method, _in_phase(phase, name))
+
+    def init_trainer(plain: Around, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
+        plain(trainer, *args, **kwargs)
+        on_trainer(trainer)
+
+    for package in filter(importlib.util.find_spec, PACKAGES):
+        lightning = importlib.import_module(package)
+        _patch_family(stack, lightning.LightningDataModule, patch_class)
+        _patch(stack, lightning.Trainer, "__init__", init_trainer)
+
+
+def _in_phase(phase: Phase, name: str) -> Around:
+    def around(plain: Around, subject: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with phase(name, subject):
+            return plain(subject, *args, **kwargs)
+
+    return around
+
+
+def _patch(stack: ExitStack, cls: type, name: str, around: Around) -> None:
+    plain = vars(cls).get(name)
+    if inspect.isfunction(plain):
+
+        @functools.wraps(plain)
+        def patched(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return around(plain, self, *args, **kwargs)
+
+        setattr(cls, name, patched)
+        stack.callback(setattr, cls, name, plain)
+
+
+def _patch_family(stack: ExitStack, base: Any, patch_class: Callable[[type], None]) -> None:
+    """Patch a class, its subclasses, and those that the program has yet to define, but none of our own."""
+    waiting, seen = [base], set()
+    while waiting:
+        if (cls := waiting.pop()) not in seen:
+            seen.add(cls)
+            if base_of(cls) is cls:
+                patch_class(cls)
+            waiting += type.__subclasses__(cls)
+
+    def on_subclass(cls: Any, /, **kwargs: Any) -> None:
+        super(base, cls).__init_subclass__(**kwargs)
+        if base_of(cls) is cls:
+            patch_class(cls)
+
+    base.__init_subclass__ = classmethod(on_subclass)
+    stack.callback(delattr, base, "__init_subclass__")

@@ -1,0 +1,21 @@
+"""torchdata's `StatefulDataLoader`, which can resume in the middle of an epoch."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+
+def resumes_at(loader: Any) -> int:
+    """The number of the batch at which a loader will go on: 0 unless it was given a state."""
+    state = vars(loader).get("next_iter_state") or {}
+    if "_snapshot" in state:
+        return int(state["_snapshot"].get("_snapshot_step", 0) + state.get("_steps_since_snapshot", 0))
+    return int(state.get("_num_yielded", 0))
+
+
+def detach_state(attributes: dict[str, Any]) -> None:
+    """Give a copy of a loader's attributes a state of its own, since iterating uses the state up."""
+    if "_initial_iter_for_state_dict" in attributes:
+        attributes["_initial_iter_for_state_dict"] = False
+        attributes["next_iter_state"] = copy.deepcopy(attributes["next_iter_state"])

@@ -1,0 +1,58 @@
+"""Other libraries' wrappers around a loader or a model."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from torch.utils.data import DataLoader
+
+from datafetch.integrations import accelerate
+
+
+class LoaderWrapper(NamedTuple):
+    """Where a wrapper keeps the loader that does the work."""
+
+    attribute: str
+    is_first_of_list: bool = False
+    batches_ahead: int = 0  # how many batches it fetches before it yields one
+
+    def inner(self, wrapper: Any) -> Any:
+        held = vars(wrapper)[self.attribute]
+        return held[0] if self.is_first_of_list else held
+
+    def replace_inner(self, wrapper: Any, loader: Any) -> None:
+        held = vars(wrapper)[self.attribute]
+        vars(wrapper)[self.attribute] = [loader, *held[1:]] if self.is_first_of_list else loader
+
+
+_LOADER_WRAPPERS = {
+    "_FabricDataLoader": LoaderWrapper("_dataloader"),
+    "DataLoaderAdapter": LoaderWrapper("base_dataloader", batches_ahead=accelerate.BATCHES_AHEAD),
+    "WebLoader": LoaderWrapper("pipeline", is_first_of_list=True),
+}
+_MODEL_WRAPPERS = {
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "_FabricModule": "module",
+    "OptimizedModule": "_orig_mod",
+}
+
+
+def wrapper_of(loader: object) -> LoaderWrapper | None:
+    return next(
+        (_LOADER_WRAPPERS[cls.__name__] for cls in type(loader).__mro__ if cls.__name__ in _LOADER_WRAPPERS), None
+    )
+
+
+def torch_loader(loader: Any) -> Any:
+    """The `DataLoader` itself, through any wrappers. `None` if there is none."""
+    while wrapper := wrapper_of(loader):
+        loader = wrapper.inner(loader)
+    return loader if issubclass(type(loader), DataLoader) else None
+
+
+def plain_model(model: Any) -> Any:
+    """The user's own module, behind DDP, Fabric and `torch.compile`."""
+    while attribute := _MODEL_WRAPPERS.get(type(model).__name__):
+        model = getattr(model, attribute)
+    return model

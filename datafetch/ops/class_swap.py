@@ -1,0 +1,126 @@
+"""Intercept an op object by giving it, for a while, a subclass of its own class.
+
+Containers dispatch on their ops' types and share their state, so the object itself must stay where it is.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+
+from datafetch.ops.active import active_recorder
+from datafetch.ops.interception import installed
+from datafetch.ops.libraries import conventions_of
+from datafetch.ops.proxy import without_proxies
+from datafetch.ops.subclass import base_of, lookalike, per_class
+
+# From CPython's object.h. Only a mutable heap type can be exchanged for another.
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+
+# Not an assignment: frozen dataclasses and modules guard their attributes.
+_set_class: Callable[[object, type], None] = object.__dict__["__class__"].__set__
+
+
+class ClassSwap:
+    """Changes the class of one object to an intercepting subclass."""
+
+    def __init__(self, obj: object, subclass: type) -> None:
+        self._obj, self._subclass, self._base = obj, subclass, base_of(subclass)
+
+    def can_apply(self) -> bool:
+        return type(self._obj) is self._base
+
+    def apply(self) -> None:
+        _set_class(self._obj, self._subclass)
+
+    def undo(self) -> None:
+        if type(self._obj) is self._subclass:
+            _set_class(self._obj, self._base)
+
+
+def op_swap(op: object) -> ClassSwap | None:
+    """The swap that intercepts an op object's calls, or `None` if its class cannot be changed."""
+    subclass = _op_class(base_of(type(op)))
+    if subclass is None:
+        return None
+    swap = ClassSwap(op, subclass)
+    # Only a try shows whether Python takes the two classes' layouts for the same.
+    with installed.lock:
+        if swap.can_apply():
+            try:
+                swap.apply()
+            except TypeError:
+                return None
+            finally:
+                swap.undo()
+    return swap
+
+
+def concat_swap(concat: object) -> ClassSwap:
+    """The swap through which a large `ConcatDataset` tells the recorder which part is about to load a sample."""
+    return ClassSwap(concat, _concat_class(base_of(type(concat))))
+
+
+def _intercepting_class(base: type, methods: dict[str, Callable[..., Any]]) -> type:
+    """A subclass with other `methods`, whose instances pass for those of `base` and pickle to the same bytes."""
+
+    def __reduce_ex__(self: Any, protocol: Any) -> Any:
+        with installed.lock:
+            swapped = type(self)
+            try:
+                _set_class(self, base)
+                return without_proxies(self.__reduce_ex__(protocol))
+            finally:
+                _set_class(self, swapped)
+
+    namespace = {"__reduce_ex__": __reduce_ex__, "__class__": property(lambda self: base), **methods}
+    return lookalike(base, namespace, alias=True)
+
+
+@per_class
+def _op_class(base: Any) -> type | None:
+    if issubclass(base, type) or base.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) != _HEAP_TYPE:
+        return None
+
+    def reporting_call(name: str) -> Callable[..., Any]:
+        def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            call = getattr(super(subclass, self), name)
+            recorder = None if is_dynamo_compiling() else active_recorder.get()
+            return call(*args, **kwargs) if recorder is None else recorder.call_op(self, call, args, kwargs)
+
+        if inspect.isfunction(getattr(base, name)):
+            # Some callers choose what to pass by the signature.
+            vars(method)["__signature__"] = inspect.signature(getattr(base, name))
+        return method
+
+    def reporting_draw(name: str) -> Callable[..., Any]:
+        def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            drawn = getattr(super(subclass, self), name)(*args, **kwargs)
+            if not is_dynamo_compiling() and (recorder := active_recorder.get()) is not None:
+                recorder.drew(self, drawn)
+            return drawn
+
+        return method
+
+    library = conventions_of(base)
+    try:
+        methods = {name: reporting_call(name) for name in library.call_methods if hasattr(base, name)}
+        methods |= {name: reporting_draw(name) for name in library.drawing_methods if hasattr(base, name)}
+        subclass: Any = _intercepting_class(base, methods)
+    except Exception:
+        return None  # a class may refuse subclasses in any way
+    made: type = subclass
+    return made
+
+
+@per_class
+def _concat_class(base: Any) -> type:
+    def __getitem__(self: Any, index: Any) -> Any:
+        recorder, load = active_recorder.get(), functools.partial(base.__getitem__, self)
+        return load(index) if recorder is None else recorder.call_in_part(self, index, load)
+
+    return _intercepting_class(base, {"__getitem__": __getitem__})

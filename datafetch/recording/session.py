@@ -1,0 +1,147 @@
+"""The state of one recorded run, and the policy that decides what is recorded of each batch."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import time
+from collections import Counter, deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+from weakref import WeakSet
+
+from datafetch.files.live import LiveFile
+from datafetch.files.writing import checked_target
+from datafetch.recording.request import RecordRequest
+from datafetch.records.log import LIGHT, STATS, BatchLog, Origin
+from datafetch.records.run import Spike
+from datafetch.records.stages import unknown
+from datafetch.records.store import Store, parse_budget
+
+DEFAULT_BUDGET = "256MiB"
+_DEPTHS = {"light": LIGHT, "stats": STATS, "values": STATS}
+# A batch under a Trainer has two or three logs, so these cover the last dozen batches or so.
+_RECENT_LOGS = 32
+
+
+class Settings(NamedTuple):
+    """The options of `enable`."""
+
+    level: str = "values"
+    budget: int = parse_budget(DEFAULT_BUDGET)
+    every: int = 1
+    to: Path | None = None
+
+
+def checked_settings(
+    level: str, *, budget: int | str = DEFAULT_BUDGET, every: int = 1, to: str | os.PathLike[str] | None = None
+) -> Settings:
+    if level not in _DEPTHS:
+        raise ValueError(unknown("level", level, _DEPTHS))
+    if isinstance(every, bool) or not isinstance(every, int) or every < 1:
+        raise ValueError(f"every={every!r} must be a whole number from 1 up: one batch in so many is recorded.")
+    return Settings(level, parse_budget(budget), every, None if to is None else checked_target(to))
+
+
+class LoopFollower(Protocol):
+    """Follows a plain training loop, by the batches that it gets."""
+
+    def arrived(self, origin: Origin, ahead: int) -> None: ...
+
+    def ended(self, origin: Origin) -> None: ...
+
+
+class Session:
+    """Owns all that a fetcher has recorded: the store, the live files and the latest batches.
+
+    `peek`, `scan` and `replay` each subclass it, and override `request` and `receive` with their own policy.
+    """
+
+    def __init__(self, settings: Settings | None = None) -> None:
+        self.settings = settings or Settings()
+        self.store = Store(self.settings.budget)
+        self.recent: deque[BatchLog] = deque(maxlen=_RECENT_LOGS)  # without values, and whether or not they were kept
+        self.loop: LoopFollower | None = None
+        self.sinks: WeakSet[Any] = WeakSet()  # those of the sources that report here
+        self._loaders = Counter[str]()
+        self._files: dict[Path, LiveFile] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy, such as a spawned rank's, opens files of its own.
+        return {name: item for name, item in vars(self).items() if name != "sinks"} | {"loop": None, "_files": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, sinks=WeakSet())
+
+    @contextmanager
+    def configured(self, settings: Settings) -> Iterator[None]:
+        """Use other settings inside a block. One without a file goes on writing to the enclosing block's."""
+        outer, began = self.settings, time.time()
+        settings = settings._replace(to=settings.to or outer.to)
+        try:
+            self.settings = settings
+            yield
+        finally:
+            self.settings = outer
+            if settings.to and settings.to != outer.to:
+                self._file(settings.to).close(self.store, began)
+
+    def request(self, batch: int) -> RecordRequest:
+        """What to record of the batch with this number."""
+        settings = self.settings
+        if batch > 0 and batch % settings.every:
+            return RecordRequest()
+        self.store.set_budget(settings.budget)
+        return RecordRequest(_DEPTHS[settings.level], self.store.room_for_values if settings.level == "values" else 0)
+
+    def receive(self, log: BatchLog) -> None:
+        """Store the records of a batch, and write them to the live file."""
+        self.store.set_budget(self.settings.budget)
+        log = self.store.add(log, with_values=self.settings.level == "values")
+        self.recent.append(dataclasses.replace(log, values={}) if log.values else log)
+        if self.settings.to:
+            self._file(self.settings.to).write(log, self.store)
+
+    def reset(self, split: str | None = None) -> None:
+        """Go on with a new store, which lacks one split or all of them. Captures of the old one stay as they are."""
+        self.store = Store(self.settings.budget) if split is None else self.store.without(split)
+
+    def number_loader(self, split: str) -> int:
+        """The number of one more lone loader of a split, so that the records of several stay apart."""
+        self._loaders[split] += 1
+        return self._loaders[split] - 1
+
+    def note(self, note: str) -> None:
+        """Say in the capture what could not be seen or kept."""
+        self.store.run.notes[note] = None
+
+    def learn(self, origin: Origin, facts: dict[str, Any]) -> None:
+        """Keep the facts of a loader and its dataset."""
+        self.store.run.facts[origin.split, origin.loader] = facts
+
+    def end_epoch(self, origin: Origin) -> None:
+        """Take note that a loader ran out after `origin.batch` batches."""
+        self.store.run.end(origin)
+
+    def time_phase(self, phase: str, seconds: float) -> None:
+        self.store.run.time(phase, seconds)
+
+    def add_loss(self, spikes: list[Spike]) -> None:
+        """Count one loss, and keep the records of the batches for which it was a spike."""
+        self.store.run.losses += 1
+        for spike in spikes:
+            self.store.run.add_spike(spike)
+            self.store.protect(spike.origin)
+
+    def recent_store(self, logs: list[BatchLog]) -> Store:
+        """A store of some of the `recent` logs, for a check or a profile of just those."""
+        store = Store(self.settings.budget)
+        store.run, store.logs = self.store.run, logs
+        return store
+
+    def _file(self, path: Path) -> LiveFile:
+        if path not in self._files:
+            self._files[path] = LiveFile(path)
+        return self._files[path]

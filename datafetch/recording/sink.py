@@ -1,0 +1,50 @@
+"""The interface through which an instrumented loader or datamodule reports to its fetchers and callbacks."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from datafetch.recording.request import RecordRequest
+from datafetch.records.log import BatchLog, Origin
+
+# Stands for the number of a batch whose loading was already recorded, when its transfer hooks ask for a request.
+FOLLOW_UP = -1
+
+
+class Sink(Protocol):
+    """All of these run in the consuming process. `hooks.observers.Observers` is the one implementation."""
+
+    @property
+    def fetcher(self) -> Any:
+        """What a wrapped source shows as its `data_fetcher`."""
+
+    def merged(self, other: Any) -> Sink:
+        """A sink that reports to the fetchers and callbacks of both."""
+
+    def refresh(self) -> None:
+        """Look again at who is listening, as a loader is about to be iterated."""
+
+    def request(self, batch: int) -> RecordRequest | None:
+        """What to record for a batch: `None` while nobody listens, an empty request if `every=` passes it over."""
+
+    def deliver(self, log: BatchLog) -> None:
+        """Store a batch's records, and call the stage hooks."""
+
+    def learn(self, origin: Origin, facts: dict[str, Any]) -> None:
+        """Keep the facts of a loader and its dataset."""
+
+    def phase(self, name: str, subject: object) -> AbstractContextManager[None]:
+        """A block around one step of starting up, such as "setup"."""
+
+    def arrived(self, origin: Origin, ahead: int) -> None:
+        """The loop got a batch, from a loader that fetches so many `ahead`."""
+
+    def ended(self, origin: Origin) -> None:
+        """A loader ran out after `origin.batch` batches."""
+
+    def note(self, note: str) -> None:
+        """Say in the capture what cannot be seen."""
+
+    def fail(self, reason: str) -> None:
+        """Warn once of a fault in datafetch, and stop recording."""
