@@ -43,11 +43,11 @@ def _is_dataset(item: object) -> bool:
     return by_protocol and (cls.__name__ == "Dataset" or "transform" in attributes_of(item))
 
 
-def is_large_concat(dataset: object) -> bool:
+def is_large_concat(dataset: Any) -> bool:
     """Whether this is a `ConcatDataset` with too many parts to look at all of them for each batch."""
     if not issubclass(type(dataset), ConcatDataset) or hasattr(type(dataset), "__getitems__"):
         return False
-    is_indexed_as_usual = dataset.__class__.__getitem__ is ConcatDataset.__getitem__  # type: ignore[attr-defined]
+    is_indexed_as_usual = dataset.__class__.__getitem__ is ConcatDataset.__getitem__
     return is_indexed_as_usual and len(attributes_of(dataset).get("datasets", ())) > _MOST_PARTS_AT_ONCE
 
 

@@ -212,6 +212,8 @@ def is_user_code(module: str | None) -> bool:
 
 def attributes_of(obj: object) -> dict[str, Any]:
     """The instance dict itself, without waking a `__getattr__`."""
+    if type(obj) is functools.partial:
+        return {}  # asking would create its dict, and so change its pickle
     try:
         found = object.__getattribute__(obj, "__dict__")
     except AttributeError:
