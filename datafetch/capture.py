@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from datafetch.analysis.findings import Finding, Findings
+from datafetch.analysis.given_roles import checked_roles, missing_fields
 from datafetch.files.atomic import checked_destination, replacing
 from datafetch.records.record import Record
-from datafetch.records.selection import Filters, Selection
-from datafetch.records.stages import checked_stage, split_of
+from datafetch.records.selection import Filters, Selection, wanted_by
 from datafetch.records.store import Store
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ class Capture:
 
     @property
     def records(self) -> Sequence[Record]:
+        """A `Record` for each stage and op of each sample and batch, in the order in which they ran."""
         return self._selection.records
 
     @property
@@ -38,42 +39,55 @@ class Capture:
     def select(
         self,
         *,
-        split: str = _ANY,
-        loader: int | None = _ANY,
-        stage: str = _ANY,
-        op: str | None = _ANY,
+        split: str | Iterable[str] = _ANY,
+        loader: int | Iterable[int] | None = _ANY,
+        stage: str | Iterable[str] = _ANY,
+        op: str | Iterable[str | None] | None = _ANY,
         index: Any = _ANY,
-        epoch: int = _ANY,
-        batch: int = _ANY,
-        rank: int = _ANY,
+        epoch: int | Iterable[int] = _ANY,
+        batch: int | Iterable[int] = _ANY,
+        rank: int | Iterable[int] = _ANY,
     ) -> Capture:
-        """The records that match every filter given.
+        """The records that match every filter given. A filter is one value, or a list, set or range of them.
 
         `op` is an op's name or its whole `Record.op`; `op=None` matches the stages' own outputs.
         """
-        split = split if split is _ANY else split_of(split)
-        stage = stage if stage is _ANY else checked_stage(stage)
         given = {"split": split, "loader": loader, "stage": stage, "op": op, "index": index}
         given |= {"epoch": epoch, "batch": batch, "rank": rank}
-        filters = tuple((key, wanted) for key, wanted in given.items() if wanted is not _ANY)
+        filters = tuple((key, wanted_by(key, one)) for key, one in given.items() if one is not _ANY)
         return Capture(self._selection.store, self._selection.filters + filters)
 
     def check(
-        self, *, ignore: str | Iterable[str] = (), extra: Iterable[Callable[[Capture], Iterable[Finding]]] = ()
+        self,
+        *,
+        ignore: str | Iterable[str] = (),
+        extra: Iterable[Callable[[Capture], Iterable[Finding]]] = (),
+        roles: Mapping[Any, str] | None = None,
     ) -> Findings:
-        """Look for faults. `ignore` drops codes; `extra` adds functions from a capture to findings."""
+        """Look for faults.
+
+        Args:
+            ignore: Codes to leave out.
+            extra: Checks of your own: functions from a capture to findings.
+            roles: What fields are, by name or position, such as `{"b": "mask"}`. The roles are `image`, `mask`,
+                `boxes`, `label`, `tokens`, `waveform` and `other`. After a scan, they rejudge only the kept samples.
+        """
         from datafetch.analysis.checking import checked_codes, run_checks
 
         own = [finding for check in ([extra] if callable(extra) else extra) for finding in _findings_of(check, self)]
         # A user's own check may have a code to ignore that it did not use this time.
         ignore = [ignore] if isinstance(ignore, str) else list(ignore)
         ignored = checked_codes(ignore, ignore if extra else ())
-        found = run_checks(self._selection, ignored)
-        return Findings(
-            [*found, *(finding for finding in own if finding.code not in ignored)],
-            found.skipped,
-            self._selection.store.run.notes,
-        )
+        found = run_checks(self._selection, ignored, self._roles(roles))
+        findings = [*found, *(finding for finding in own if finding.code not in ignored)]
+        return Findings(findings, found.skipped, found.notes, judged=found.judged, roles=found.roles)
+
+    def _roles(self, roles: Mapping[Any, str] | None) -> dict[str, str]:
+        """The roles that the run was given, with these on top."""
+        given = checked_roles(roles)
+        if given and (missing := missing_fields(given, self._selection.store)):
+            raise ValueError(missing)
+        return dict(self._selection.store.run.roles) | given
 
     def profile(self) -> Profile:
         """Whether the loop waits for data, and because of what."""
@@ -95,9 +109,14 @@ class Capture:
 
         save(self._selection, path)
 
-    def show(self, *, tokenizer: Any = None) -> None:
-        """Print the stage table. In a notebook, display it with the pictures, and token ids decoded by `tokenizer`."""
-        self._show(tokenizer=tokenizer)
+    def show(self, *, tokenizer: Any = None, roles: Mapping[Any, str] | None = None) -> None:
+        """Print the stage table. In a notebook, display it with the findings and the pictures.
+
+        Args:
+            tokenizer: Anything with a `decode(ids)` method, to show token ids as text.
+            roles: What fields are, as for `check`. That decides how they are drawn.
+        """
+        self._show(tokenizer=tokenizer, roles=self._roles(roles))
 
     def _show(self, **options: Any) -> None:
         from datafetch.render import page, terminal
@@ -107,25 +126,27 @@ class Capture:
         else:
             terminal.show(self)
 
-    def export(self, path: str | os.PathLike[str], *, tokenizer: Any = None) -> None:
-        """Write the notebook view as one `.html` file, or a Chrome trace as `.json`."""
+    def export(
+        self, path: str | os.PathLike[str], *, tokenizer: Any = None, roles: Mapping[Any, str] | None = None
+    ) -> None:
+        """Write the notebook view as one `.html` file, or a Chrome trace as `.json`. See `show` for the options."""
         from datafetch.render.trace import trace_of
 
-        path = checked_destination(path)
+        path, roles = checked_destination(path), self._roles(roles)
         if path.suffix.lower() not in (".html", ".htm", ".json"):
             raise ValueError(f"Cannot tell what to write to {path}. Name a .html file, or a .json file for a trace.")
         is_trace = path.suffix.lower() == ".json"
-        text = trace_of(self._selection) if is_trace else self._html(whole_page=True, tokenizer=tokenizer)
+        text = trace_of(self._selection) if is_trace else self._html(roles, whole_page=True, tokenizer=tokenizer)
         with replacing(path) as draft:
             draft.write_text(text, encoding="utf-8")
 
-    def _html(self, **options: Any) -> str:
+    def _html(self, roles: Mapping[str, str] | None = None, **options: Any) -> str:
+        from datafetch.analysis.checking import run_checks
         from datafetch.render.page import capture_html
 
-        findings = self.check()
-        findings.notes = []  # the page has them at its top
-        results = [findings] if findings or options.get("whole_page") else []
-        return capture_html(self._selection, results=results, profile=self.profile(), **options)
+        roles = roles or self._roles(None)
+        findings = run_checks(self._selection, set(), roles)
+        return capture_html(self._selection, findings, self.profile(), roles=roles, **options)
 
     def to_dict(self) -> dict[str, Any]:
         """Everything but the values, as strict JSON types."""

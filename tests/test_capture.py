@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -27,6 +28,24 @@ def test_select_filters_and_chains(capture):
     }
     assert not capture.select(epoch=1).records
     assert not capture.select(split="val").select(split="train").records
+
+
+@pytest.mark.parametrize("collect", [lambda some: some, list, tuple, set, iter, np.array, torch.tensor])
+def test_a_filter_may_be_any_collection(collect):
+    capture = datafetch.peek(DataLoader(Numbers(20), 2), batches=10)
+    assert {record.batch for record in capture.select(batch=collect(range(2, 5))).records} == {2, 3, 4}
+    assert {record.index for record in capture.select(index=collect(range(3, 20, 8))).records} == {3, 11, 19}
+
+
+def test_names_may_be_collections_too_and_a_tuple_may_be_one_index(capture):
+    chosen = capture.select(split={"validate", "test"}, stage=["collate", "load_sample"], op=[None, "Noise"]).records
+    assert {(one.split == "train", one.stage) for one in chosen} == {(False, "collate"), (False, "load_sample")}
+    grid = datafetch.peek(DataLoader(Items(np.eye(3)), 3, sampler=[(0, 1), (1, 2), (2, 2)]))
+    assert {record.index for record in grid.select(index=(1, 2)).records} == {(1, 2)}
+    assert {record.index for record in grid.select(index=[(0, 1), (2, 2)]).records} == {(0, 1), (2, 2)}
+    for wrong in ("3", slice(2), 1.5):
+        with pytest.raises(TypeError, match=r"select\(batch=\) takes a whole number"):
+            capture.select(batch=wrong)
 
 
 def test_select_names_a_wrong_split_or_stage(capture):

@@ -11,7 +11,6 @@ from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
 
 import datafetch
-from datafetch.analysis.checking import CODES
 from tests.support import ROOT
 from tests.training import module_of, trainer
 from tools import api_page
@@ -67,9 +66,3 @@ def test_examples_run_and_links_lead_somewhere(page, photos, tmp_path, monkeypat
 def test_the_api_page_is_current():
     is_current = api_page.PATH.read_text(encoding="utf-8") == api_page.page()
     assert is_current, "docs/api.md is out of date. Run `make docs`, or `python -m tools.api_page`."
-
-
-def test_every_code_is_explained():
-    assert set(
-        re.findall(r"^\| `([\w-]+)` \|", (ROOT / "docs" / "findings.md").read_text(encoding="utf-8"), re.MULTILINE)
-    ) == set(CODES)

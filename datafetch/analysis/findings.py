@@ -4,18 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
+from types import MappingProxyType
 from typing import Any
 
 from datafetch.analysis.result import Result
 from datafetch.records.stages import unknown
+from datafetch.records.verdicts import SEVERITIES
 from datafetch.values.plain import jsonable
-
-SEVERITIES = ("error", "warning", "info")
 
 
 @dataclass(frozen=True)
 class Finding(Result):
-    """One cause of trouble, at the first op responsible. `op` is `None` where no op is."""
+    """One cause of trouble, at the first op that is responsible for it.
+
+    Attributes:
+        code: The kind of fault, such as `non-finite`.
+        severity: `error`, `warning`, or `info` for a mere hint.
+        split: The split in which it was found.
+        op: The op, as `Record.op` names it, or `None` where no op is to blame.
+        indices: The dataset indices of the samples concerned, up to 10,000 for each rank.
+        sources: Their files, where those are known.
+        message: What was seen, and what to do.
+    """
 
     code: str
     severity: str = "warning"
@@ -30,18 +40,38 @@ class Finding(Result):
             raise ValueError(unknown("severity", self.severity, SEVERITIES))
 
     def to_dict(self) -> dict[str, Any]:
+        """The attributes, as strict JSON types."""
         found: dict[str, Any] = jsonable(asdict(self))
         return found
 
 
 class Findings(Result, list[Finding]):
-    """The gravest first. `skipped` says, by code, which checks lacked the data to run."""
+    """A list of `Finding`s, the gravest first, with what was and was not judged.
+
+    Attributes:
+        skipped: By code, why its rule did not run.
+        notes: What could not be seen or was not judged.
+        judged: By loader, the `batches` and `samples` that were judged, and how many of those samples
+            `with_statistics` and `with_values`.
+        roles: By loader, what each field was taken for.
+    """
+
+    # For findings that were pickled before these existed.
+    judged: Mapping[str, Mapping[str, int]] = MappingProxyType({})
+    roles: Mapping[str, Mapping[str, str]] = MappingProxyType({})
 
     def __init__(
-        self, findings: Iterable[Finding] = (), skipped: Mapping[str, str] | None = None, notes: Iterable[str] = ()
+        self,
+        findings: Iterable[Finding] = (),
+        skipped: Mapping[str, str] | None = None,
+        notes: Iterable[str] = (),
+        *,
+        judged: Mapping[str, Mapping[str, int]] | None = None,
+        roles: Mapping[str, Mapping[str, str]] | None = None,
     ) -> None:
         super().__init__(sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity)))
         self.skipped, self.notes = dict(skipped or {}), list(notes)
+        self.judged, self.roles = dict(judged or {}), dict(roles or {})
 
     @property
     def alarms(self) -> list[Finding]:
@@ -49,4 +79,6 @@ class Findings(Result, list[Finding]):
         return [finding for finding in self if finding.severity != "info"]
 
     def to_dict(self) -> dict[str, Any]:
-        return {"findings": [finding.to_dict() for finding in self], "skipped": self.skipped, "notes": self.notes}
+        """The findings and the attributes, as strict JSON types."""
+        about = {"skipped": self.skipped, "notes": self.notes, "judged": dict(self.judged), "roles": dict(self.roles)}
+        return {"findings": [finding.to_dict() for finding in self], **about}

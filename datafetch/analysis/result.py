@@ -6,7 +6,10 @@ from typing import Any
 
 
 class Result:
+    """The display methods of findings, profiles and diffs."""
+
     def show(self) -> None:
+        """Print it to the terminal."""
         from datafetch.render.terminal import show
 
         show(self)

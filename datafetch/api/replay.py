@@ -6,7 +6,7 @@ import dataclasses
 from contextlib import closing
 from typing import Any
 
-from datafetch.analysis.trips import batches_of
+from datafetch.analysis.lineage.traces import batches_of
 from datafetch.api.dry_run import DryRun
 from datafetch.capture import Capture
 from datafetch.integrations.lightning.datamodule import each_loader

@@ -35,7 +35,7 @@ _SECOND_EPOCH_SAMPLES, _SECOND_EPOCH_BATCHES = 64, 4
 class _ScanSession(Session):
     def __init__(self) -> None:
         super().__init__()
-        self.store.ledger = Ledger()
+        self.store.ledger, self.store.run.is_scan = Ledger(), True
         self.samples = self.batches_seen = 0
         self.wants_values, self.batch_size = True, 1
 

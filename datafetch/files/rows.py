@@ -11,9 +11,11 @@ from datafetch.records.entry import Entry, OpInfo
 from datafetch.records.identity import Ledger
 from datafetch.records.log import BatchLog, Origin, Timing
 from datafetch.records.run import Run, Spike
-from datafetch.records.stages import STAGES
+from datafetch.records.stages import SPLITS, STAGES
 from datafetch.records.totals import FieldTotal, LoaderTotal, RowTotal, Totals
+from datafetch.records.verdicts import SEVERITIES, Coverage, Judgement, Verdict
 from datafetch.values.codec import CodecError, Decoder, Encoder
+from datafetch.values.roles import ROLES
 from datafetch.values.summary import Field, Summary
 
 _NUMBER = (int, float)
@@ -28,6 +30,11 @@ _ENTRY_TYPES: dict[str, Any] = {
     **dict.fromkeys(("op", "sample", "depth", "given", "summary", "given_slot", "slot", "wrote"), int),
     **dict.fromkeys(("start", "duration", "own", "decode"), _NUMBER),
     **dict.fromkeys(("params", "draws"), dict),
+}
+_VERDICT_TYPES: dict[str, Any] = {
+    **dict.fromkeys(("code", "severity", "split", "message"), str),
+    **dict.fromkeys(("unnamed", "hits", "judged", "batches", "with_statistics", "with_values"), int),
+    **{"loader": int | None, "op": str | None, "samples": tuple, "limits": tuple, "roles": dict},
 }
 # The attributes of a log that its header holds, each with its key in the file.
 _HEADER = {name: name for name in ("indices", "sources", "failures", "notes", "rewritten")} | {"fingerprints": "prints"}
@@ -124,17 +131,41 @@ def header_from(node: Any) -> dict[str, Any]:
 
 def run_node(run: Run, dropped: Totals, ledger: Ledger | None, **more: Any) -> Any:
     totals = {key: _total_node(total) for key, total in dropped.items()}
-    columns = {key: [column.tobytes().hex() for column in pair] for key, pair in (ledger or {}).items()}
-    return encode({"run": dataclasses.asdict(run), "dropped": totals, "ledger": columns, **more})
+    columns = {key: [column.tobytes().hex() for column in some] for key, some in (ledger or {}).items()}
+    about = dataclasses.asdict(dataclasses.replace(run, judgements=()))
+    about["judgements"] = list(map(_judgement_node, run.judgements))
+    return encode({"run": about, "dropped": totals, "ledger": columns, **more})
 
 
 def run_from(node: Any) -> tuple[Run, Totals, Ledger, dict[str, Any]]:
     found = decode(node)
     run, ledger = Run(**found.pop("run")), Ledger()
     run.spikes = [Spike(Origin(*origin), loss, usual) for origin, loss, usual in run.spikes]
-    for key, (indices, contents) in found.pop("ledger").items():
-        ledger.extend(key, array("q", bytes.fromhex(indices)), array("Q", bytes.fromhex(contents)))
+    run.judgements = tuple(map(_judgement_from, run.judgements))
+    if not (type(run.every) is int and all(type(name) is str and role in ROLES for name, role in run.roles)):
+        raise CodecError("its settings are of the wrong types")
+    for key, texts in found.pop("ledger").items():
+        columns = [array(kind, bytes.fromhex(text)) for kind, text in zip("qQQ", texts, strict=False)]
+        if len({len(column) for column in columns}) != 1:
+            raise CodecError("the columns of its ledger differ in length")
+        ledger.extend(key, *columns)
     return run, Totals({key: _total_from(total) for key, total in found.pop("dropped").items()}), ledger, found
+
+
+def _judgement_node(judgement: Judgement) -> dict[str, Any]:
+    lists = {name: [one._asdict() for one in getattr(judgement, name)] for name in ("verdicts", "coverage")}
+    return judgement._asdict() | lists
+
+
+def _judgement_from(node: Any) -> Judgement:
+    verdicts = tuple(Verdict(**_typed(one, _VERDICT_TYPES)) for one in node["verdicts"])
+    coverage = tuple(Coverage(**_typed(one, _VERDICT_TYPES | {"samples": int})) for one in node["coverage"])
+    for verdict in verdicts:
+        has_sources = all(isinstance(source, str | None) for _, source in verdict.samples)
+        if verdict.severity not in SEVERITIES or verdict.split not in SPLITS or not has_sources:
+            raise CodecError("a finding is of no severity, split or samples")
+    skipped = {str(code): str(reason) for code, reason in node["skipped"].items()}
+    return Judgement(int(node["rank"]), verdicts, coverage, skipped)
 
 
 def _total_node(total: LoaderTotal) -> dict[str, Any]:

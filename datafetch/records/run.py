@@ -6,11 +6,15 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from datafetch.records.log import BatchLog, Origin
+from datafetch.records.verdicts import Judgement
 
-_MOST_SPIKES, _MOST_PASSES = 1000, 10_000
+# Bounds on what a long run adds up outside the budget.
+_MOST_SPIKES, _MOST_EPOCHS = 1000, 10_000
 
 
 class Spike(NamedTuple):
+    """A batch whose loss stood out from the `usual` one before it."""
+
     origin: Origin
     loss: float
     usual: float | None
@@ -18,6 +22,8 @@ class Spike(NamedTuple):
 
 @dataclass
 class Run:
+    """The notes, loader facts and verdicts of a run. A capture file holds all of it."""
+
     notes: dict[str, None] = field(default_factory=dict)  # an ordered set
     facts: dict[tuple[str, int | None], dict[str, Any]] = field(default_factory=dict)  # by split and loader
     # By split, loader, epoch and rank: how many batches came, and whether the loader then ran out.
@@ -28,20 +34,31 @@ class Run:
     setup: dict[str, Any] = field(default_factory=dict)  # a FabricConfig's summary
     versions: dict[str, str] = field(default_factory=dict)  # of a file; a live run has this process's
     interrupted: bool = False
+    # These have plain defaults, which a run that was pickled before they existed falls back on.
+    every: int = 1  # one batch in so many was recorded
+    roles: tuple[tuple[str, str], ...] = ()  # the names of fields, each with the role that the user gave it
+    is_scan: bool = False
+    judgements: tuple[Judgement, ...] = ()  # what the rules found as a scan's data went by, one for each rank
+
+    def is_repeat(self, origin: Origin) -> bool:
+        """Whether a batch is of a scan's second epoch, whose samples have been counted already."""
+        return self.is_scan and origin.epoch > 0
 
     def count(self, log: BatchLog) -> None:
+        """Note that a batch came."""
         if not log.follows:
             self._note_length(log.origin, log.origin.batch + 1, ended=False)
 
     def end(self, origin: Origin) -> None:
+        """Note that a loader ran out after `origin.batch` batches."""
         self._note_length(origin, origin.batch, ended=True)
 
     def _note_length(self, origin: Origin, batches: int, *, ended: bool) -> None:
-        if not origin.sanity and len(self.lengths) < _MOST_PASSES:
+        if not origin.sanity and len(self.lengths) < _MOST_EPOCHS:
             self.lengths[origin.split, origin.loader, origin.epoch, origin.rank] = batches, ended
 
     def time(self, phase: str, seconds: float) -> None:
-        """Only what comes before the first batch is start-up."""
+        """Add to the time of a step of starting up, unless the first batch has come already."""
         if "first_batch" not in self.phases:
             self.phases[phase] = self.phases.get(phase, 0.0) + seconds
 
@@ -50,10 +67,12 @@ class Run:
             self.spikes.append(spike)
 
     def absorb(self, other: Run) -> None:
-        """Take in another rank's."""
+        """Merge another rank's run into this one."""
         self.notes |= other.notes
         self.facts, self.phases = other.facts | self.facts, other.phases | self.phases
         self.lengths |= other.lengths
         self.losses, self.spikes = self.losses + other.losses, self.spikes + other.spikes
         self.setup, self.versions = self.setup or other.setup, self.versions or other.versions
         self.interrupted |= other.interrupted
+        self.every, self.roles = max(self.every, other.every), self.roles or other.roles
+        self.is_scan, self.judgements = self.is_scan or other.is_scan, self.judgements + other.judgements

@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
+import dataclasses
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import accumulate
+from numbers import Real
 from typing import Any, overload
 
 from datafetch.records.entry import Entry
+from datafetch.records.identity import Ledger
 from datafetch.records.log import BatchLog, Origin
 from datafetch.records.record import Record
-from datafetch.records.stages import SPLITS
+from datafetch.records.run import Run
+from datafetch.records.stages import SPLITS, checked_stage, split_of
 from datafetch.records.store import Store
 from datafetch.records.totals import Totals
+from datafetch.records.verdicts import Coverage, Judgement, Verdict
 
 Filters = tuple[tuple[str, Any], ...]
 
 
 class Records(Sequence[Record]):
+    """The selected records. `parts` has each log that holds some, with their positions in it."""
+
     def __init__(self, logs: Iterable[BatchLog], filters: Filters = ()) -> None:
         of_batch = [(key, wanted) for key, wanted in filters if key in Origin._fields]
         of_entry = [(key, wanted) for key, wanted in filters if key not in Origin._fields]
@@ -62,40 +70,77 @@ class Records(Sequence[Record]):
         return f"<{len(self):,} records>"
 
 
+def wanted_by(key: str, given: Any) -> Any:
+    """A user's filter in the form that `Filters` holds: one value, or a collection of which any may match."""
+    if hasattr(given, "tolist"):
+        given = given.tolist()
+    is_many = isinstance(given, Iterable) and not isinstance(given, str | bytes)
+    if key == "index":
+        # A dataset may be indexed by tuples, lists or dicts, so those stay as they are.
+        return frozenset(given) if is_many and not isinstance(given, range | tuple | list | dict) else given
+    if isinstance(given, range) and key not in _CHECKS:
+        return given
+    check = _CHECKS.get(key, partial(_whole_number, key))
+    return tuple(map(check, given)) if is_many else check(given)
+
+
+def _whole_number(key: str, given: Any) -> int | None:
+    if not (isinstance(given, Real) and given == int(float(given))) and given is not None:
+        raise TypeError(f"select({key}=) takes a whole number or a collection of them, but got {given!r}.")
+    return None if given is None else int(float(given))
+
+
+def _op_name(given: Any) -> str | None:
+    if not isinstance(given, str | None):
+        raise TypeError(f"select(op=) takes an op's name, None or a collection of them, but got {given!r}.")
+    return given
+
+
+_CHECKS: dict[str, Callable[[Any], Any]] = {"split": split_of, "stage": checked_stage, "op": _op_name}
+
+
 def _is_any(found: object, wanted: object) -> bool:
-    return found in wanted if isinstance(wanted, tuple) else found == wanted
+    return found in wanted if isinstance(wanted, tuple | range) else found == wanted
 
 
 def _positions(log: BatchLog, filters: list[tuple[str, Any]]) -> list[int]:
-    if any(key == "index" and wanted is not None and not _holds(log, wanted) for key, wanted in filters):
-        return []
+    """The entries that pass. Indices are tested first, since that needs no unpacking."""
+    samples: set[int | None] = {*range(len(log.indices)), None}
+    for wanted in (wanted for key, wanted in filters if key == "index"):
+        samples = {at for at in samples if _is_any_index(None if at is None else log.indices[at], wanted)}
     return [
         position
-        for position, entry in enumerate(log.entries)
-        if all(_passes(log, entry, key, wanted) for key, wanted in filters)
+        for position, entry in enumerate(log.entries if samples else ())
+        if (entry.sample if (entry.sample or 0) < len(log.indices) else None) in samples
+        and all(_passes(entry, key, wanted) for key, wanted in filters if key != "index")
     ]
 
 
-def _holds(log: BatchLog, wanted: Any) -> bool:
-    return any(is_index(index, wanted) for index in log.indices)
+def _is_any_index(index: Any, wanted: Any) -> bool:
+    if is_index(index, wanted):
+        return True
+    if not isinstance(wanted, range | tuple | list | frozenset):
+        return False
+    if type(index) is int or isinstance(index, str):
+        return index in wanted
+    # A range holds numbers only, and may be too long to go through.
+    if isinstance(wanted, range):
+        return isinstance(index, list) and any(type(one) is int and one in wanted for one in index)
+    return any(is_index(index, one) for one in wanted)
 
 
 def is_index(index: Any, wanted: Any) -> bool:
-    """With `batch_size=None` one fetch may take a list of indices."""
+    """Whether an index is the wanted one, or holds it: with `batch_size=None`, one fetch may take a list."""
     return bool(index == wanted or (isinstance(index, list) and wanted in index))
 
 
-def _passes(log: BatchLog, entry: Entry, key: str, wanted: Any) -> bool:
+def _passes(entry: Entry, key: str, wanted: Any) -> bool:
     if key == "stage":
         return _is_any(entry.stage, wanted)
     if key == "op":
-        return (
-            wanted is None if entry.op is None else wanted in (entry.op.label, entry.op.name, *entry.op.name.split(":"))
-        )
-    if key == "sample":
-        return entry.sample in (wanted, None)
-    known = entry.sample is not None and entry.sample < len(log.indices)
-    return is_index(log.indices[entry.sample or 0] if known else None, wanted)
+        names = [None] if entry.op is None else [entry.op.label, entry.op.name, *entry.op.name.split(":")]
+        return any(_is_any(name, wanted) for name in names)
+    return entry.sample in (wanted, None)
 
 
 class Selection:
@@ -111,34 +156,98 @@ class Selection:
             self._cached = self.store.version, Records(self.store.logs, self.filters)
         return self._cached[1]
 
+    def _holds_all(self, split: str, loader: int | None) -> bool:
+        """Whether every record of a loader passes the filters, so that what is known of it as a whole applies."""
+        found = {"split": split, "loader": loader}
+        return all(key in found and _is_any(found[key], wanted) for key, wanted in self.filters)
+
     def dropped(self) -> Totals:
         """The totals of the batches that the budget dropped, where the filters can be applied to totals."""
-        if any(key not in ("split", "loader") for key, _ in self.filters):
-            return Totals()
-        return Totals(
-            ((split, loader), total)
-            for (split, loader), total in self.store.dropped.items()
-            if all(_is_any({"split": split, "loader": loader}[key], wanted) for key, wanted in self.filters)
-        )
+        return Totals((key, total) for key, total in self.store.dropped.items() if self._holds_all(*key))
 
-    def totals(self) -> Totals:
-        totals = self.dropped()
-        for log, positions in self.records.parts:
+    def dropped_samples(self) -> Ledger:
+        """Who the samples of those batches were. Only a scan notes that."""
+        return Ledger((key, columns) for key, columns in (self.store.ledger or {}).items() if self._holds_all(*key[:2]))
+
+    def judgements(self) -> tuple[Judgement, ...]:
+        """A scan's verdicts on the selected loaders and ranks. There are none for a finer selection."""
+        if any(key not in ("split", "loader", "rank") for key, _ in self.filters):
+            return ()
+
+        def is_selected(part: Verdict | Coverage, rank: int) -> bool:
+            found = {"split": part.split, "loader": part.loader, "rank": rank}
+            return all(_is_any(found[key], wanted) for key, wanted in self.filters)
+
+        narrowed = tuple(
+            judgement._replace(
+                verdicts=tuple(one for one in judgement.verdicts if is_selected(one, judgement.rank)),
+                coverage=tuple(one for one in judgement.coverage if is_selected(one, judgement.rank)),
+            )
+            for judgement in self.store.run.judgements
+        )
+        # Files that were loaded together may hold records that no scan judged.
+        covered = {(one.split, one.loader, judgement.rank) for judgement in narrowed for one in judgement.coverage}
+        logs = (log for log, _ in self.records.parts if not log.follows)
+        return narrowed if covered and all((*log.origin[:2], log.origin.rank) in covered for log in logs) else ()
+
+    def run(self) -> Run:
+        """The run, as a file of this selection is to hold it: without verdicts on what was not selected."""
+        return dataclasses.replace(self.store.run, judgements=self.judgements())
+
+    def totals(self, *, each_sample_once: bool = False) -> Totals:
+        """The totals of each loader. `each_sample_once` leaves out a scan's second epoch, unless it is selected."""
+        totals, parts = self.dropped(), self.records.parts
+        if each_sample_once and not any(key == "epoch" for key, _ in self.filters):
+            parts = [part for part in parts if not self.store.run.is_repeat(part[0].origin)] or (
+                [] if totals else parts
+            )
+        for log, positions in parts:
             totals.add(log, positions)
         return Totals(
             sorted(totals.items(), key=lambda item: (SPLITS.index(item[0][0]), item[0][1] is None, item[0][1]))
         )
 
     def notes(self) -> list[str]:
-        store, logs = self.store, [log for log, _ in self.records.parts]
-        notes = [*store.run.notes, *(note for log in logs for note in log.notes)]
-        notes += [note for total in self.dropped().values() for note in total.notes]
-        budget = f"The budget of {store.budget / 2**20:.4g} MiB"
+        """What could not be seen or kept."""
+        store = self.store
+        notes = self._unseen()
         if store.values_spent:
             kept = sum(record.kept for record in self.records)
-            notes.append(f"{budget} held the values of {kept:,} records; the values of the others were dropped.")
+            notes.append(f"{self._budget} held the values of {kept:,} records; the values of the others were dropped.")
         if dropped := store.dropped:
             batches, records = (sum(getattr(one, what) for one in dropped.values()) for what in ("batches", "records"))
             counted = "The table counts them." if self.dropped() else "This selection does not count them."
-            notes.append(f"{budget} was spent: {records:,} records of {batches:,} batches were dropped. {counted}")
+            notes.append(
+                f"{self._budget} was spent: {records:,} records of {batches:,} batches were dropped. {counted}"
+            )
         return list(dict.fromkeys(notes))
+
+    def gaps(self, *, judged_by_scan: bool) -> list[str]:
+        """What the rules could not judge. A scan has judged the batches that it dropped."""
+        gaps, dropped = self._unseen(), self.store.dropped.values()
+        samples, batches, faulty = (
+            sum(getattr(one, name) for one in dropped) for name in ("samples", "batches", "faulty")
+        )
+        if batches and not judged_by_scan:
+            kept = sum(
+                len(log.indices) for log in self.store.logs if not (log.follows or self.store.run.is_repeat(log.origin))
+            )
+            gap = f"{self._budget} held {kept:,} of {kept + samples:,} samples. The rest were not judged."
+            if faulty:
+                gap += f" Of the {batches:,} dropped batches, {faulty:,} were faulty too, and no finding names them."
+            gaps.append(gap)
+        return gaps
+
+    def _unseen(self) -> list[str]:
+        run = self.store.run
+        notes = [*run.notes, *(note for log, _ in self.records.parts for note in log.notes)]
+        notes += [note for total in self.dropped().values() for note in total.notes]
+        if run.every > 1:
+            notes.append(
+                f"Only one batch in {run.every:,} was recorded (every={run.every}). The others were not judged."
+            )
+        return list(dict.fromkeys(notes))
+
+    @property
+    def _budget(self) -> str:
+        return f"The budget of {self.store.budget / 2**20:.4g} MiB"

@@ -21,6 +21,10 @@ _VALUE_SHARE = 0.75
 _LOG_BYTES, _SAMPLE_BYTES, _VALUE_BYTES = 1600, 90, 250
 # A batch may turn out faulty some logs later: on the device, or by its loss.
 _RECENT = 8
+# What the dropped logs that wait in limbo may take on top of a small budget, unless they are of one batch.
+_LIMBO_BYTES = 1 << 19
+# The share of the budget that the values of one faulty sample may take from ordinary batches.
+_EXAMPLE_SHARE = 0.1
 # Several times as quick as dataclasses.replace, which every batch would pay for.
 _parts_of = operator.attrgetter(*(field.name for field in dataclasses.fields(BatchLog)))
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
@@ -36,8 +40,17 @@ def parse_budget(budget: int | float | str) -> int:
     return int(float(match[1]) * _UNITS[match[2] or ""])
 
 
+def _cost_of(log: BatchLog) -> int:
+    """The bytes of a log's records, without its values, sources and generator states."""
+    return _LOG_BYTES + len(log.packed) + _SAMPLE_BYTES * len(log.indices)
+
+
+def _bytes_of(values: dict[int, Frozen]) -> int:
+    return sum(_VALUE_BYTES + len(one.skeleton) + sum(map(len, one.buffers)) for one in values.values())
+
+
 class Store:
-    """Keeps the earliest batches, and any faulty one in place of an ordinary one. The rest is totalled."""
+    """Keeps the earliest batches, and a faulty one in place of an ordinary one. Of the rest it keeps totals."""
 
     def __init__(self, budget: int) -> None:
         self.budget = budget
@@ -58,6 +71,7 @@ class Store:
         self.budget = budget
 
     def without(self, split: str) -> Store:
+        """A new store with the batches of all other splits."""
         store = Store(self.budget)
         for log in self.logs:
             if log.origin.split != split:
@@ -73,13 +87,14 @@ class Store:
 
     @property
     def dropped(self) -> Totals:
+        """The totals of all batches that were not kept."""
         totals = copy.deepcopy(self.dropped_totals)
         for log in self._limbo:
             totals.add(log)
         return totals
 
     def protect(self, origin: Origin) -> None:
-        """Something went wrong with a recent batch, so its records and generator states are the last to go."""
+        """Mark a recent batch as faulty, so that its records and generator states are the last to be dropped."""
         for at in range(max(0, len(self.logs) - _RECENT), len(self.logs)):
             if self.logs[at].origin == origin and not self.logs[at].faulty:
                 self.logs[at].suspect = True
@@ -90,13 +105,20 @@ class Store:
             self._add(log, with_values=False)
 
     def _drop(self, log: BatchLog) -> None:
+        """Total a log that does not fit. The latest wait in limbo, in case their batch turns out to be faulty."""
+        if self.run.is_repeat(log.origin):
+            return
         self._limbo.append(log)
         # Several in one go cost half as much, as our code then stays in the processor's caches.
         for _ in range(_RECENT if len(self._limbo) >= 2 * _RECENT else 0):
             self.dropped_totals.add(self._limbo.popleft())
+        while self._limbo[0].origin != log.origin and sum(map(_cost_of, self._limbo)) > max(
+            _LIMBO_BYTES, self.budget // 16
+        ):
+            self.dropped_totals.add(self._limbo.popleft())
 
     def add(self, log: BatchLog, *, with_values: bool) -> BatchLog:
-        """Gives the log with the values that were admitted, whether or not it was kept."""
+        """Keep or total a log. Return a copy of it that has only the values that fitted."""
         if log.faulty and log.follows:
             self.protect(log.origin)
         self.run.count(log)
@@ -106,10 +128,12 @@ class Store:
         self.version += 1
         log = BatchLog(*_parts_of(log))
         values, log.values = log.values, {}
-        cost = _LOG_BYTES + len(log.packed) + _SAMPLE_BYTES * len(log.indices)
-        cost += sum(map(sys.getsizeof, filter(None, log.sources))) + self._share_states(log)
-        if log.faulty and self.used - self._ordinary + cost <= self.budget:
-            self._evict(cost)
+        cost = _cost_of(log) + sum(map(sys.getsizeof, filter(None, log.sources))) + self._share_states(log)
+        # A scan marks the first example of a fault, whose values it could not ask for in advance.
+        example = _bytes_of(values) if log.suspect and with_values and self.run.is_scan else 0
+        example = example if example <= _EXAMPLE_SHARE * self.budget else 0
+        if log.faulty and self.used - self._ordinary + cost + example <= self.budget:
+            self._evict(cost + example)
         if self.used + cost > self.budget:
             self._drop(log)
             self._enter_in_ledger(log)
@@ -117,7 +141,7 @@ class Store:
             self.values_spent |= with_values
             return log
         if with_values:
-            cost += self._admit(log, values, self.room_for_values - cost)
+            cost += self._admit(log, values, max(self.room_for_values - cost, min(example, self.budget - self.used - cost)))
         self.logs.append(log)
         self._costs.append(cost)
         self.used += cost
@@ -129,7 +153,7 @@ class Store:
             self.ledger.add(log)
 
     def _share_states(self, log: BatchLog) -> int:
-        """Most generators stand still from batch to batch, so their states are held once."""
+        """Hold a generator state that has not changed since the last batch once. Return the bytes of the new ones."""
         cost, log.generators = 0, dict(log.generators)
         for name, state in log.generators.items():
             last = self._last_states.get((log.worker, name))
@@ -160,7 +184,9 @@ class Store:
             at -= 1
             if not self.logs[at].faulty:
                 self._enter_in_ledger(self.logs[at])
-                self.dropped_totals.add(self.logs.pop(at))
+                log = self.logs.pop(at)
+                if not self.run.is_repeat(log.origin):
+                    self.dropped_totals.add(log)
                 cost = self._costs.pop(at)
                 self.used -= cost
                 self._ordinary -= cost

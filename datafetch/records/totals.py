@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from datafetch.records.entry import Entry, OpInfo
@@ -19,6 +19,8 @@ _MOST_FIELDS, _MOST_VARIANTS = 128, 4
 
 @dataclass
 class FieldTotal:
+    """The summaries of one field in many calls, added up."""
+
     seen: int = 0
     types: dict[str, None] = field(default_factory=dict)  # the dicts are ordered sets
     dtypes: dict[str, None] = field(default_factory=dict)
@@ -54,6 +56,10 @@ class FieldTotal:
             self.nbytes = (self.nbytes or 0) + one.nbytes * times
         if self.text is None:
             self.text = one.text
+        self.add_numbers(one, times)
+
+    def add_numbers(self, one: Field, times: int = 1) -> None:
+        """Add only the range, mean, spread and counts."""
         self.nan += (one.nan or 0) * times
         self.inf += (one.inf or 0) * times
         if one.finite and one.min is not None and one.max is not None and one.mean is not None:
@@ -86,6 +92,8 @@ class FieldTotal:
 
 @dataclass
 class RowTotal:
+    """All calls of one op, or all outputs of one stage. Times are sums, in seconds."""
+
     stage: str
     op: OpInfo | None
     depth: int
@@ -102,7 +110,7 @@ class RowTotal:
     notes: dict[str, None] = field(default_factory=dict)
 
     def add(self, alike: list[Entry]) -> None:
-        """Entries that differ only in their times."""
+        """Add entries that differ only in their times."""
         entry, times = alike[0], len(alike)
         self.calls += times
         self.duration += sum([one.duration for one in alike])
@@ -154,6 +162,8 @@ def _add_fields(totals: dict[Path, FieldTotal], summary: Summary, times: int) ->
 
 @dataclass
 class LoaderTotal:
+    """All batches of one loader."""
+
     batches: int = 0
     samples: int = 0
     records: int = 0
@@ -164,13 +174,15 @@ class LoaderTotal:
     rows: list[RowTotal] = field(default_factory=list)  # in running order
     notes: dict[str, None] = field(default_factory=dict)
     by_key: dict[tuple[str, str | None], RowTotal] = field(default_factory=dict)
+    faulty: int = 0  # the batches in which something raised, was not finite or made the loss jump
 
-    def add(self, log: BatchLog, entries: list[Entry]) -> None:
+    def add(self, log: BatchLog, entries: Sequence[Entry]) -> None:
         self.records += len(entries)
         self.notes.update(dict.fromkeys(log.notes))
         if not log.follows:
             self.batches += 1
             self.samples += len({entry.sample for entry in entries} - {None})
+            self.faulty += log.faulty
         timing = log.timing
         self.transfer += timing.transfer
         self.ours += timing.ours + timing.ours_after
@@ -198,7 +210,7 @@ class LoaderTotal:
             row.add(alike)
 
     def merge(self, other: LoaderTotal) -> None:
-        _sum_into(self, other, ("batches", "samples", "records", "wait", "step", "transfer", "ours"))
+        _sum_into(self, other, ("batches", "samples", "records", "wait", "step", "transfer", "ours", "faulty"))
         self.notes |= other.notes
         before = None
         for row in other.rows:
@@ -213,7 +225,7 @@ class LoaderTotal:
         return self.by_key[key]
 
     def _insert(self, row: RowTotal, before: RowTotal | None) -> None:
-        """Behind the row that ran before it, and behind any branches that its container lists first."""
+        """Put a new row after the one that ran before it, and after any branches that its container lists first."""
         if before is None:
             self.rows.append(row)
             return
@@ -233,9 +245,9 @@ def _listed_earlier(one: RowTotal, other: RowTotal) -> bool:
 
 
 class Totals(dict[tuple[str, int | None], LoaderTotal]):
-    """By split and loader."""
+    """The totals of each loader, by its split and number."""
 
     def add(self, log: BatchLog, positions: Iterable[int] | None = None) -> None:
         entries = log.entries
-        chosen = list(entries) if positions is None else [entries[position] for position in positions]
+        chosen = entries if positions is None else [entries[position] for position in positions]
         self.setdefault((log.origin.split, log.origin.loader), LoaderTotal()).add(log, chosen)

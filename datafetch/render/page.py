@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
 import jinja2
 
+from datafetch.analysis.findings import Findings
+from datafetch.analysis.profile import Profile
+from datafetch.analysis.wording import loader_name
 from datafetch.records.selection import Selection
 from datafetch.render import words
-from datafetch.render.journeys import Builder
-from datafetch.render.results import section_of
+from datafetch.render.results import roles_text, section_of
 from datafetch.render.steps import NUMERIC, sheets
 from datafetch.render.table import EMPTY
+from datafetch.render.tiles import GridBuilder
 
 # With the tables and the markup, this keeps a page under 5 MB.
 _TILE_BYTES = 3_600_000
@@ -32,31 +35,35 @@ def _templates() -> jinja2.Environment:
 
 def capture_html(
     selection: Selection,
+    findings: Findings,
+    profile: Profile,
     *,
+    roles: Mapping[str, str],
     whole_page: bool = False,
     tokenizer: Any = None,
     samples: int | None = None,
-    results: Sequence[Any] = (),
-    profile: Any = None,
 ) -> str:
+    """The notes, the findings, and each loader's table and tiles: as a page, or as a fragment for a notebook."""
     if tokenizer is not None and not callable(getattr(tokenizer, "decode", None)):
         raise TypeError(f"tokenizer= needs a decode(ids) method, which a {type(tokenizer).__name__} does not have.")
-    totals = selection.totals()
-    journeys = [
-        Builder(_TILE_BYTES // len(totals), samples or MOST_SAMPLES, tokenizer).journeys(selection.records, key, total)
-        for key, total in totals.items()
-    ]
-    return (
-        _templates()
-        .get_template("page.html" if whole_page else "view.html")
-        .render(
-            loaders=list(zip(sheets(totals), journeys, strict=True)),
-            numeric=NUMERIC,
-            notes=selection.notes() if totals else [EMPTY],
-            open_samples=samples or OPEN_SAMPLES,
-            sections=list(map(section_of, results)),
-            profile=section_of(profile) if profile and profile.ops else None,
-        )
+    totals, loaders = selection.totals(each_sample_once=True), []
+    for sheet, (key, total) in zip(sheets(totals), totals.items(), strict=True):
+        builder = GridBuilder(_TILE_BYTES // len(totals), samples or MOST_SAMPLES, tokenizer)
+        of_fields = findings.roles.get(loader_name(*key)) if key[1] is not None else None
+        taken_for = f"Fields were taken for: {roles_text(of_fields)}." if of_fields else ""
+        loaders.append((sheet, builder.grid(selection.records, key, total, roles), taken_for))
+    notes = selection.notes() if totals else [EMPTY]
+    # The page has the capture's notes at its top, and the roles above each table.
+    own_notes = [note for note in findings.notes if note not in notes]
+    shown = Findings(findings, findings.skipped, own_notes, judged=findings.judged)
+    template = _templates().get_template("page.html" if whole_page else "view.html")
+    return template.render(
+        loaders=loaders,
+        numeric=NUMERIC,
+        notes=notes,
+        open_samples=samples or OPEN_SAMPLES,
+        sections=[section_of(shown)] if findings or whole_page else [],
+        profile=section_of(profile) if profile.ops else None,
     )
 
 

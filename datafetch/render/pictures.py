@@ -12,8 +12,8 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from datafetch.render import words
-from datafetch.render.lineage import Norms
-from datafetch.render.roles import Part, channels_last, frames_of
+from datafetch.render.normalisations import Norms
+from datafetch.render.parts import Part, channels_last, frames_of
 from datafetch.values.arrays import is_image
 
 SIDE = 128
@@ -27,6 +27,8 @@ _FRAMES_SHOWN = 4
 
 
 class Picture(NamedTuple):
+    """A thumbnail, with captions that say how to read it."""
+
     image: Image.Image
     captions: tuple[str, ...] = ()
     exact: bool = False  # it holds marks that JPEG would smear
@@ -40,7 +42,7 @@ class Picture(NamedTuple):
 def picture_of(
     part: Part, norms: Norms = (), masks: Sequence[Part] = (), boxes: Sequence[Part] = (), side: int = SIDE
 ) -> Picture:
-    """An image, with masks and boxes at their own coordinates, so that a mismatch shows."""
+    """Draw an image, with its masks and boxes at their own coordinates, so that a mismatch shows."""
     if is_image(part.leaf) and part.leaf.mode not in ("L", "RGB", "RGBA", "F") and not part.leaf.mode.startswith("I"):
         pixels = np.asarray(part.leaf.convert("RGBA"))
     else:
@@ -107,7 +109,7 @@ def contact_sheet(pictures: Sequence[Picture], columns: int, captions: Sequence[
 
 
 def _true_colour(pixels: np.ndarray, norms: Norms) -> tuple[np.ndarray, str]:
-    """RGB bytes, and how they were come by."""
+    """The pixels as RGB bytes, and a caption that says how they were converted."""
     unit, caption = (pixels / np.float32(255), "") if pixels.dtype == np.uint8 else _unit_range(pixels, norms)
     unit = np.clip(np.nan_to_num(unit), 0, 1)
     if unit.shape[-1] == 4:
@@ -137,6 +139,7 @@ def _unit_range(pixels: np.ndarray, norms: Norms) -> tuple[np.ndarray, str]:
 
 
 def _natural_top(numbers: np.ndarray, slack: float) -> float | None:
+    """1 or 255, if all but `slack` percent at each end lie between 0 and that."""
     finite = numbers[np.isfinite(numbers)]
     low, high = np.percentile(finite, (slack, 100 - slack)) if finite.size else (0, 0)
     margin = 0.1 if slack else 0.01
@@ -152,6 +155,7 @@ def _rescaled(numbers: np.ndarray) -> tuple[np.ndarray, float, float]:
 
 
 def _classes(mask: np.ndarray) -> np.ndarray:
+    """A mask of any layout as one plane of class ids."""
     while mask.ndim > 3:
         mask = mask[0]
     if mask.ndim == 3:
@@ -176,16 +180,16 @@ def _fitted(rgb: np.ndarray, side: int) -> tuple[int, int]:
 
 
 def _finished(
-    rgb: np.ndarray, spoilt: np.ndarray, side: int, captions: list[str], size: tuple[int, int] | None = None
+    rgb: np.ndarray, not_finite: np.ndarray, side: int, captions: list[str], size: tuple[int, int] | None = None
 ) -> Picture:
     size, is_small = size or _fitted(rgb, side), max(rgb.shape[:2]) <= side // 2
     image = Image.fromarray(rgb).resize(size, Image.Resampling.NEAREST if is_small else Image.Resampling.BILINEAR)
-    if spoilt.any():
+    if not_finite.any():
         # By area, so that a single bad pixel survives the shrinking.
-        marks = np.asarray(Image.fromarray(spoilt.astype(np.float32)).resize(size, Image.Resampling.BOX)) > 0
+        marks = np.asarray(Image.fromarray(not_finite.astype(np.float32)).resize(size, Image.Resampling.BOX)) > 0
         image.paste(NAN_COLOUR, mask=Image.fromarray(marks))
         captions.append("NaN and inf in magenta")
-    return Picture(image, tuple(filter(None, captions)), is_small or bool(spoilt.any()))
+    return Picture(image, tuple(filter(None, captions)), is_small or bool(not_finite.any()))
 
 
 def _draw_boxes(image: Image.Image, part: Part, size: tuple[int, ...]) -> str:

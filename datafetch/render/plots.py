@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from datafetch.render import words
-from datafetch.render.roles import Part
+from datafetch.render.parts import Part
+from datafetch.values.roles import Kind
 
 _WIDTH, _HEIGHT, _BINS = 128, 48, 24
 _IGNORED = -100
@@ -74,9 +75,10 @@ def small_table(numbers: np.ndarray, columns: int = 4) -> list[list[str]]:
 def token_rows(part: Part, siblings: list[Part], tokenizer: Any) -> list[list[Token]]:
     ids = np.atleast_2d(part.numbers)
     attention = next(
-        (one.numbers for one in siblings if "attention" in one.name and one.numbers.shape == part.numbers.shape), None
+        (one.numbers for one in siblings if one.kind is Kind.ATTENTION and one.numbers.shape == part.numbers.shape),
+        None,
     )
-    is_flag = any(word in part.name.lower() for word in ("mask", "type", "position"))
+    is_flag = part.kind in (Kind.ATTENTION, Kind.POSITIONS)
     if attention is not None:
         padding = np.atleast_2d(attention == 0 if attention.min() >= 0 else attention < 0)
     else:
@@ -89,7 +91,7 @@ def token_rows(part: Part, siblings: list[Part], tokenizer: Any) -> list[list[To
 
 
 def _tokens(ids: np.ndarray, padding: np.ndarray, tokenizer: Any) -> list[Token]:
-    """Runs of padding and of ignored labels are counted, so that a long sequence still shows its end."""
+    """One row as tokens. Runs of padding and of ignored labels become a count, so that a long row shows its end."""
     kinds = np.where(ids == _IGNORED, "ignored", np.where(padding, "pad", "token"))
     starts = [0, *(np.flatnonzero(kinds[1:] != kinds[:-1]) + 1)]
     tokens: list[Token] = []

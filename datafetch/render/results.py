@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from rich.console import Console, ConsoleOptions, RenderResult
@@ -11,14 +11,15 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from datafetch.analysis.checks.base import short
 from datafetch.analysis.diff import Diff
 from datafetch.analysis.findings import Finding, Findings
 from datafetch.analysis.profile import Profile
+from datafetch.analysis.wording import sample_name
 from datafetch.render import words
 from datafetch.render.terminal import encodable
 
 _MOST_ROWS = 12
+_MOST_FIELDS_OF_A_ROLE = 6
 _STYLES = {"error": "bold red", "warning": "bold yellow", "info": "blue", "dim": "dim", "bold": "bold", "": ""}
 
 
@@ -31,6 +32,8 @@ class Grid(NamedTuple):
 
 
 class Sentence(NamedTuple):
+    """A paragraph. Its tone is a severity, "bold" or "dim"."""
+
     text: str
     tone: str = ""
 
@@ -41,6 +44,7 @@ class Section(NamedTuple):
 
 
 def section_of(result: Any) -> Section:
+    """The blocks of a finding, a list of findings, a profile or a diff."""
     if isinstance(result, Finding):
         return Section("Finding", [_findings([result])])
     if isinstance(result, Profile):
@@ -55,8 +59,19 @@ def _findings(findings: list[Finding]) -> Grid:
 
 
 def _checked(findings: Findings) -> Iterator[Grid | Sentence]:
-    yield _findings(findings) if findings else Sentence("No findings.", "bold")
+    amounts = [f"{_amount(counts)} of {loader}{_how_closely(counts)}" for loader, counts in findings.judged.items()]
+    judged = f"Judged: {'; '.join(amounts)}." if amounts else ""
+    if findings:
+        yield _findings(findings)
+        yield from [Sentence(judged, "dim")] if judged else ()
+    else:
+        yield Sentence(f"No findings. {judged or 'Nothing was judged.'}", "bold")
     yield from (Sentence(note, "warning") for note in findings.notes)
+    loaders_by_roles = defaultdict(list)
+    for loader, roles in findings.roles.items():
+        loaders_by_roles[roles_text(roles)].append(loader)
+    for text, loaders in loaders_by_roles.items():
+        yield from [Sentence(f"Fields of {', '.join(loaders)} were taken for: {text}.", "dim")] if text else ()
     by_reason = defaultdict(list)
     for code, reason in findings.skipped.items():
         by_reason[reason].append(code)
@@ -65,11 +80,39 @@ def _checked(findings: Findings) -> Iterator[Grid | Sentence]:
         yield Sentence(f"Not checked: {lacking}.", "dim")
 
 
+def _amount(counts: Mapping[str, int]) -> str:
+    return words.count(counts["samples"], "sample") if counts["samples"] else words.count(counts["batches"], "batch")
+
+
+def _how_closely(counts: Mapping[str, int]) -> str:
+    """What is to be said where not every sample had statistics and values."""
+    lacking = [
+        f"{counts[key]:,} with {name}" if counts[key] else f"none with {name}"
+        for key, name in (("with_statistics", "statistics"), ("with_values", "values"))
+        if counts[key] < counts["samples"]
+    ]
+    return f" ({', '.join(lacking)})" if lacking else ""
+
+
+def roles_text(roles: Mapping[str, str]) -> str:
+    """`image (left, right), label ([1])`: each role with its fields."""
+    by_role = defaultdict(list)
+    for name, role in roles.items():
+        by_role[role].append(name or "the sample")
+    listed = []
+    for role, names in by_role.items():
+        more = len(names) - _MOST_FIELDS_OF_A_ROLE
+        listed.append(
+            f"{role} ({', '.join(names[:_MOST_FIELDS_OF_A_ROLE])}{f' and {more:,} more' if more > 0 else ''})"
+        )
+    return ", ".join(listed)
+
+
 def _profiled(profile: Profile) -> Iterator[Grid | Sentence]:
     yield Sentence(profile.verdict, "bold")
     splits, rows = {row.split for row in profile.ops}, list[tuple[str, ...]]()
     for row in profile.ops[:_MOST_ROWS]:
-        slowest = ", ".join(f"#{index} {short(source)}".strip() for index, source, _ in row.slowest[:1])
+        slowest = ", ".join(sample_name(index, source) for index, source, _ in row.slowest[:1])
         name = f"{row.split}: {row.op}" if len(splits) > 1 else row.op
         rows.append((name, f"{row.share:.0%}", words.duration(row.median), words.duration(row.p95), slowest))
     if rows:
@@ -98,6 +141,8 @@ def renderable(result: Any) -> _Blocks:
 
 
 class _Blocks:
+    """A section, for rich to print. In a narrow terminal, a row's prose goes below its other cells."""
+
     def __init__(self, section: Section) -> None:
         self._section = section
 

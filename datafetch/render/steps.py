@@ -24,6 +24,8 @@ class Line(NamedTuple):
 
 
 class Step(NamedTuple):
+    """One stage or op, as the texts of its rows."""
+
     name: str
     is_stage: bool
     depth: int
@@ -36,13 +38,15 @@ class Step(NamedTuple):
 
 
 class Sheet(NamedTuple):
+    """The stage table of one loader."""
+
     title: str
     about: str
     steps: list[Step]
 
     @property
     def columns(self) -> list[str]:
-        """Without the device, where all is on the CPU."""
+        """The columns to show. The device is left out where everything is on the CPU."""
         devices = {line.cells["device"] for step in self.steps for line in step.lines}
         return [column for column in COLUMNS if column != "device" or devices - {"", "cpu"}]
 
@@ -91,7 +95,7 @@ def _steps(total: LoaderTotal) -> list[Step]:
 
 
 def _outermost_first(rows: list[RowTotal]) -> list[RowTotal]:
-    """A container ends after its ops, but reads better above them."""
+    """Move each container above its ops. It is recorded after them, since it ends last."""
     groups: list[list[RowTotal]] = []
     for row in rows:
         inside: list[RowTotal] = []
@@ -102,7 +106,7 @@ def _outermost_first(rows: list[RowTotal]) -> list[RowTotal]:
 
 
 def _only(baseline: dict[tuple[str | int, ...], FieldTotal], row: RowTotal) -> FieldTotal | None:
-    """An op that takes one field and gives one may have renamed it."""
+    """The one field that an op got, if it gave one too, which it may have renamed."""
     return next(iter(baseline.values())) if row.op and len(baseline) == len(row.fields) == 1 else None
 
 

@@ -20,8 +20,10 @@ _NARROWEST = {"field": 6, "shape": 9, "type": 6, "dtype": 7, "min..max": 11, "de
 
 
 class StageTables:
+    """The stage table of each loader, and the capture's notes, for rich to print."""
+
     def __init__(self, selection: Selection) -> None:
-        self._sheets, self._notes = sheets(selection.totals()), selection.notes()
+        self._sheets, self._notes = sheets(selection.totals(each_sample_once=True)), selection.notes()
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         lines: list[Text] = []
@@ -47,7 +49,7 @@ class _Layout:
         lines = [line for step in sheet.steps for line in step.lines]
         self.devices = {line.cells["device"] for line in lines} - {""}
         self.measured = any(line.cells["NaN, inf"] for line in lines)
-        self.spoilt = any(line.cells["NaN, inf"] not in ("", "0") for line in lines)
+        self.not_finite = any(line.cells["NaN, inf"] not in ("", "0") for line in lines)
         cells = {name: [line.cells[name] for line in lines] for name in COLUMNS}
         cells = {name: column for name, column in cells.items() if any(column)}
         if any(line.text for line in lines):
@@ -81,7 +83,7 @@ class _Layout:
         about = [self.sheet.about]
         if not self.is_wide:
             about += [f"on {device}" for device in self.devices if len(self.devices) == 1]
-            about += ["no NaN or inf"] if self.measured and not self.spoilt else []
+            about += ["no NaN or inf"] if self.measured and not self.not_finite else []
         yield Text.assemble((self.sheet.title, "bold"), "  ", ", ".join(filter(None, about)))
         header = {name: Text(name, "dim") for name in self.widths}
         if not self.is_wide:

@@ -21,7 +21,7 @@ def show(result: Any, *, stderr: bool = False) -> None:
 
 
 def encodable(text: Text, encoding: str) -> Text:
-    """Character for character, so that columns stay aligned on a stream that is not UTF-8."""
+    """Replace what a stream that is not UTF-8 cannot take, character for character, so that columns stay aligned."""
     if not encoding.startswith("utf"):
         text = text.copy()
         text.plain = text.plain.translate(_ASCII).encode(encoding, "replace").decode(encoding)

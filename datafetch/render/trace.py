@@ -56,7 +56,10 @@ def _spans(log: BatchLog, positions: Sequence[int]) -> Iterator[Span]:
 
 
 def _ends(entries: Sequence[Entry]) -> list[float]:
-    """A duration leaves our own work out, but a span must still enclose those inside it, and end before the next."""
+    """When each entry's span ends.
+
+    A duration leaves our own work out, but a span must still enclose those inside it, and end before the next.
+    """
     ends: list[float] = []
     for at, entry in enumerate(entries):
         end = entry.start + entry.duration

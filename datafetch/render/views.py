@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from datafetch.render import pictures, plots, roles, words
-from datafetch.render.lineage import Norms
+from datafetch.render import pictures, plots, words
+from datafetch.render.normalisations import Norms
+from datafetch.render.parts import Drawing, Part, parts_of
 from datafetch.render.pictures import Picture
-from datafetch.render.roles import Part
+from datafetch.values.roles import Kind
 from datafetch.values.walk import Path, is_vector, leaves
 
 _SHEET_ITEMS, _SHEET_SIDE = 16, 96
@@ -27,20 +28,21 @@ class View(NamedTuple):
 
 def main_part(parts: list[Part]) -> Part | None:
     """The field that a tile shows without being opened."""
-    order = (roles.IMAGE, roles.FRAMES, roles.TOKENS, roles.WAVE, roles.MATRIX, roles.MASK, roles.TEXT, roles.ROW)
-    return min((part for part in parts if part.role in order), key=lambda part: order.index(part.role), default=None)
+    drawn = (part for part in parts if part.drawing < Drawing.BOXES)
+    return min(drawn, key=lambda part: part.drawing, default=None)
 
 
 def view_of(part: Part, siblings: list[Part], norms: dict[Path, Norms], tokenizer: Any) -> View | None:
+    """The view of one field of a sample. Masks and boxes among its `siblings` are drawn over an image."""
     if picture := _picture(part, siblings, norms, pictures.SIDE):
         return View(image=picture.uri(), captions=picture.captions)
-    if part.role == roles.WAVE:
+    if part.drawing == Drawing.LINES:
         return _waves(part)
-    if part.role == roles.TOKENS:
+    if part.drawing == Drawing.TOKENS:
         return View(tokens=plots.token_rows(part, siblings, tokenizer))
-    if part.role in (roles.ROW, roles.BOXES):
+    if part.drawing in (Drawing.TABLE, Drawing.BOXES):
         return View(table=plots.small_table(part.numbers))
-    return _text(part) if part.role == roles.TEXT else None
+    return _text(part) if part.drawing == Drawing.TEXT else None
 
 
 def _waves(part: Part) -> View:
@@ -54,23 +56,26 @@ def _text(part: Part) -> View:
 
 
 def _picture(part: Part, siblings: list[Part], norms: dict[Path, Norms], side: int) -> Picture | None:
-    masks, boxes = ([one for one in siblings if one.role == role] for role in (roles.MASK, roles.BOXES))
-    if part.role == roles.IMAGE:
+    masks, boxes = ([one for one in siblings if one.drawing == way] for way in (Drawing.MASK, Drawing.BOXES))
+    if part.drawing == Drawing.IMAGE:
         return pictures.picture_of(part, norms.get(part.path, ()), masks, boxes, side)
-    if part.role == roles.FRAMES:
+    if part.drawing == Drawing.FRAMES:
         return pictures.frames_picture(part, norms.get(part.path, ()), masks, side)
-    if part.role == roles.MASK:
+    if part.drawing == Drawing.MASK:
         return pictures.mask_picture(part, side)
-    return pictures.heat_map(part, side) if part.role == roles.MATRIX else None
+    return pictures.heat_map(part, side) if part.drawing == Drawing.HEAT_MAP else None
 
 
-def batch_views(batch: Any, size: int, norms: dict[Path, Norms], tokenizer: Any) -> dict[Path, View]:
+def batch_views(
+    batch: Any, size: int, kinds: dict[Path, Kind], norms: dict[Path, Norms], tokenizer: Any
+) -> dict[Path, View]:
     """A view for each field, the main one first. Pictures become contact sheets."""
     found = leaves(batch)
     size = _batch_size(found, size)
-    items = [roles.with_roles(_item(found, at, size)) for at in range(min(size, _SHEET_ITEMS))]
+    items = [parts_of(_sample(found, kinds, at, size)) for at in range(min(size, _SHEET_ITEMS))]
     first = items[0] if items else []
-    main, whole = main_part(first), {part.path: part for part in roles.with_roles(found)}
+    stacked_parts = parts_of((path, leaf, kinds.get(path, Kind.OTHER)) for path, leaf in found)
+    main, whole = main_part(first), {part.path: part for part in stacked_parts}
     item_norms = {_without_item(path): applied for path, applied in norms.items()} | norms
     views: dict[Path, View] = {}
     for part in sorted(first, key=lambda part: part is not main)[:6]:
@@ -81,27 +86,28 @@ def batch_views(batch: Any, size: int, norms: dict[Path, Norms], tokenizer: Any)
             sheet = pictures.contact_sheet(tiles, 8, [f"the first {len(tiles)} of {size}"] if len(tiles) < size else [])
             views[part.path] = View(image=sheet.uri(), captions=sheet.captions)
         elif (stacked := whole.get(part.path)) and (
-            view := _stacked(stacked, part.role, list(whole.values()), tokenizer)
+            view := _stacked(stacked, part.drawing, list(whole.values()), tokenizer)
         ):
             views[part.path] = view
     return views
 
 
-def _stacked(part: Part, role: int, siblings: list[Part], tokenizer: Any) -> View | None:
-    if role == roles.TEXT:
+def _stacked(part: Part, drawing: Drawing, siblings: list[Part], tokenizer: Any) -> View | None:
+    """The view of a batch's field that is no picture. `drawing` is that of one sample of it."""
+    if drawing == Drawing.TEXT:
         return _text(part)
     if not part.numbers.size:
         return None
     rows = part._replace(numbers=part.numbers.reshape(-1, part.numbers.shape[-1]))
-    if role == roles.TOKENS:
+    if drawing == Drawing.TOKENS:
         return View(tokens=plots.token_rows(part if part.numbers.ndim == 2 else rows, siblings, tokenizer))
-    if role == roles.WAVE:
+    if drawing == Drawing.LINES:
         return _waves(rows._replace(numbers=rows.numbers[:4]))
     return View(table=plots.small_table(part.numbers, 16))
 
 
 def _batch_size(found: list[tuple[Path, Any]], samples: int) -> int:
-    """Collation may drop samples, or make several patches of each."""
+    """How many items the batch holds. Collation may drop samples, or make several patches of each."""
     listed = 1 + max((key for path, _ in found for key in path if isinstance(key, int)), default=0)
     sizes = [leaf.shape[0] for _, leaf in found if len(getattr(leaf, "shape", ())) > 0]
     return samples if samples in sizes or (samples and listed >= min(samples, 64)) or not sizes else int(sizes[0])
@@ -112,7 +118,7 @@ def _without_item(path: Path) -> Path:
     return path if at is None else (*path[:at], "*", *path[at + 1 :])
 
 
-def _item(found: list[tuple[Path, Any]], at: int, size: int) -> list[tuple[Path, Any]]:
+def _sample(found: list[tuple[Path, Any]], kinds: dict[Path, Kind], at: int, size: int) -> list[tuple[Path, Any, Kind]]:
     """The leaves of one sample, whether the batch stacks a field or keeps a list of them."""
     lengths: dict[Path, int] = {}
     for path, _ in found:
@@ -121,6 +127,7 @@ def _item(found: list[tuple[Path, Any]], at: int, size: int) -> list[tuple[Path,
                 lengths[path[:level]] = max(lengths.get(path[:level], 0), key + 1)
     item = []
     for path, leaf in found:
+        kind = kinds.get(path, Kind.OTHER)
         rows = leaf.shape[0] if len(getattr(leaf, "shape", ())) else len(leaf) if is_vector(leaf) else None
         depth = max((depth for depth in range(len(path)) if lengths.get(path[:depth]) == min(size, 64)), default=None)
         # A pair of stacked fields looks like a list of two samples, so short outer lists are not taken for one.
@@ -128,7 +135,7 @@ def _item(found: list[tuple[Path, Any]], at: int, size: int) -> list[tuple[Path,
             rows != size or size > 4 or (depth > 0 and len(getattr(leaf, "shape", ())) < 4)
         )
         if depth is not None and is_listed:
-            item += [((*path[:depth], "*", *path[depth + 1 :]), leaf)] if path[depth] == at else []
+            item += [((*path[:depth], "*", *path[depth + 1 :]), leaf, kind)] if path[depth] == at else []
         elif rows == size:
-            item.append((path, leaf[at]))
+            item.append((path, leaf[at], kind))
     return item

@@ -8,7 +8,7 @@ from typing import Any
 
 
 def safe(text: object) -> str:
-    """Control characters are spelt out, so that no escape code or line break of the user's takes effect."""
+    """The text with control characters spelt out, so that no escape code or line break of the user's takes effect."""
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in str(text))
 
 

@@ -3,15 +3,34 @@
 from __future__ import annotations
 
 import math
-import re
 from typing import Any, NamedTuple
 
 from datafetch.values.plain import jsonable
+from datafetch.values.roles import is_additive_mask
 from datafetch.values.walk import Path, name_of
 
 
 class Field(NamedTuple):
-    """One leaf of a nested value. What was not measured is `None`."""
+    """The summary of one leaf of a nested value. What was not measured is `None`.
+
+    Attributes:
+        path: The keys and positions that lead to the leaf.
+        type: The name of its class, or `PIL` and the mode for an image.
+        shape: Its sizes.
+        dtype: The type of its numbers.
+        device: Where a tensor is.
+        nbytes: Its size in memory.
+        min: The lowest of its finite numbers.
+        max: The highest of them.
+        mean: Their mean.
+        std: Their population standard deviation.
+        nan: How many numbers are NaN.
+        inf: How many are infinite.
+        finite: How many are neither.
+        fingerprint: A 64-bit hash of its content.
+        text: The start of a string.
+        note: What could not be measured, and why.
+    """
 
     path: Path
     type: str
@@ -35,20 +54,23 @@ class Field(NamedTuple):
 
     @property
     def size(self) -> int:
+        """How many numbers an array has, and 1 for anything else."""
         return math.prod(self.shape) if self.shape is not None and self.dtype else 1
 
     @property
     def is_spoilt(self) -> bool:
-        """Whether it holds NaN or inf, other than an additive attention mask's."""
+        """Whether it holds NaN or inf. The -inf of a mask or bias that is added to attention scores does not count."""
         if self.nan or not self.inf:
             return bool(self.nan)
-        return not (self.min == self.max == 0 or re.search("mask|bias|attn", self.name, re.IGNORECASE))
+        return not (self.min == self.max == 0 or is_additive_mask(self.path, self.size))
 
     @property
     def name(self) -> str:
+        """The path as one would type it, such as `boxes[0].area`."""
         return name_of(self.path)
 
     def to_dict(self) -> dict[str, Any]:
+        """What was measured, as strict JSON types."""
         known = {key: value for key, value in self._asdict().items() if value is not None}
         if self.fingerprint is not None:
             # JSON readers round integers past 2**53.
@@ -57,12 +79,13 @@ class Field(NamedTuple):
 
 
 class Summary(NamedTuple):
-    """The type of a value, and a `Field` for each of its leaves."""
+    """The summary of a value: the name of its `type`, and in `fields` a `Field` for each of its leaves."""
 
     type: str
     fields: tuple[Field, ...]
 
     def to_dict(self) -> dict[str, Any]:
+        """The type and the fields, as strict JSON types."""
         return {"type": self.type, "fields": [field.to_dict() for field in self.fields]}
 
     def __repr__(self) -> str:

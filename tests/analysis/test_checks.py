@@ -1,13 +1,16 @@
 import json
+import pickle
 
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
 import datafetch
-from datafetch.analysis.checking import CODES
+from datafetch.analysis.checking import CODES, RULES
 from tests.analysis import cases, material
 from tests.support import Items, printed
+from tests.training import module_of
+from tools import findings_page
 
 
 def alarms(source):
@@ -47,6 +50,39 @@ def test_one_cause_in_two_splits_is_one_finding():
     val = material.Labelled(material.photos(seed=1), train.transform)
     (finding,) = datafetch.scan(material.data(train, val)).check(ignore="random-eval")
     assert finding.message.endswith("The same goes for val.")
+
+
+def test_the_same_fault_in_two_loaders_is_reported_for_both():
+    def loader(seed):
+        return DataLoader(Items(material.photos(8, seed), lambda image: image / 255), 4)
+
+    findings = datafetch.scan(module_of(val=[loader(0), loader(1)])).check()
+    assert [(one.code, one.message.startswith("Loader 1: ")) for one in findings] == [
+        ("float64", False),
+        ("float64", True),
+    ]
+
+
+def test_each_rule_is_in_the_file_of_its_code_and_in_the_manual():
+    assert [rule.__module__.rpartition(".")[2] for rule in RULES.values()] == [code.replace("-", "_") for code in CODES]
+    is_current = findings_page.PATH.read_text(encoding="utf-8") == findings_page.page()
+    assert is_current, "docs/findings.md is out of date. Run `make docs`, or `python -m tools.findings_page`."
+
+
+def test_a_rule_that_breaks_is_reported_and_stops_no_other(monkeypatch):
+    monkeypatch.setattr(RULES["float64"], "see", lambda *_: 1 / 0)
+    findings = datafetch.scan(DataLoader([torch.tensor([torch.nan])])).check()
+    assert [finding.code for finding in findings] == ["non-finite"]
+    assert "ZeroDivisionError" in findings.skipped["float64"]
+
+
+def test_what_was_pickled_before_roles_and_verdicts_existed_still_works():
+    capture = datafetch.peek(DataLoader([torch.tensor([torch.nan])]))
+    findings, run = capture.check(), capture._selection.store.run
+    del findings.roles, findings.judged, run.roles, run.judgements, run.every, run.is_scan
+    findings, capture = pickle.loads(pickle.dumps((findings, capture)))
+    assert "non-finite" in printed(findings)
+    assert findings.to_dict()["findings"] == capture.check().to_dict()["findings"]
 
 
 @pytest.mark.parametrize("level", ["light", "stats", "values"])

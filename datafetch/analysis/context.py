@@ -1,0 +1,66 @@
+"""What the rules share during one pass over the data."""
+
+from __future__ import annotations
+
+from collections import Counter
+from functools import cached_property
+from typing import Any, TypeVar
+
+from datafetch.analysis.lineage.traces import LoaderKey, SampleTrace
+from datafetch.records.identity import Ledger
+from datafetch.records.run import Run
+from datafetch.records.selection import Selection
+
+Signal = TypeVar("Signal")
+
+
+class CheckContext:
+    """The facts of the run, and the measurements that several rules read.
+
+    There is no `selection` while a scan is still running.
+    """
+
+    def __init__(self, run: Run, selection: Selection | None = None) -> None:
+        self.run, self._selection = run, selection
+        self.epoch_sizes: Counter[tuple[LoaderKey, int]] = Counter()  # the samples that were seen in each epoch
+        self.examples: list[SampleTrace] = []  # the first cases of each fault, whose values a scan keeps
+        self._signals: dict[type, Any] = {}
+
+    def fact(self, loader: LoaderKey, name: str, default: Any = None) -> Any:
+        """Something that was noted of a loader when it was iterated, such as whether it is a "stream"."""
+        return self.run.facts.get(loader, {}).get(name, default)
+
+    def signal(self, kind: type[Signal]) -> Signal:
+        """The one instance of a class in `signals/`, so that all rules read the same measurements."""
+        if kind not in self._signals:
+            self._signals[kind] = kind()
+        found: Signal = self._signals[kind]
+        return found
+
+    @cached_property
+    def ledger(self) -> Ledger:
+        """Who each selected sample was, also where a scan dropped its records."""
+        ledger = Ledger()
+        if self._selection is None:
+            return ledger
+        for log, _ in self._selection.records.parts:
+            ledger.add(log)
+        for key, columns in self._selection.dropped_samples().items():
+            ledger.extend(key, *columns)
+        return ledger
+
+    def sources_of(self, loader: LoaderKey, indices: set[int]) -> dict[int, str | None]:
+        """The files of some samples of a map-style dataset, as far as their records were kept."""
+        is_known = self._selection is not None and not self.fact(loader, "stream")
+        logs = [log for log, _ in self._selection.records.parts] if self._selection and is_known else []
+        samples = (
+            pair for log in logs if log.origin[:2] == loader for pair in zip(log.indices, log.sources, strict=False)
+        )
+        return {index: source for index, source in samples if type(index) is int and index in indices}
+
+    def size_of(self, loader: LoaderKey) -> int:
+        """How many samples the loader's fullest epoch had."""
+        sizes = self.epoch_sizes.copy()
+        for key, columns in self._selection.dropped_samples().items() if self._selection else ():
+            sizes[key[:2], key[2]] += len(columns[0])
+        return max((size for (key, _), size in sizes.items() if key == loader), default=0)

@@ -1,0 +1,5 @@
+"""Follow each field of each sample through the steps that made it.
+
+`traces` regroups a capture's records by batch and by sample. `tracer` turns one sample's records into a chain of
+`FieldVersion`s for each field, and `kinds` asks `values.roles` what those fields are.
+"""

@@ -1,0 +1,141 @@
+"""Work out, from summaries alone, which earlier field each new field was made from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from datafetch.analysis.lineage.versions import FieldVersion, KeptValue, Step
+from datafetch.records.entry import Entry, OpInfo
+from datafetch.records.log import PROBE, BatchLog
+from datafetch.values.summary import Field, Summary
+from datafetch.values.walk import Path
+
+Fields = dict[Path, FieldVersion]
+
+
+class _Call(NamedTuple):
+    """An entry, with the calls that ran inside it."""
+
+    position: int
+    log: BatchLog
+    entry: Entry
+    inside: list[_Call]
+
+
+class Tracer:
+    """Builds the field versions of one sample, or of the batch stages, from their entries.
+
+    A field is recognised by its content, wherever it turns up, so a step need not report the whole sample. Anything
+    that has an `Entry` with what it was given and what it made can be followed in the same way as an op.
+    """
+
+    def __init__(self, entries: Sequence[tuple[BatchLog, Entry]], start: Sequence[FieldVersion] = ()) -> None:
+        self.made: list[FieldVersion] = []
+        self.outputs: list[Fields] = [{} for _ in entries]  # of each entry
+        self.stages: dict[str, Fields] = {}  # the output of each stage
+        self.final: Fields = {}  # that of the last stage
+        self._known: dict[object, FieldVersion] = {}
+        self._unused = list(start)
+        self._is_batch, self._turn = bool(start), 0
+        self._previous: tuple[Summary | None, Fields] = None, {}
+        for call in _nested(entries):
+            self._follow(call, None)
+
+    def _follow(self, call: _Call, outer: OpInfo | None) -> None:
+        log, entry = call.log, call.entry
+        self._is_batch |= entry.sample is None
+        given = self._see(log, entry.given, entry.given_slot, Step(entry.stage, outer), None)
+        for inner in call.inside:
+            self._follow(inner, entry.op)
+        inputs = given if entry.op and not call.inside else None
+        output = self.outputs[call.position] = self._see(log, entry.summary, entry.slot, Step.of(entry), inputs)
+        if entry.op is None and entry.summary:
+            self.final = self.stages[entry.stage] = output
+            self._unused = list(output.values())
+
+    def _see(
+        self, log: BatchLog, summary: Summary | None, slot: int | None, step: Step, inputs: Fields | None
+    ) -> Fields:
+        """The version of each field of a value, made where it is new.
+
+        With no `inputs`, new fields come from code between ops, and so from whatever is still unused.
+        """
+        if summary is None:
+            return {}
+        self._turn += 1
+        if summary is self._previous[0]:
+            return self._previous[1]
+        known = {field.path: self._known.get(_content(field)) for field in summary.fields}
+        fresh = [field for field in summary.fields if known[field.path] is None]
+        parents: Fields = {}
+        if fresh and (inputs or self._unused):
+            unchanged = set(known.values())
+            sources = self._unused[::-1] if inputs is None else inputs.values()
+            parents = _parents(fresh, [one for one in sources if one not in unchanged], inputs)
+        value = KeptValue(log.values[slot]) if fresh and slot in log.values else None
+        seen = {}
+        for field in summary.fields:
+            version = known[field.path]
+            if version is None:
+                parent = parents.get(field.path)
+                version = FieldVersion(field, step, parent, value, self._turn, self._is_batch, log.depth >= PROBE)
+                self._known.setdefault(_content(field), version)
+                self.made.append(version)
+            seen[field.path] = version
+        used = {*parents.values(), *seen.values()}
+        self._unused = [*(version for version in self._unused if version not in used), *seen.values()]
+        self._previous = summary, seen
+        return seen
+
+
+def _content(field: Field) -> object:
+    return object() if field.fingerprint is None else (field.fingerprint, field.shape, field.dtype)
+
+
+def _last_key(path: Path) -> object:
+    return next((key for key in reversed(path) if isinstance(key, str)), path)
+
+
+# Signs that a new field was made from an old one, the surest first.
+_SIGNS: tuple[Callable[[Field, Field], bool], ...] = (
+    lambda new, old: new.fingerprint is not None and new.fingerprint == old.fingerprint,
+    lambda new, old: bool(new.path) and _last_key(new.path) == _last_key(old.path),
+    lambda new, old: new.size > 1 and new.shape == old.shape,
+    lambda new, old: new.size > 1 and new.size == old.size,
+)
+
+
+def _parents(fresh: list[Field], sources: list[FieldVersion], inputs: Fields | None) -> Fields:
+    """Pair new fields with the `sources` that they were made from. `inputs` is what their op got, if one made them."""
+    found: Fields = {}
+    for field in fresh:
+        # A version keeps the path that it was made under, but this op may have got it under another.
+        version = inputs.get(field.path) if inputs else None
+        if version is not None and (version.field.size > 1) == (field.size > 1):
+            found[field.path] = version
+
+    def are_both_arrays(new: Field, old: Field) -> bool:
+        return new.size > 1 and old.size > 1 and (inputs is not None or bool(new.path))
+
+    free = [version for version in sources if version not in found.values()]
+    for sign in (*_SIGNS, are_both_arrays):
+        for field in fresh if free else ():
+            if field.path not in found and (match := next((one for one in free if sign(field, one.field)), None)):
+                found[field.path] = match
+                free = [one for one in free if one is not match]
+    if inputs is not None and len(sources) == 1 and (sources[0].field.size > 1 or len(fresh) == 1):
+        # Views and patches all come from the one input.
+        return {field.path: sources[0] for field in fresh if field.size > 1 or len(fresh) == 1} | found
+    return found
+
+
+def _nested(entries: Sequence[tuple[BatchLog, Entry]]) -> list[_Call]:
+    """Rebuild the tree of calls. An op's entry comes after those of the ops inside it."""
+    top: list[_Call] = []
+    for position, (log, entry) in enumerate(entries):
+        inside: list[_Call] = []
+        while entry.op and top and top[-1].entry.depth > entry.depth:
+            inside.insert(0, top.pop())
+        top.append(_Call(position, log, entry, inside))
+    return top

@@ -1,0 +1,81 @@
+"""The splits number their classes differently.
+
+Why it matters: The model's right answers are scored as wrong, so validation stays near chance while training improves.
+
+How it is detected: By the number that each folder or class name really gets in each split. Where samples do not name
+their class, by what the datasets declare: `class_to_idx`, a `LabelEncoder` and their like.
+
+When it can be wrong: Labels are remapped later, in a way that the declared map does not show.
+
+Fix: Build the map once, from the training split, and use it for all.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from itertools import product
+
+from datafetch.analysis.context import CheckContext
+from datafetch.analysis.evidence import Evidence
+from datafetch.analysis.lineage.kinds import read_fields
+from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
+from datafetch.analysis.rule import NEEDS_SPLITS, Rule, Topic
+from datafetch.analysis.signals.labels import label_of
+from datafetch.analysis.signals.splits import train_and_held_out
+from datafetch.records.log import STATS
+from datafetch.records.verdicts import Verdict
+
+# More names than this are those of samples, not of classes.
+_MOST_CLASSES = 50_000
+
+
+class ClassMap(Rule):
+    code, topic = "class-map", Topic.SPLITS
+    needs = f"{NEEDS_SPLITS}, with class names"
+
+    def __init__(self, context: CheckContext) -> None:
+        super().__init__(context)
+        self._numbers: dict[LoaderKey, dict[str, int]] = {}
+        self._unrelated: set[LoaderKey] = set()  # there one name has several numbers, so the names are no classes
+
+    def see(self, batch: BatchTrace) -> None:
+        numbers = self._numbers.setdefault(batch.loader, {})
+        if batch.depth < STATS or batch.loader in self._unrelated or len(numbers) >= _MOST_CLASSES:
+            return
+        for sample in batch.samples:
+            label = label_of(sample.final, sample.reading) if sample.output else None
+            name = _class_name(sample) if label and isinstance(label.value, int) else None
+            if label and name is not None and numbers.setdefault(name, label.value) != label.value:
+                self._unrelated.add(batch.loader)
+
+    def _maps(self, loader: LoaderKey) -> list[dict[str, int]]:
+        """What the labels really were, where samples or folders name the classes; or else what the dataset declares."""
+        if len(self._numbers[loader]) > 1 and loader not in self._unrelated:
+            return [self._numbers[loader]]
+        declared: list[dict[str, int]] = self.context.fact(loader, "class_maps", [])
+        return declared
+
+    def conclude(self) -> Iterator[Verdict]:
+        for train, other in train_and_held_out(self._numbers):
+            for ours, theirs in product(self._maps(train), self._maps(other)):
+                self.ran = True
+                if moved := [name for name in ours if theirs.get(name, ours[name]) != ours[name]]:
+                    lacking = [repr(name) for name in ours.keys() ^ theirs.keys()]
+                    why = f"Only one of the splits has {min(lacking)}. " if lacking else ""
+                    message = (
+                        f"{len(moved):,} of {len(theirs):,} classes have other numbers in {other[0]}: {moved[0]!r} is "
+                        f"{ours[moved[0]]} in train, but {theirs[moved[0]]} here. {why}Use train's class map for both."
+                    )
+                    yield self.verdict(Evidence(other), "error", message)
+                    break
+
+
+def _class_name(sample: SampleTrace) -> str | None:
+    """The label as it was loaded, if that is a text, or else the folder of the sample's file."""
+    loaded = sample.at("load_sample")
+    if any(version.field.type == "str" for version in loaded.values()):
+        label = label_of(loaded, read_fields(loaded))
+        if label and isinstance(label.value, str):
+            return label.value
+    return os.path.basename(os.path.dirname(sample.source)) if sample.source else None

@@ -1,0 +1,70 @@
+"""Training sees the samples in the same order in each epoch.
+
+Why it matters: The model meets the same batches again and again, which slows convergence and lets it learn the order.
+
+How it is detected: Up to 512 samples of each epoch are compared with the first epoch, by index or, in a stream, by
+content. A Trainer with `overfit_batches` turns shuffling off on purpose, and is passed over.
+
+When it can be wrong: A lone loader is not training data. Pass `split="val"` then.
+
+Fix: Pass `shuffle=True`, call the sampler's `set_epoch`, or seed a stream's shuffle with the epoch.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from datafetch.analysis.context import CheckContext
+from datafetch.analysis.evidence import Evidence
+from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
+from datafetch.analysis.rule import Rule, Topic
+from datafetch.records.identity import UNKNOWN, content_of
+from datafetch.records.log import STATS
+from datafetch.records.verdicts import Verdict
+
+# Ten samples fall into the same order by chance once in millions of times.
+_FEWEST_COMPARED = 10
+# A shuffled order differs long before this many samples.
+_MOST_COMPARED = 512
+
+
+class FixedOrder(Rule):
+    code, topic = "fixed-order", Topic.ORDER
+    needs, every_epoch = "two training epochs", True
+
+    def __init__(self, context: CheckContext) -> None:
+        super().__init__(context)
+        # By loader and rank, then by epoch and batch.
+        self._orders: dict[tuple[LoaderKey, int], dict[int, dict[int, list[object]]]] = defaultdict(dict)
+
+    def see(self, batch: BatchTrace) -> None:
+        is_exempt = self.context.fact(batch.loader, "bare") or self.context.fact(batch.loader, "overfits")
+        if batch.split == "train" and batch.samples and not is_exempt:
+            batches = self._orders[batch.loader, batch.origin.rank].setdefault(batch.origin.epoch, {})
+            if len(batches) * len(batch.samples) < _MOST_COMPARED or len(batches) < 2:
+                is_stream = self.context.fact(batch.loader, "stream")
+                batches[batch.origin.batch] = [_content(one) if is_stream else repr(one.index) for one in batch.samples]
+
+    def conclude(self) -> Iterator[Verdict]:
+        found = {}
+        for (loader, _), epochs in self._orders.items():
+            first, *later = epochs.values()
+            pairs = [(first[at], batch) for epoch in later for at, batch in epoch.items() if at in first]
+            distinct = {sample for batch, _ in pairs for sample in batch}
+            self.ran |= bool(pairs)
+            # With one batch an epoch, the order changes nothing.
+            if len(distinct) >= _FEWEST_COMPARED and len(first) > 1 and all(one == other for one, other in pairs):
+                count = sum(len(batch) for batch, _ in pairs)
+                message = (
+                    f"Training sees the same order in each epoch: all {count:,} samples compared came in the same "
+                    "place. Shuffle, and call the sampler's set_epoch. If this is no training data, pass split='val'."
+                )
+                found[loader] = self.verdict(Evidence(loader), "warning", message)
+        yield from found.values()
+
+
+def _content(sample: SampleTrace) -> object:
+    outputs = (entry for entry in sample.entries if entry.op is None)
+    content = content_of(outputs) if sample.batch.depth >= STATS else UNKNOWN
+    return content or sample.batch.logs[0].fingerprints[sample.sample or 0]

@@ -1,0 +1,42 @@
+"""Loading a sample, an op or a transfer hook raises.
+
+Why it matters: The run dies when it reaches the sample, which may be hours in.
+
+How it is detected: By the exception. A scan goes on past it, so all samples that raise are named, each at the
+innermost op.
+
+When it can be wrong: The training loop catches the exception and skips the batch on purpose.
+
+Fix: Repair or remove the data, or handle the case in the op.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from datafetch.analysis.lineage.traces import BatchTrace
+from datafetch.analysis.lineage.versions import Step
+from datafetch.analysis.rule import Rule, Topic
+from datafetch.analysis.signals.forms import error_of, form_of
+from datafetch.records.verdicts import SAMPLES, Verdict
+
+
+class LoadFailure(Rule):
+    code, topic = "load-failure", Topic.FAILURES
+    every_epoch, spans_splits = True, False
+
+    def see(self, batch: BatchTrace) -> None:
+        self.ran = True
+        for entry in (log.entries[position] for log in batch.logs for position in log.failures):
+            trace = next((trace for trace in batch.traces if trace.sample == entry.sample), None)
+            if trace and entry.stage != "collate":
+                exception = (entry.error or "").partition(":")[0]
+                self.evidence.hit(trace, Step.of(entry), entry, kind=exception)
+
+    def conclude(self) -> Iterator[Verdict]:
+        for evidence in self.evidence:
+            entry = evidence.detail
+            given = f" It was given {form_of(entry.given.fields[0])}." if entry.given else ""
+            advice = "Fix the op" if entry.sample is None else "Repair or remove the data, or handle the case"
+            message = f"{evidence.step.name} raised for {SAMPLES}. {error_of(entry)}{given} {advice}."
+            yield self.verdict(evidence, "error", message)

@@ -1,0 +1,104 @@
+"""Samples have nothing to learn from, because all their labels are the ignore index.
+
+Why it matters: They cost time and teach nothing, and a batch of only such samples makes a mean loss NaN.
+
+How it is detected: A field holds only -100, a label only -1, or a mask only 255. That is an error in 80% of the
+training or validation samples. It is a warning in a stretch of 256 samples, such as one source among several, and with
+-100 it is `info` from 30%.
+
+When it can be wrong: The ignore index is another number, and the fault is missed. Or a part of the data is unlabelled
+on purpose; a lone -1 counts only if 98% of the samples have it.
+
+Fix: Check that truncation leaves the answer in, and that the masking or remapping of labels keeps some.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from datafetch.analysis.context import CheckContext
+from datafetch.analysis.evidence import EvidenceTable
+from datafetch.analysis.lineage.traces import BatchTrace, SampleTrace
+from datafetch.analysis.lineage.versions import FieldVersion
+from datafetch.analysis.rule import NEEDS_STATS, Rule, Topic
+from datafetch.analysis.wording import field_name
+from datafetch.records.log import STATS
+from datafetch.records.verdicts import SAMPLES, Verdict
+from datafetch.values.roles import Kind
+from datafetch.values.walk import Path
+
+# Masked language modelling leaves many short samples with no label, but not nearly all.
+_NEARLY_ALL, _MANY = 0.8, 0.3
+# A lone -1 may be a class, or mark the unlabelled part of a semi-supervised set, so practically all must have it.
+_ALL = 0.98
+# So many samples with hardly a labelled one between them are no run of bad luck.
+_STRETCH = 256
+
+
+class NoLabels(Rule):
+    code, topic = "no-labels", Topic.TARGETS
+    depth, needs = STATS, NEEDS_STATS
+
+    def __init__(self, context: CheckContext) -> None:
+        super().__init__(context)
+        self.evidence = EvidenceTable(context, _STRETCH)
+
+    def see(self, batch: BatchTrace) -> None:
+        self.ran = True
+        for end in batch.ends if batch.split in ("train", "val") else ():
+            suspects = [field.path for field in end.fields if field.min in (-100, -1) or field.max == 255]
+            for row, sample in enumerate(sample for sample in end.samples if sample.output):
+                self.evidence.judged(sample)
+                for path in suspects:
+                    self._judge(end, path, sample, row)
+
+    def _judge(self, end: SampleTrace, path: Path, sample: SampleTrace, row: int) -> None:
+        final = end.final[path]
+        pool = final.history()[0].parent if end.sample is None else None
+        mine = final if end.sample is not None else pool.members[row] if pool and row < len(pool.members) else None
+        index = _ignore_index(mine, sample) if mine else None
+        if mine and index is not None and index in (final.field.min, final.field.max):
+            first = next(one for one in mine.history() if one.field.min == one.field.max == index)
+            self.evidence.hit(sample, first.step, (path, index, mine.field.size), kind=path)
+        elif end.sample is None and _row_is_ignored(final, row):
+            first = next(one for one in final.history() if _row_is_ignored(one, row))
+            self.evidence.hit(sample, first.step, (path, -100, final.field.size), kind=path)
+
+    def conclude(self) -> Iterator[Verdict]:
+        by_field = defaultdict(list)
+        for evidence in self.evidence:
+            by_field[evidence.loader, evidence.detail[0]].append(evidence)
+        for at_steps in by_field.values():
+            evidence = max(at_steps, key=lambda one: one.hits)
+            path, index, size = evidence.detail
+            share, is_lone = sum(map(self.evidence.share, at_steps)), index == -1 and size == 1
+            if share >= (_ALL if is_lone else _NEARLY_ALL):
+                severity = "error"
+            elif not is_lone and evidence.hits >= _STRETCH and self.evidence.peak_share(evidence) >= _ALL:
+                severity = "warning"
+            elif share >= _MANY and index == -100:
+                severity = "info"
+            else:
+                continue
+            message = (
+                f"{evidence.step.name} leaves {field_name(path)} with nothing but the ignore index {index:g} in "
+                f"{SAMPLES}. The loss learns nothing from them. Check truncation and masking."
+            )
+            yield self.verdict(evidence, severity, message)
+
+
+def _ignore_index(version: FieldVersion, sample: SampleTrace) -> float | None:
+    """The index that a field of a sample is full of, if it is one that losses ignore."""
+    index = version.field.min
+    if index != version.field.max or index not in (-100, -1, 255):
+        return None
+    is_target = version in sample.of_kind(Kind.LABEL, Kind.MASK).values()
+    return index if index == -100 or (is_target and (index == -1 or version.is_picture)) else None
+
+
+def _row_is_ignored(batch: FieldVersion, row: int) -> bool:
+    if batch.field.min != -100 or batch.field.max == -100:
+        return batch.field.min == -100
+    numbers = batch.numbers
+    return numbers is not None and row < len(numbers) and bool((numbers[row] == -100).all())

@@ -1,0 +1,140 @@
+"""NaN or inf reaches the batch.
+
+Why it matters: One such number makes the loss NaN, and the next optimizer step spreads that to every weight.
+
+How it is detected: Every field of the batch is tested, and a bad one is followed back to the step that first made it
+so. Infinities are passed over in a field of only 0 and inf, and in an array whose name ends in the word `mask`, `bias`
+or `attn`, since those are added to attention scores.
+
+When it can be wrong: The model handles NaN itself, as with missing values that it imputes. NaN under a key with the
+word `meta` or `metadata` is only `info`.
+
+Fix: Guard the division, log, root or cast that the finding names. If the data was loaded so, impute the missing values
+or drop the sample.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from datafetch.analysis.lineage.traces import BatchTrace, SampleTrace
+from datafetch.analysis.lineage.versions import FieldVersion, Step
+from datafetch.analysis.rule import Rule, Topic
+from datafetch.analysis.wording import span
+from datafetch.records.log import STATS
+from datafetch.records.verdicts import SAMPLES, Verdict
+from datafetch.values.roles import Kind
+from datafetch.values.summary import Field
+from datafetch.values.walk import Path
+
+
+class _Cause(NamedTuple):
+    origin: Field | None  # the first version that was not finite
+    given: Field | None  # what its step made it from
+    from_batch: bool
+    is_metadata: bool
+    is_traced: bool  # whether the ops' outputs have statistics
+
+
+class NonFinite(Rule):
+    code, topic = "non-finite", Topic.FAILURES
+    every_epoch, spans_splits = True, False
+
+    def see(self, batch: BatchTrace) -> None:
+        self.ran = True
+        # At level light, a hook that changed nothing is not measured, so the log's own test counts too.
+        tests = [log.finite for log in batch.logs if log.finite is not None]
+        for end in batch.ends:
+            bad = _bad_fields(end)
+            if bad or (end.sample is None and tests[-1:] == [False] and not any(map(_is_bad, end.fields))):
+                in_metadata = [path for path in bad if end.reading.kinds[path] is Kind.METADATA]
+                is_metadata = bool(bad) and len(in_metadata) == len(bad)
+                first = next((path for path in bad if is_metadata or path not in in_metadata), None)
+                self._trace(end, None if first is None else end.final[first], is_metadata)
+
+    def _trace(self, end: SampleTrace, bad: FieldVersion | None, is_metadata: bool) -> None:
+        batch = end.batch
+        bad = bad or next((version for version in reversed(end.made) if version.field.is_spoilt), None)
+        origin = _origin(bad) if bad else None
+        if end.sample is not None:
+            self._blame(batch, [end], origin, is_metadata)
+            return
+        may_be_older = origin is None or bool(origin.members) or origin.parent is None or batch.depth < STATS
+        if may_be_older and self._blame_samples(batch, origin, is_metadata):
+            return
+        rows = origin.field.bad_rows if origin and origin.shape[:1] == (len(batch.samples),) else None
+        self._blame(batch, [batch.samples[row] for row in rows] if rows else batch.samples, origin, is_metadata)
+
+    def _blame_samples(self, batch: BatchTrace, origin: FieldVersion | None, is_metadata: bool) -> bool:
+        """Blame the samples that were bad before collation, and say whether there were any."""
+        found = False
+        for sample in batch.samples:
+            paths = _bad_fields(sample)
+            if not is_metadata:
+                paths = [path for path in paths if sample.reading.kinds[path] is not Kind.METADATA]
+            bad = [sample.final[path] for path in paths]
+            if bad:
+                stacked = [version for version in bad if origin and version in origin.members]
+                only_metadata = all(sample.reading.kinds[path] is Kind.METADATA for path in paths)
+                self._blame(batch, [sample], _origin((stacked or bad)[0]), only_metadata)
+                found = True
+        return found
+
+    def _blame(
+        self, batch: BatchTrace, samples: list[SampleTrace], origin: FieldVersion | None, is_metadata: bool
+    ) -> None:
+        given = origin.parent if origin else None
+        cause = _Cause(
+            origin.field if origin else None,
+            given.field if given else None,
+            bool(given and given.is_batch),
+            is_metadata,
+            batch.depth >= STATS,
+        )
+        self.evidence.of(batch.loader, origin.step if origin else Step("collate", None), is_metadata, cause).add(
+            samples
+        )
+
+    def conclude(self) -> Iterator[Verdict]:
+        for evidence in self.evidence:
+            cause, name = evidence.detail, evidence.step.name
+            what = "NaN" if cause.origin is None or cause.origin.nan else "inf"
+            if not cause.is_traced:
+                message = f"{what} reached the batch in {SAMPLES}. To see which op made it, replay() the sample."
+            elif cause.given is None:
+                message = f"{name} gave {what} in {SAMPLES}. Impute the missing values, or drop the sample."
+            else:
+                message = f"{name} made {what} in {SAMPLES}. {_advice(cause, what)}"
+            yield self.verdict(evidence, "info" if cause.is_metadata else "error", message)
+
+
+def _is_bad(field: Field) -> bool:
+    return bool(field.nan or field.inf)
+
+
+def _bad_fields(trace: SampleTrace) -> list[Path]:
+    """The final fields with NaN, or with inf that is not an attention mask's. A given role settles which that is."""
+    found = []
+    for field in filter(_is_bad, trace.fields):
+        role = trace.final[field.path].given_role if trace.batch.given_roles else None
+        if field.nan or (field.is_spoilt if role in (None, "other") else role != "mask"):
+            found.append(field.path)
+    return found
+
+
+def _origin(version: FieldVersion) -> FieldVersion:
+    """The earliest version in the unbroken run of bad ones. NaN that an op made of inf has that inf's cause."""
+    while version.parent is not None and _is_bad(version.parent.field):
+        version = version.parent
+    return version
+
+
+def _advice(cause: _Cause, what: str) -> str:
+    low, high = (cause.given.min, cause.given.max) if cause.given else (None, None)
+    if low is None or cause.from_batch:
+        return "Guard its division, log or root, or drop the sample."
+    if low == high:
+        culprit = "division" if what == "NaN" else "division or log"
+        return f"Its input was all {'zeros' if low == 0 else f'{low:.3g}'}. Guard the {culprit}, or drop the sample."
+    return f"Its input spanned {span(low, high)}. Guard its division, log, root or cast, or drop the sample."

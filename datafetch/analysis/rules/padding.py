@@ -1,0 +1,113 @@
+"""Batches are mostly padding.
+
+Why it matters: The model spends most of its time and memory on positions that teach it nothing.
+
+How it is detected: The share of padding is read from the attention mask, from runs of one value at the ends of the
+sequences, or from what collation added. The finding is 60% or more, in half of the batches or in a long stretch of
+them.
+
+When it can be wrong: A fixed length is needed, as for a compiled model.
+
+Fix: Pad to the longest sample of each batch, and group samples of similar lengths.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from itertools import product
+
+import numpy as np
+
+from datafetch.analysis.context import CheckContext
+from datafetch.analysis.evidence import EvidenceTable, first_of_each_loader
+from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey
+from datafetch.analysis.lineage.versions import FieldVersion
+from datafetch.analysis.rule import NEEDS_VALUES, Rule, Topic
+from datafetch.records.log import PROBE, STATS
+from datafetch.records.verdicts import Verdict
+from datafetch.values.roles import Kind
+
+# Padding to the longest of a batch commonly wastes up to half.
+_MOSTLY_PADDING = 0.6
+# The share of all batches that must be so. Or a stretch of them is, nearly throughout, and they make this share.
+_LEAST_SHARE = 0.5
+_STRETCH, _LEAST_PEAK_SHARE, _LEAST_SHARE_OF_A_STRETCH = 16, 0.9, 0.2
+# Runs show in sequences from this length, with so many real positions each, among which the value is this rare.
+_SHORTEST_SEQUENCE, _FEWEST_REAL, _RARE = 16, 3, 0.1
+
+
+class Padding(Rule):
+    code, topic = "padding", Topic.TARGETS
+    depth, needs = STATS, NEEDS_VALUES
+
+    def __init__(self, context: CheckContext) -> None:
+        super().__init__(context)
+        self.evidence = EvidenceTable(context, _STRETCH)
+        self._shares: dict[LoaderKey, float] = defaultdict(float)  # summed over the batches that are mostly padding
+        self._batches: Counter[LoaderKey] = Counter()
+
+    def see(self, batch: BatchTrace) -> None:
+        self.ran |= batch.depth >= PROBE or batch.has_values
+        trace = batch.collated
+        main = trace.model_input if trace and trace.output else None
+        if trace is None or main is None:
+            return
+        attention = next((one for one in trace.of_kind(Kind.ATTENTION).values() if one.shape == main.shape[:2]), None)
+        masked, grown = _masked_share(attention) if attention else None, _grown_share(main)
+        shares = [masked, None if masked else _run_share(main), grown]
+        if all(share is None for share in shares):
+            return
+        self.evidence.judged(trace)
+        self._batches[batch.loader] += 1
+        if (share := next(filter(None, shares), 0.0)) >= _MOSTLY_PADDING:
+            self._shares[batch.loader] += share
+            as_wide = [one for one in main.lineage() if one.sample_shape == main.sample_shape]
+            # The longest sample of a batch already has its width, but was not padded to it.
+            self.evidence.hit(trace, as_wide[0].step if grown else as_wide[-1].step, main.shape)
+
+    def conclude(self) -> Iterator[Verdict]:
+        for evidence in first_of_each_loader(sorted(self.evidence, key=lambda evidence: -evidence.hits)):
+            hits, batches = (
+                sum(one.hits for one in self.evidence if one.loader == evidence.loader),
+                self._batches[evidence.loader],
+            )
+            is_stretch = self.evidence.peak_share(evidence) >= _LEAST_PEAK_SHARE
+            if hits / batches > (_LEAST_SHARE_OF_A_STRETCH if is_stretch else _LEAST_SHARE):
+                message = (
+                    f"{evidence.step.name} pads batches of shape {evidence.detail} until "
+                    f"{self._shares[evidence.loader] / hits:.0%} of them is padding, in {hits:,} of {batches:,} "
+                    "batches. Pad to the longest of each batch, and group similar lengths."
+                )
+                yield self.verdict(evidence, "warning", message)
+
+
+def _masked_share(attention: FieldVersion) -> float | None:
+    field = attention.field
+    return 1 - field.mean if field.mean is not None and (field.min, field.max) in ((0, 1), (1, 1)) else None
+
+
+def _grown_share(batch: FieldVersion) -> float | None:
+    """The share that collation added to samples of unequal sizes."""
+    first = batch.history()[0]
+    members = first.parent.members if first.parent else ()
+    if not members or len(first.shape) != len(members[0].shape) + 1 or first.shape[0] != len(members):
+        return None
+    grew = all(one <= other for member in members for one, other in zip(member.shape, first.shape[1:], strict=False))
+    return 1 - sum(member.field.size for member in members) / first.field.size if grew and first.field.size else None
+
+
+def _run_share(batch: FieldVersion) -> float | None:
+    """The share of runs of one value at the ends of the sequences, where that value is rare inside them."""
+    if len(batch.shape) not in (2, 3) or batch.numbers is None:
+        return None
+    numbers, best = batch.numbers, 0.0
+    axes = [axis for axis in range(1, numbers.ndim) if numbers.shape[axis] >= _SHORTEST_SEQUENCE]
+    for axis, direction in product(axes, (-1, 1)):
+        rows = np.moveaxis(numbers, axis, 1).reshape(len(numbers), numbers.shape[axis], -1)[:, ::direction]
+        values, counts = np.unique(rows[:, 0, 0], return_counts=True)
+        blank = (rows == values[counts.argmax()]).all(axis=2)
+        run = np.logical_and.accumulate(blank, axis=1)
+        if (~run).sum() >= _FEWEST_REAL * len(rows) and blank[~run].mean() < _RARE:
+            best = max(best, float(run.mean()))
+    return best

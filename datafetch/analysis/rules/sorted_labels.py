@@ -1,0 +1,96 @@
+"""Training batches hold few of the classes.
+
+Why it matters: Each step pulls the model towards the classes of the moment, and batch norm learns their statistics, so
+it forgets the others.
+
+How it is detected: Beyond its first class, a batch holds under 35% of the classes that chance would give it. Labels may
+be whole numbers, names or one-hot rows.
+
+When it can be wrong: Batches are grouped on purpose. Even groups, as a sampler for metric learning makes them, are only
+`info`.
+
+Fix: Shuffle the data, or use a larger shuffle buffer.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from datafetch.analysis.context import CheckContext
+from datafetch.analysis.evidence import Evidence
+from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey
+from datafetch.analysis.rule import Rule, Topic
+from datafetch.analysis.signals.labels import label_of
+from datafetch.records.log import STATS
+from datafetch.records.verdicts import Verdict
+
+# Fewer batches than this may be alike by chance.
+_FEWEST_BATCHES = 4
+# Chance must give a batch so many classes, and all batches together so many beyond their first, for a lack to show.
+_LEAST_CLASSES, _LEAST_EXTRA_CLASSES = 1.4, 4
+# The share of those extra classes below which batches count as sorted.
+_SORTED = 0.35
+# The share of doubtful labels from which they are no classes, and of even batches from which a sampler made them.
+_NEARLY_ALL = 0.9
+# More distinct labels than this are ids or quantities, and counting them would grow without end.
+_MOST_CLASSES = 100_000
+
+
+@dataclass
+class _Batches:
+    """Counts over the batches of one loader."""
+
+    classes: Counter[Any] = dataclasses.field(default_factory=Counter)
+    sizes: Counter[int] = dataclasses.field(default_factory=Counter)
+    classes_held: int = 0  # summed over the batches
+    even: int = 0  # batches with equally many samples of several classes
+    doubtful: int = 0  # labels
+
+
+class SortedLabels(Rule):
+    code, topic = "sorted-labels", Topic.ORDER
+    depth, needs = STATS, "four batches of class labels"
+    explains = ("fixed-order",)
+
+    def __init__(self, context: CheckContext) -> None:
+        super().__init__(context)
+        self._loaders: dict[LoaderKey, _Batches] = defaultdict(_Batches)
+
+    def see(self, batch: BatchTrace) -> None:
+        seen = self._loaders[batch.loader]
+        is_exempt = self.context.fact(batch.loader, "bare") or self.context.fact(batch.loader, "overfits")
+        if batch.split != "train" or is_exempt or len(seen.classes) > _MOST_CLASSES:
+            return
+        labels = [label for one in batch.samples if one.output and (label := label_of(one.final, one.reading))]
+        if len(labels) > 1:
+            counts = Counter(label.value for label in labels)
+            seen.classes.update(counts)
+            seen.sizes[len(labels)] += 1
+            seen.classes_held += len(counts)
+            seen.even += len(counts) > 1 and len(set(counts.values())) == 1
+            seen.doubtful += sum(label.is_doubtful for label in labels)
+
+    def conclude(self) -> Iterator[Verdict]:
+        for loader, seen in self._loaders.items():
+            batches, counts = seen.sizes.total(), np.array(list(seen.classes.values()))
+            if batches < _FEWEST_BATCHES or seen.doubtful > _NEARLY_ALL * counts.sum():
+                continue
+            self.ran = True
+            absent = 1 - counts / counts.sum()
+            chance = sum(times * (1 - absent**size).sum() for size, times in seen.sizes.items()) / batches
+            held = seen.classes_held / batches
+            can_show = chance >= _LEAST_CLASSES and (chance - 1) * batches >= _LEAST_EXTRA_CLASSES
+            if can_show and held - 1 < _SORTED * (chance - 1):
+                message = (
+                    f"Training batches hold {held:.1f} of the {len(counts):,} classes on average, where chance gives "
+                    f"{chance:.1f}, over {batches:,} batches. Shuffle the data, or use a larger shuffle buffer."
+                )
+                yield self.verdict(
+                    Evidence(loader), "info" if seen.even > _NEARLY_ALL * batches else "warning", message
+                )

@@ -1,0 +1,217 @@
+"""The model's input is prepared differently in training and in validation or test.
+
+Why it matters: The model is scored on data unlike any that it saw, so good training goes with poor scores.
+
+How it is detected: The splits are compared in the input's layout, channel order and scale, and in the fixed scalings
+before it. A series may drift to another level, so there the size of its steps must differ too.
+
+When it can be wrong: The data itself differs several-fold in scale.
+
+Fix: Give both splits the same fixed steps, and fit any scaler on the training split alone.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from datafetch.analysis.context import CheckContext
+from datafetch.analysis.evidence import NO_STEP, Evidence
+from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
+from datafetch.analysis.lineage.versions import FieldVersion, Step
+from datafetch.analysis.rule import NEEDS_SPLITS, Rule, Topic
+from datafetch.analysis.signals.relations import channel_axis
+from datafetch.analysis.signals.scalings import NEGLIGIBLE, Scaling, Scalings
+from datafetch.analysis.signals.splits import train_and_held_out
+from datafetch.analysis.wording import shape_text, span
+from datafetch.records.log import STATS
+from datafetch.records.totals import FieldTotal
+from datafetch.records.verdicts import Verdict
+from datafetch.values.roles import Kind
+
+# Two splits' fixed steps differ from this ratio of their slopes, or this gap of their shifts in standard deviations.
+# The same ratio of the data's spreads, or gap of its means, then confirms it.
+_SMALL_RATIO, _SMALL_GAP = 1.25, 0.3
+# With no step to blame, the means must be so many deviations apart, or spreads and ranges differ by these ratios.
+_LARGE_GAP, _LARGE_RATIO, _LARGE_RANGE_RATIO = 4, 4, 3
+# Data is centred if this share of its range is negative. If only one split is, this gap of the means is enough.
+_CENTRED, _RECENTRED_GAP = 0.25, 0.5
+# A step without a line rescales if it changes the spread by this ratio.
+_RESCALING_RATIO = 2
+# A series moves by less than this share of its overall spread from one position to the next. Its steps differ
+# between splits of one scale by less than this ratio.
+_SMOOTH, _SAME_STEPS = 0.5, 2.5
+# The steps of so many samples are measured, along an axis of at least this length.
+_MOST_MEASURED, _SHORTEST_SERIES = 256, 4
+# So many shapes show which axes have a fixed size.
+_MOST_SHAPES = 256
+
+
+@dataclass
+class _Input:
+    """The model's input in one loader."""
+
+    first: FieldVersion
+    total: FieldTotal = dataclasses.field(default_factory=FieldTotal)
+    shapes: set[tuple[int, ...]] = dataclasses.field(default_factory=set)
+    steps: list[float] = dataclasses.field(default_factory=list)  # of samples that may be series
+
+    def __str__(self) -> str:
+        total = self.total
+        return f"{self.first.field.dtype} {span(total.min, total.max)} (mean {total.mean:.3g}, std {total.std:.3g})"
+
+
+class SplitMismatch(Rule):
+    code, topic = "split-mismatch", Topic.SPLITS
+    depth, needs = STATS, f"{NEEDS_SPLITS}, with statistics"
+
+    def __init__(self, context: CheckContext) -> None:
+        super().__init__(context)
+        self._scalings = context.signal(Scalings)
+        self._inputs: dict[LoaderKey, _Input] = {}
+
+    def see(self, batch: BatchTrace) -> None:
+        self._scalings.see(batch)
+        for end in batch.ends:
+            if (version := end.model_input) is None or end.reading.model_input is None:
+                continue
+            known = self._inputs.setdefault(batch.loader, _Input(version))
+            known.total.add_numbers(version.field)
+            if len(known.shapes) < _MOST_SHAPES:
+                known.shapes.add(version.sample_shape)
+            if len(known.steps) < _MOST_MEASURED and end.reading.kinds[end.reading.model_input] is Kind.OTHER:
+                known.steps += _steps_of(version, end)
+
+    def conclude(self) -> Iterator[Verdict]:
+        for train, other in train_and_held_out(self._inputs):
+            self.ran = True
+            ours, theirs, split = self._inputs[train], self._inputs[other], other[0]
+            steps = [self._scalings.along(train, ours.first), self._scalings.along(other, theirs.first)]
+            # Several views or crops of a sample are an axis of their own.
+            rank = min(len(one.first.sample_shape) for one in (ours, theirs))
+            shapes = [one.first.shape[-rank:] for one in (ours, theirs)]
+            is_to_blame: Callable[[Scaling], bool]
+            if _layouts_differ(ours, theirs, *shapes):
+                what, is_to_blame = (
+                    f"{shape_text(shapes[0])} in train, but {shape_text(shapes[1])} in {split}",
+                    _rearranges,
+                )
+            elif _scales_differ(ours, theirs, *steps):
+                what, is_to_blame = f"{ours} in train, but {theirs} in {split}", _rescales
+            elif len({sum(map(_reverses, some)) % 2 for some in steps}) > 1:
+                what, is_to_blame = f"in one order of channels in train, and in the reverse in {split}", _reverses
+            else:
+                continue
+            step, why = _unshared([list(filter(is_to_blame, some)) for some in steps], ("train", split))
+            message = f"The model's input is {what}. {why}Give both splits the same fixed steps."
+            yield self.verdict(Evidence(other, step), "error", message)
+
+
+def _steps_of(version: FieldVersion, end: SampleTrace) -> list[float]:
+    """For each sample, the mean step along its smoothest axis. Without values, its spread stands in for that."""
+    if version.numbers is None:
+        inputs = (sample.model_input for sample in end.samples if sample.output)
+        return [one.field.std for one in inputs if one and one.field.std and one.field.size >= _SHORTEST_SERIES]
+    rows = (version.numbers if version.is_batch else version.numbers[None])[:_MOST_MEASURED].astype(np.float64)
+    axes = [axis for axis in range(1, rows.ndim) if rows.shape[axis] >= _SHORTEST_SERIES]
+    steps = [np.abs(np.diff(rows, axis=axis)).reshape(len(rows), -1).mean(axis=1) for axis in axes]
+    return list(min(steps, key=np.mean)) if steps else []
+
+
+def _layouts_differ(ours: _Input, theirs: _Input, one: tuple[int, ...], other: tuple[int, ...]) -> bool:
+    """Sizes may differ, as a crop's does; the order of the axes and the number of channels may not."""
+    if len(one) >= 3:
+        axes = [channel_axis(shape) for shape in (one, other)]
+        if None not in axes and (axes[0] != axes[1] or one[axes[0] or 0] != other[axes[1] or 0]):
+            return True
+    ranks = [len(side.first.sample_shape) for side in (ours, theirs)]
+    if ranks[0] != ranks[1] and min(ranks) < 3 and (ours.first.is_picture or theirs.first.is_picture):
+        return True
+    our_axes, their_axes = _fixed_axes(ours, one), _fixed_axes(theirs, other)
+    is_swapped = bool({(1 - axis, size) for axis, size in our_axes} & their_axes)
+    return len(one) == 2 and is_swapped and not our_axes & their_axes
+
+
+def _fixed_axes(side: _Input, shape: tuple[int, ...]) -> set[tuple[int, int]]:
+    """The axes that have one size in all samples, each with that size."""
+    shapes = [seen[-len(shape) :] for seen in side.shapes if len(seen) >= len(shape)]
+    return {(axis, size) for axis, size in enumerate(shape) if all(seen[axis] == size for seen in shapes)}
+
+
+def _rearranges(scaling: Scaling) -> bool:
+    return scaling.changes_shape and scaling.whole.before.finite == scaling.whole.after.finite
+
+
+def _rescales(scaling: Scaling) -> bool:
+    line, before, after = scaling.affine, scaling.whole.before.std or 1, scaling.whole.after.std or 1
+    if line is not None:
+        return bool(np.abs(line.slope - 1).max() > NEGLIGIBLE or np.abs(line.shift).max() > NEGLIGIBLE * after)
+    return _ratio(before, after) >= _RESCALING_RATIO
+
+
+def _reverses(scaling: Scaling) -> bool:
+    return scaling.reverses_channels
+
+
+def _ratio(one: float, other: float) -> float:
+    """The larger over the smaller, and infinite unless both have the same sign."""
+    return max(one / other, other / one) if one * other > 0 else math.inf
+
+
+def _chained_line(steps: list[Scaling]) -> tuple[float, float]:
+    slope, shift = 1.0, 0.0
+    for line in filter(None, (step.affine for step in steps)):
+        slope, shift = slope * float(line.slope.mean()), shift * float(line.slope.mean()) + float(line.shift.mean())
+    return slope, shift
+
+
+def _scales_differ(ours: _Input, theirs: _Input, our_steps: list[Scaling], their_steps: list[Scaling]) -> bool:
+    one, other = ours.total, theirs.total
+    are_whole = not (ours.first.is_float or theirs.first.is_float or ours.first.is_picture)
+    if are_whole or not (one.finite and other.finite and one.std and other.std):
+        return False
+    spread = max(one.std, other.std)
+    ratio, gap = _ratio(one.std, other.std), abs(one.mean - other.mean) / spread
+    (slope, shift), (their_slope, their_shift) = _chained_line(our_steps), _chained_line(their_steps)
+    steps_differ = _ratio(slope, their_slope) >= _SMALL_RATIO or abs(shift - their_shift) > _SMALL_GAP * spread
+    roots = [list(side.first.lineage())[-1] for side in (ours, theirs)]
+    are_traced = {(root.step.stage, root.field.dtype) for root in roots} == {("load_sample", roots[0].field.dtype)}
+    if steps_differ and are_traced and (ratio > _SMALL_RATIO or gap > _SMALL_GAP):
+        return True
+    if _is_one_drifting_series(ours, theirs):
+        return False
+    lows = [total.min or 0 for total in (one, other)]
+    ranges = [(total.max or 0) - (total.min or 0) for total in (one, other)]
+    is_centred = any(low < -_CENTRED * width for low, width in zip(lows, ranges, strict=True))
+    is_recentred = is_centred and max(lows) >= 0 and gap > _RECENTRED_GAP
+    return is_recentred or gap > _LARGE_GAP or (ratio > _LARGE_RATIO and _ratio(*ranges) > _LARGE_RANGE_RATIO)
+
+
+def _is_one_drifting_series(ours: _Input, theirs: _Input) -> bool:
+    """Whether the samples are windows of a series whose level wanders, and whose steps are alike in both splits."""
+    if not (ours.steps and theirs.steps):
+        return False
+    our_step, their_step = float(np.mean(ours.steps)), float(np.mean(theirs.steps))
+    return our_step < _SMOOTH * ours.total.std and _ratio(our_step, their_step) < _SAME_STEPS
+
+
+def _unshared(candidates: list[list[Scaling]], splits: tuple[str, str]) -> tuple[Step, str]:
+    """The first step that only one split has, and a sentence about it."""
+
+    def form(scaling: Scaling) -> object:
+        return scaling.step.op and (scaling.step.op.name, repr(scaling.step.op.settings))
+
+    for side in (0, 1):
+        theirs = Counter(map(form, candidates[1 - side]))
+        for scaling in candidates[side]:
+            theirs[form(scaling)] -= 1
+            if theirs[form(scaling)] < 0:
+                has_twin = any(one.step.op and one.step.name == scaling.step.name for one in candidates[1 - side])
+                how = "differs between them" if has_twin else f"does this in {splits[side]} only"
+                return scaling.step, f"{scaling.step.name} {how}. "
+    return NO_STEP, ""

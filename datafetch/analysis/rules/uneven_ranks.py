@@ -1,0 +1,52 @@
+"""The ranks get unequal numbers of batches.
+
+Why it matters: DDP waits for every rank in each step, so the job hangs when one runs out first.
+
+How it is detected: One rank's loader runs out before another's. A rank that was only stopped early does not count.
+
+When it can be wrong: The loop uses `Join`. Outside training it is only `info`, since most such steps do not sync.
+
+Fix: Give each rank equally many batches, by dropping or padding the rest.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from datafetch.analysis.context import CheckContext
+from datafetch.analysis.evidence import Evidence
+from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey
+from datafetch.analysis.rule import Rule, Topic
+from datafetch.records.verdicts import Verdict
+
+
+class UnevenRanks(Rule):
+    code, topic = "uneven-ranks", Topic.LOOP
+    needs, compares_ranks = "several ranks", True
+
+    def __init__(self, context: CheckContext) -> None:
+        super().__init__(context)
+        self._loaders: set[LoaderKey] = set()
+
+    def see(self, batch: BatchTrace) -> None:
+        self._loaders.add(batch.loader)
+
+    def conclude(self) -> Iterator[Verdict]:
+        epochs: dict[tuple[LoaderKey, int], dict[int, tuple[int, bool]]] = defaultdict(dict)
+        for (split, number, epoch, rank), length in self.context.run.lengths.items():
+            epochs[(split, number), epoch][rank] = length
+        found: dict[LoaderKey, Verdict] = {}
+        for (loader, _), ranks in epochs.items():
+            self.ran |= len(ranks) > 1
+            shortest = min(((count, rank) for rank, (count, ran_out) in ranks.items() if ran_out), default=None)
+            longest = max((count, rank) for rank, (count, _) in ranks.items())
+            if loader in self._loaders and shortest and shortest[0] < longest[0]:
+                is_training = loader[0] == "train"
+                effect = "DDP hangs when a rank runs out first." if is_training else "A step that syncs would hang."
+                message = (
+                    f"Rank {shortest[1]} gets {shortest[0]:,} batches, but rank {longest[1]} gets {longest[0]:,}. "
+                    f"{effect} Give each rank equally many, by dropping or padding the rest."
+                )
+                found.setdefault(loader, self.verdict(Evidence(loader), "error" if is_training else "info", message))
+        yield from found.values()

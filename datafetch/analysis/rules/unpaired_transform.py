@@ -1,0 +1,310 @@
+"""An image is moved without its mask, boxes or keypoints.
+
+Why it matters: The targets no longer lie on their objects, so the model learns from wrong labels.
+
+How it is detected: Each op's flip, turn, crop or resize is found in the pixels, and compared with what happened to
+the targets. That search is slow, so it takes the first 24 samples, then samples at growing intervals to the end of the
+data, and 24 more after each one that looks wrong. The findings say how many it took.
+
+When it can be wrong: A mask is unrelated to its image. Elastic warps show only with masks that follow the image's
+tones.
+
+Fix: Draw the op's parameters once and apply them to both, or wrap the targets in types that the op knows.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise, product
+from typing import NamedTuple
+
+import numpy as np
+
+from datafetch.analysis.context import CheckContext
+from datafetch.analysis.evidence import EvidenceTable, first_of_each_loader
+from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
+from datafetch.analysis.lineage.versions import FieldVersion, Step
+from datafetch.analysis.rule import NEEDS_VALUES, Rule, Topic
+from datafetch.analysis.signals.masks import mask_histories
+from datafetch.analysis.signals.registration import (
+    FLIPS,
+    IDENTITY,
+    Plane,
+    association,
+    correlation,
+    displacement,
+    find_warp,
+    likeness,
+)
+from datafetch.records.log import STATS
+from datafetch.records.verdicts import SAMPLES, Verdict
+from datafetch.values.roles import Kind
+
+# So many samples in a row are compared at the start, and after each hit until the hits are enough for any finding.
+_IN_A_ROW, _ENOUGH_HITS = 24, 48
+# In between, the interval is this share of the samples so far, so a tenth of the data gets six or more comparisons.
+_INTERVAL, _LEAST_INTERVAL = 1 / 64, 4
+# A transfer hook treats all batches alike, so some rows of the first ones are enough.
+_BATCHES, _ROWS_OF_A_BATCH = 2, 8
+# A warp is now and then misjudged. So many hits must make this share of all, or so many this share of a stretch.
+_FEWEST_HITS, _LEAST_SHARE = 2, 0.12
+_STRETCH, _LEAST_PEAK_SHARE = 8, 0.25
+# Corners further apart than this share of the picture have parted. Warps are found to about half of it.
+_APART = 0.06
+# A mask that explains less of its image's variance than this says nothing about their alignment.
+_TELLING = 0.25
+# Shares of that explained variance: what an aligned mask keeps over all steps, and over one.
+_STILL_ALIGNED, _KEPT_BY_A_STEP = 0.8, 0.7
+# And what is left at most of a mask that has parted from its image, over all steps and over one.
+_LOST, _LOST_IN_A_STEP = 0.25, 0.15
+# A mask must explain this much of the mirrored image, and so many times more than of the image itself.
+_MIRROR_FIT, _MIRROR_GAIN = 0.6, 3
+# Correlations: a mask followed the image's warp; two planes match; one warp fits better than another by this much.
+_FOLLOWS, _MATCHES, _CLEARLY_BETTER = 0.8, 0.85, 0.15
+# Coordinates up to this are shares of the picture, a little outside it, and not pixels.
+_MOST_RELATIVE = 1.5
+
+
+class _State(NamedTuple):
+    version: FieldVersion
+    plane: Plane
+
+
+@dataclass
+class _Pace:
+    """Chooses which samples of a loader are compared."""
+
+    seen: int = 0
+    compared: int = 0
+    hits: int = 0
+    in_a_row: int = _IN_A_ROW
+    next_at: int = 0
+
+    def takes_next(self) -> bool:
+        self.seen += 1
+        if not self.in_a_row and self.seen < self.next_at:
+            return False
+        self.compared, self.in_a_row = self.compared + 1, max(0, self.in_a_row - 1)
+        # The interval is odd, so that it does not stay in one of two sources that alternate.
+        self.next_at = self.seen + (max(_LEAST_INTERVAL, int(self.seen * _INTERVAL)) | 1)
+        return True
+
+    def hit(self) -> None:
+        self.hits += 1
+        self.in_a_row = _IN_A_ROW if self.hits < _ENOUGH_HITS else 0
+
+
+class UnpairedTransform(Rule):
+    code, topic = "unpaired-transform", Topic.TARGETS
+    depth, needs = STATS, NEEDS_VALUES
+
+    def __init__(self, context: CheckContext) -> None:
+        super().__init__(context)
+        self.evidence = EvidenceTable(context, _STRETCH)
+        self._paces: dict[LoaderKey, _Pace] = defaultdict(_Pace)
+        self._batches: Counter[LoaderKey] = Counter()
+
+    def see(self, batch: BatchTrace) -> None:
+        if not batch.has_values:
+            return
+        self.ran, pace = True, self._paces[batch.loader]
+        for sample in batch.samples:
+            if _has_targets(sample) and pace.takes_next() and self._judge(sample, sample, None):
+                pace.hit()
+        self._batches[batch.loader] += 1
+        if batch.collated and self._batches[batch.loader] <= _BATCHES and _has_targets(batch.collated):
+            for row, sample in enumerate(batch.samples[:_ROWS_OF_A_BATCH]):
+                self._judge(batch.collated, sample, row)
+
+    def _judge(self, trace: SampleTrace, sample: SampleTrace, row: int | None) -> bool:
+        """Compare a sample, or its `row` of the batch, and say whether its targets have parted from the image."""
+        images = _states(trace.model_input.history(), row) if trace.model_input else []
+        if not images or (row is not None and len(images) == 1):
+            return False
+        if row is None:
+            self.evidence.judged(sample)
+        for history in list(mask_histories(trace).values())[:1]:
+            if (masks := _states(history, row)) and (step := _step_that_parts_mask(images, masks)):
+                self.evidence.hit(sample, step, "mask")
+                return True
+        for points in list(trace.of_kind(Kind.BOXES, Kind.KEYPOINTS).values())[:1]:
+            if step := _step_that_parts_points(images, points, row):
+                self.evidence.hit(sample, step, "keypoints" if points.shape[-1] < 4 else "boxes")
+                return True
+        return False
+
+    def conclude(self) -> Iterator[Verdict]:
+        for evidence in first_of_each_loader(sorted(self.evidence, key=lambda evidence: -evidence.hits)):
+            is_common = evidence.hits >= _FEWEST_HITS and self.evidence.share(evidence) >= _LEAST_SHARE
+            if is_common or (evidence.hits >= _STRETCH and self.evidence.peak_share(evidence) >= _LEAST_PEAK_SHARE):
+                message = (
+                    f"{evidence.step.name} moves the image and its {evidence.detail} apart in {SAMPLES}. "
+                    "Draw the parameters once, and apply them to both."
+                )
+                yield self.verdict(evidence, "error", message)
+
+    def limit(self, loader: LoaderKey) -> str | None:
+        pace = self._paces[loader]
+        if pace.compared == pace.seen:
+            return None
+        return f"{self.code} compared the pixels of {pace.compared:,} samples, spread over all {pace.seen:,}."
+
+
+def _has_targets(trace: SampleTrace) -> bool:
+    targets = trace.of_kind(Kind.MASK, Kind.BOXES, Kind.KEYPOINTS)
+    return bool(
+        targets and trace.model_input and trace.model_input.is_picture and trace.reading.model_input not in targets
+    )
+
+
+def _chained(warps: Iterable[np.ndarray | None]) -> np.ndarray:
+    whole = IDENTITY
+    for warp in warps:
+        whole = whole if warp is None else whole @ warp
+    return whole
+
+
+def _states(history: list[FieldVersion], row: int | None) -> list[_State]:
+    """The versions that are pictures, with their planes. `row` picks one sample of a batch."""
+    pictures = [version for version in history if version.is_picture]
+    if any(version.numbers is None or (row is not None and row >= len(version.numbers)) for version in pictures):
+        return []
+    return [
+        _State(version, Plane(version.numbers if row is None else version.numbers[row]))
+        for version in pictures
+        if version.numbers is not None
+    ]
+
+
+def _step_that_parts_mask(images: list[_State], masks: list[_State]) -> Step | None:
+    """The step at which an image and its mask were moved apart, if they were."""
+    first, last = (association(images[at].plane.small, masks[at].plane.small) for at in (0, -1))
+    if last >= max(_TELLING, _STILL_ALIGNED * first):
+        return None
+    if len(images) == len(masks) == 1:
+        # No op was seen, but a mask that fits the mirrored image speaks for itself.
+        mirrored = max(
+            association(np.nan_to_num(images[0].plane.warped(flip)), masks[0].plane.small) for flip in FLIPS[1:]
+        )
+        return images[0].version.step if mirrored > max(_MIRROR_FIT, _MIRROR_GAIN * last) else None
+    # A mask that first shows after the image's ops may have been moved by code that we did not see.
+    if (
+        masks[0].version.turn > images[0].version.turn
+        and len(masks) == 1
+        and first < max(_TELLING, last / _STILL_ALIGNED)
+    ):
+        return None
+    mask_moves = {after.version.turn: (before.plane, after.plane) for before, after in pairwise(masks)}
+    alone: list[tuple[Step, np.ndarray]] = []
+    for before, after in pairwise(images):
+        mask = mask_moves.pop(after.version.turn, None)
+        if mask and association(after.plane.small, mask[1].small) >= max(
+            _TELLING, _KEPT_BY_A_STEP * association(before.plane.small, mask[0].small)
+        ):
+            continue
+        warp = find_warp(before.plane, after.plane)
+        if mask is not None:
+            if _differ(before.plane, after.plane, warp, *mask):
+                return after.version.step
+        elif warp is None:
+            if (
+                len(masks) == 1
+                and first >= _TELLING
+                and association(after.plane.small, masks[0].plane.small) < _LOST * first
+            ):
+                return after.version.step
+            return None
+        elif warp is not IDENTITY:
+            alone.append((after.version.step, warp))
+    own = [find_warp(*planes) for planes in mask_moves.values()]
+    if any(warp is None for warp in own):
+        return alone[0][0] if alone and first >= _TELLING and last < _LOST * first else None
+    of_image, of_mask = (_chained(warps) for warps in ([warp for _, warp in alone], own))
+    shown = masks[0].plane
+    if (
+        displacement(of_image, of_mask) < _APART
+        or correlation(shown.warped(of_image), shown.warped(of_mask)) > _MATCHES
+    ):
+        return None
+    if not np.ptp(shown.small):
+        return None
+    return alone[0][0] if alone else masks[-1].version.step
+
+
+def _differ(image: Plane, moved: Plane, warp: np.ndarray | None, mask: Plane, moved_mask: Plane) -> bool:
+    """Whether one op did different things to an image and to its mask."""
+    if warp is not None and abs(likeness(mask, moved_mask, warp)) > _FOLLOWS:
+        return False
+    own = find_warp(mask, moved_mask) if np.ptp(mask.small) and np.ptp(moved_mask.small) else None
+    if warp is None or own is None:
+        before = association(image.small, mask.small)
+        # A crop may show one class only; a mask that still has several must still fit.
+        varied = moved_mask.small.std() > _KEPT_BY_A_STEP * mask.small.std()
+        return bool(
+            varied and before >= 2 * _TELLING and association(moved.small, moved_mask.small) < _LOST_IN_A_STEP * before
+        )
+    # A blob fits many warps, so each side's own must also be clearly wrong for the other.
+    sure = (
+        likeness(mask, moved_mask, own) > _MATCHES
+        and likeness(image, moved, warp) > likeness(image, moved, own) + _CLEARLY_BETTER
+    )
+    return sure and displacement(warp, own) > _APART
+
+
+def _step_that_parts_points(images: list[_State], version: FieldVersion, row: int | None) -> Step | None:
+    """The step at which boxes or keypoints were left behind, if they were."""
+    first, last = version.history()[0], version
+    # Boxes that first show after the image's ops may have been moved by code that we did not see.
+    if (
+        first.numbers is None
+        or last.numbers is None
+        or first.turn > images[0].version.turn
+        or first.shape != last.shape
+    ):
+        return None
+    if row is not None and len(first.shape) < 3:
+        return None
+    given, made = (
+        np.atleast_2d(one if row is None else one[row]).astype(float) for one in (first.numbers, last.numbers)
+    )
+    if given.ndim != 2 or given.shape[1] < 2:
+        return None
+    sizes = [(state.plane.width, state.plane.height) for state in (images[0], images[-1])]
+    # Boxes that were neither left alone nor flipped may be in any encoding of the user's own.
+    if not (np.array_equal(given, made) or any(_explains(given, made, flip, sizes) for flip in FLIPS)):
+        return None
+    warps = []
+    for before, after in pairwise(images):
+        warps.append((after.version.step, find_warp(before.plane, after.plane)))
+        if warps[-1][1] is None:
+            return None
+    if not warps or _explains(given, made, _chained(warp for _, warp in warps), sizes):
+        return None
+    resized = (
+        after.version.step for before, after in pairwise(images) if before.plane.full.size != after.plane.full.size
+    )
+    return next((step for step, warp in warps if warp is not IDENTITY), None) or next(resized, last.step)
+
+
+def _explains(given: np.ndarray, made: np.ndarray, warp: np.ndarray, sizes: list[tuple[int, int]]) -> bool:
+    """Whether the warp takes these boxes or points to those, in any of the usual formats."""
+    for before, after in product(_readings(given, sizes[0]), _readings(made, sizes[1])):
+        corners = np.concatenate([before, np.ones((*before.shape[:2], 1))], axis=2) @ np.linalg.inv(warp).T
+        expected = np.clip([corners[..., :2].min(axis=1), corners[..., :2].max(axis=1)], 0, 1)
+        if np.abs(expected - np.clip([after.min(axis=1), after.max(axis=1)], 0, 1)).max() < _APART:
+            return True
+    return False
+
+
+def _readings(rows: np.ndarray, size: tuple[int, int]) -> Iterator[np.ndarray]:
+    """The corners of each box, in 0..1."""
+    scale = np.ones(2) if np.abs(rows[:, : 4 if rows.shape[1] >= 4 else 2]).max() <= _MOST_RELATIVE else np.array(size)
+    if rows.shape[1] < 4:
+        yield (rows[:, :2] / scale)[:, None]
+        return
+    one, two = rows[:, :2] / scale, rows[:, 2:4] / scale
+    for low, high in ((one, two), (one, one + two), (one - two / 2, one + two / 2)):
+        if (high >= low).all():
+            yield np.stack([low, high, np.c_[low[:, 0], high[:, 1]], np.c_[high[:, 0], low[:, 1]]], axis=1)

@@ -1,0 +1,218 @@
+"""Integer arithmetic or a cast overflows.
+
+Why it matters: The brightest pixels or the loudest samples come out at the other end of the range, so the model trains
+on speckles and clicks.
+
+How it is detected: A step's output equals its input, a shift, a gain or the square of it, modulo the range of the
+dtype. One such sample is enough. Noise that wraps, and unsigned differences that heap up at both ends, are known by
+their distribution only, so they must show in a share of the samples.
+
+When it can be wrong: The values are cyclic, as a hue is. Outside a scan, only samples with kept values are seen.
+
+Fix: Compute in a wider type, and clip before casting back.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from datafetch.analysis.context import CheckContext
+from datafetch.analysis.evidence import Evidence, EvidenceTable, first_of_each_loader
+from datafetch.analysis.lineage.traces import BatchTrace
+from datafetch.analysis.lineage.versions import FieldVersion
+from datafetch.analysis.rule import NEEDS_VALUES, Rule, Topic
+from datafetch.analysis.signals.relations import Pair, fit_summaries, side_by_side
+from datafetch.analysis.wording import span
+from datafetch.records.log import STATS
+from datafetch.records.verdicts import SAMPLES, Verdict
+from datafetch.values.summary import Field
+
+_NARROW_DTYPES = ("uint8", "int8", "uint16", "int16", "int32")
+# With fewer levels than this, as in a mask, a jump from 255 to 0 is a relabelling.
+_FEWEST_LEVELS = 12
+# Summaries that follow a line this exactly come from a step that only moved or rescaled the numbers.
+_EXACT = 1e-4
+# The sizes below are shares of the dtype's range. A wrap moves some number by more than this.
+_LEAST_JUMP = 0.25
+# A cast must explain this share of the numbers, which leaves room for rounding.
+_EXPLAINED = 0.98
+# One sample can look like wrapped noise by chance, so this share of a stretch of samples must.
+_LEAST_SHARE = 1 / 256
+# A gain that wraps more often than this shows no straight pieces, and one further off its line than this is no gain.
+_MOST_DROPS, _MOST_OFF_LINE = 64, 1.5
+# A shift or noise moves the numbers this much alike, on a scale where a pure shift is 1.
+_COHERENT = 0.6
+# Distances from the mean move: these numbers did not wrap, these are ambiguous, and these wrapped.
+_NEAR, _MIDDLE, _FAR = 0.3, (0.35, 0.65), 0.7
+# The least share that did not wrap, the fewest numbers that did, and the most ambiguous ones for each of those.
+_LEAST_NEAR, _FEWEST_FAR, _MOST_MIDDLE = 0.02, 3, 0.1
+# Noise correlates with the input less than this, and gives more than so many outputs for each level of it.
+_UNCORRELATED, _OUTPUTS_OF_A_TABLE = 0.1, 3
+# Of a difference of like arrays, this share lies near 0, this share at each of -1, -2 and -3, and this share jumps.
+_HEAPED, _LEAST_BELOW_ZERO, _LEAST_JUMPING = 0.8, 0.005, 0.05
+# Clipping piles more numbers on the top level than so many times those on the next.
+_PILED = 3
+
+
+class Wraparound(Rule):
+    code, topic = "wraparound", Topic.VALUES
+    depth, needs = STATS, NEEDS_VALUES
+
+    def __init__(self, context: CheckContext) -> None:
+        super().__init__(context)
+        self.evidence = EvidenceTable(context, stretch=4)
+        self._certain: set[Evidence] = set()
+
+    def see(self, batch: BatchTrace) -> None:
+        self.ran |= batch.has_values
+        for trace in batch.traces:
+            for before, after in trace.changes:
+                dtype = next((one.field.dtype for one in (after, before) if one.field.dtype in _NARROW_DTYPES), None)
+                if dtype is None or before.field.size != after.field.size or before.members:
+                    continue
+                self.evidence.judged(trace, after.step)
+                if _keeps_distribution(before.field, after.field) or not (pair := _whole_numbers(before, after)):
+                    continue
+                is_certain = _wraps(*pair, np.iinfo(dtype), is_cast=before.field.dtype != dtype)
+                if is_certain is not None:
+                    self.evidence.hit(trace, after.step, (before.field, dtype))
+                if is_certain:
+                    self._certain.add(self.evidence.of(batch.loader, after.step))
+
+    def conclude(self) -> Iterator[Verdict]:
+        enough = (one for one in self.evidence if one in self._certain or self.evidence.peak_share(one) >= _LEAST_SHARE)
+        for evidence in first_of_each_loader(enough):
+            given, dtype = evidence.detail
+            limits = np.iinfo(dtype)
+            message = (
+                f"{evidence.step.name} overflows {dtype} in {SAMPLES}. From {span(given.min, given.max)}, what should "
+                f"pass {limits.min}..{limits.max} comes out at the other end. Compute in a wider type, and clip."
+            )
+            yield self.verdict(evidence, "error", message)
+
+
+def _keeps_distribution(before: Field, after: Field) -> bool:
+    """Whether the summaries rule a wrap out, as those of a flip or a scaling do, so that no value need be read."""
+    line = fit_summaries(before, after, _EXACT)
+    # If every number wraps, the output is a shifted input too.
+    return line is not None and abs(line.shift[0]) <= _EXACT * (after.std or 0)
+
+
+def _whole_numbers(before: FieldVersion, after: FieldVersion) -> Pair | None:
+    if after.field.size == 1 and before.field.min is not None and after.field.min is not None:
+        return np.array([[before.field.min]], float), np.array([[after.field.min]], float)
+    if not after.is_float:
+        return side_by_side(after)
+    # The op may have gone on to convert the bytes that it had wrapped.
+    low, high = after.field.min or 0, after.field.max or 0
+    if before.field.dtype != "uint8" or not 0 <= low <= high <= 255 or not (pair := side_by_side(after)):
+        return None
+    made = pair[1] * 255 if high <= 1 else pair[1]
+    return (pair[0], made.round()) if np.abs(made - made.round()).max() < 1e-3 else None
+
+
+def _wraps(before: np.ndarray, after: np.ndarray, limits: np.iinfo, *, is_cast: bool) -> bool | None:
+    """`True` if arithmetic proves a wrap, `False` if only the distribution suggests one, and `None` if nothing does."""
+    period = float(limits.max - limits.min + 1)
+    if np.abs(after - before).max() < _LEAST_JUMP * period:
+        return None
+    outside = (before <= limits.min - 1) | (before >= limits.max + 1)
+    if is_cast and outside.any():
+        miss = np.abs(_centred(before - after, period))
+        # Clipping a number that is barely outside lands on the near end; wrapping never does.
+        if (miss <= 1).mean() > _EXPLAINED and np.median(np.abs(before - after)[outside]) > period / 2:
+            return True
+    if len(np.unique(before[:, :2048])) < _FEWEST_LEVELS:
+        return None
+    channels = [_sorted_by_input(one, other) for one, other in zip(before, after, strict=True)]
+    if all((np.diff(made) >= 0).all() for _, made in channels):
+        return None  # a tone curve, however steep
+    before, after = before.ravel(), after.ravel()
+    if _is_wrapped_shift(before, after, period) or any(_is_sawtooth(*channel, period) for channel in channels):
+        return True
+    if not outside.any() and _is_wrapped_product(before, after, limits):
+        return True
+    is_difference = (
+        limits.min == 0 and _is_wrapped_difference(after, period) and not _is_wrapped_difference(before, period)
+    )
+    return False if is_difference or _is_wrapped_noise(before, after, period) else None
+
+
+def _centred(numbers: np.ndarray, period: float) -> np.ndarray:
+    """The numbers modulo the period, around 0."""
+    return np.asarray(numbers - period * np.floor(numbers / period + 0.5))
+
+
+def _sorted_by_input(before: np.ndarray, after: np.ndarray) -> Pair:
+    # Outputs are less than 2**33 apart, so this sorts by input and then by output, several times as fast as lexsort.
+    order = np.argsort(before + after * 2.0**-34)
+    return before[order], after[order]
+
+
+def _is_wrapped_shift(before: np.ndarray, after: np.ndarray, period: float) -> bool:
+    """Whether every number moved by the same amount, but for some that moved by a whole period more."""
+    moved = after - before
+    low, high = moved.min(), moved.max()
+    is_low, is_high = moved == low, moved == high
+    return bool(high - low == period and (is_low | is_high).all() and min(is_low.sum(), is_high.sum()) >= _FEWEST_FAR)
+
+
+def _is_wrapped_product(before: np.ndarray, after: np.ndarray, limits: np.iinfo) -> bool:
+    """Whether the output is a square or a whole multiple, which wraps too often for a sawtooth to show."""
+    period, given, made = limits.max - limits.min + 1, before.astype(np.int64), after.astype(np.int64)
+    odd = np.flatnonzero(given & 1)
+    if not odd.size or (given != before).any():
+        return False
+    factor = (int(made[odd[0]]) * pow(int(given[odd[0]]), -1, period) - limits.min) % period + limits.min
+    # Negating the lowest number of a signed type wraps, but one number is no pattern.
+    return any(
+        not ((exact - made) & (period - 1)).any() and len(np.unique(given[exact != made])) > 1
+        for exact in (given * given, given * factor)
+    )
+
+
+def _is_wrapped_difference(numbers: np.ndarray, period: float) -> bool:
+    """Whether they are one unsigned array less a like one: a heap around 0, whose negative half lies at the top."""
+    signed = _centred(numbers, period)
+    if (np.abs(signed) < period / 4).mean() < _HEAPED:
+        return False
+    above, below = (np.array([(signed == sign * step).mean() for step in (1, 2, 3)]) for sign in (1, -1))
+    is_symmetric = above.sum() / 2 < below.sum() < 2 * above.sum()
+    is_even = below.min() > _LEAST_BELOW_ZERO and below[0] < _PILED * below[1] and is_symmetric
+    return bool(is_even and (np.abs(np.diff(numbers)) > (1 - _LEAST_JUMP) * period).mean() > _LEAST_JUMPING)
+
+
+def _is_wrapped_noise(before: np.ndarray, after: np.ndarray, period: float) -> bool:
+    """Whether most numbers moved about alike, some by a whole period more, and next to none in between."""
+    moved = after - before
+    if np.ptp(moved) < _FAR * period or 2 * np.count_nonzero(moved) < moved.size or not moved.sum():
+        return False
+    angles = (moved * (2 * np.pi / period)).astype(np.float32)
+    turn = complex(np.cos(angles).mean(), np.sin(angles).mean())
+    if abs(turn) < _COHERENT:
+        return False
+    rest = moved - np.angle(turn) * period / (2 * np.pi)
+    distance = np.abs(rest) / period
+    far, middle = (distance > _FAR).sum(), ((distance >= _MIDDLE[0]) & (distance <= _MIDDLE[1])).sum()
+    if (distance < _NEAR).mean() <= _LEAST_NEAR or far < _FEWEST_FAR or middle >= _MOST_MIDDLE * far:
+        return False
+    # What was added must not depend on what it was added to, as it does in an inversion or a blur.
+    rest = _centred(rest, period)
+    is_a_table = len(np.unique(before + 1j * after)) <= _OUTPUTS_OF_A_TABLE * len(np.unique(before))
+    return bool(rest.std() < 1 or (not is_a_table and abs(np.corrcoef(rest, before)[0, 1]) < _UNCORRELATED))
+
+
+def _is_sawtooth(before: np.ndarray, after: np.ndarray, period: float) -> bool:
+    """Whether the output climbs with the sorted input along one line, but for drops of a whole period, as a gain's."""
+    drops = np.count_nonzero(np.abs(np.diff(after)) > period / 2)
+    if not 0 < drops <= _MOST_DROPS:
+        return False
+    straight = np.unwrap(after, period=period)
+    beyond = straight != after
+    levels = [len(np.unique(part)) for part in (before[beyond], before[~beyond])]
+    if min(levels) < 2 or sum(levels) < _FEWEST_LEVELS:
+        return False
+    slope, shift = np.polyfit(before - before.mean(), straight, 1)
+    return bool(np.abs(straight - slope * (before - before.mean()) - shift).max() <= _MOST_OFF_LINE)
