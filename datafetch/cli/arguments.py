@@ -51,8 +51,8 @@ def parser() -> argparse.ArgumentParser:
     run = command("run", "run a script unchanged, and report on its loaders", "html", "save")
     run.add_argument("--level", choices=("light", "stats", "values"), default="light")
     run.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module's name")
-    run.add_argument("script", metavar="SCRIPT")
-    run.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGS")
+    # As one argument, since argparse would drop a "--" that stands between two.
+    run.add_argument("program", nargs=argparse.PARSER, metavar="SCRIPT", help="the script, and then its own arguments")
     show = command("show", "print the stage table of a saved capture", "json", "html")
     check = command("check", "look for faults in a saved capture", "json", "html")
     export = command("export", "write a saved capture as a report (.html) or a trace (.json)", "json")

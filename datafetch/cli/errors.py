@@ -24,6 +24,17 @@ def print_traceback(error: BaseException) -> None:
     print("".join(_without_ours(error).format()), end="", file=sys.stderr)
 
 
+def print_uncaught(error: BaseException) -> None:
+    """Print the exception that ended a script, through the script's own `sys.excepthook` if it set one."""
+    if sys.excepthook is sys.__excepthook__:
+        print_traceback(error)
+        return
+    trace = error.__traceback__
+    while trace and trace.tb_frame.f_code.co_filename.startswith(_OURS):
+        trace = trace.tb_next
+    sys.excepthook(type(error), error.with_traceback(trace), trace)
+
+
 def report(error: Exception) -> None:
     """Print an error that datafetch raised on purpose as a message, and any other error with its traceback."""
     from datafetch.render.words import safe

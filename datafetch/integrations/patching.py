@@ -63,8 +63,9 @@ def patch_lightning(stack: ExitStack, phase: Phase, on_trainer: Callable[[Any], 
     """Until `stack` closes, time the start-up of datamodules, and call `on_trainer` with each new Trainer."""
 
     def patch_class(cls: type) -> None:
-        for method, name in (("__init__", "init"), ("prepare_data", "prepare_data"), ("setup", "setup")):
-            _patch(stack, cls, method, _in_phase(phase, name))
+        _replace(stack, cls, "__init__", functools.partial(_timed_constructor, phase))
+        for name in ("prepare_data", "setup"):
+            _patch(stack, cls, name, _in_phase(phase, name))
 
     def init_trainer(plain: Around, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
         plain(trainer, *args, **kwargs)
@@ -84,14 +85,46 @@ def _in_phase(phase: Phase, name: str) -> Around:
     return around
 
 
-def _patch(stack: ExitStack, cls: type, name: str, around: Around) -> None:
-    plain = vars(cls).get(name)
-    if inspect.isfunction(plain):
+class _NoArguments:
+    def __init__(self) -> None:
+        pass
 
-        @functools.wraps(plain)
+
+def _timed_constructor(phase: Phase, plain: Around) -> Around:
+    """Wrap a datamodule's constructor so that `save_hyperparameters` still finds the arguments of every subclass.
+
+    Lightning collects them by climbing the stack, for as long as each frame belongs to an `__init__` and has a
+    `__class__` variable. So the wrapper is a single frame that passes for a constructor without arguments.
+    """
+    uses_super = "__class__" in plain.__code__.co_freevars
+
+    def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        # Lightning skips a constructor that lacks the variable, and must then skip its wrapper too.
+        if uses_super:
+            __class__ = _NoArguments  # noqa: F841
+        with phase("init", self):
+            plain(self, *args, **kwargs)
+
+    return __init__
+
+
+def _patch(stack: ExitStack, cls: type, name: str, around: Around) -> None:
+    def wrap(plain: Around) -> Around:
         def patched(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             return around(plain, self, *args, **kwargs)
 
+        return patched
+
+    _replace(stack, cls, name, wrap)
+
+
+def _replace(stack: ExitStack, cls: type, name: str, wrap: Callable[[Around], Around]) -> None:
+    """Replace a method that the class itself defines by `wrap(method)`, until `stack` closes."""
+    plain = vars(cls).get(name)
+    if inspect.isfunction(plain):
+        patched: Any = functools.wraps(plain)(wrap(plain))
+        # getfullargspec does not follow __wrapped__, and load_from_checkpoint picks the arguments to pass by it.
+        patched.__signature__ = inspect.signature(plain)
         setattr(cls, name, patched)
         stack.callback(setattr, cls, name, plain)
 
