@@ -63,7 +63,8 @@ class Profile(Result):
         ops: A `Row` for each op, slowest first. Loading, lazy decoding, collation and transfer have rows too.
         wait_share: The part of the loop's time that it spent waiting for batches, from 0 to 1.
         verdict: The conclusion, in a few sentences.
-        speedups: The factor by which each suggested change should speed the loop up.
+        speedups: An upper bound on the factor by which each suggested change speeds the loop up. Steps are timed on
+        the host, so a device that runs asynchronously may allow less.
         startup: The seconds spent before the first batch, by phase, and the extra cost of the ops' first calls.
         overhead: The seconds that datafetch itself took. They are in no row.
         straggler: The rank whose batches take at least 1.3 times as long as the others', or `None`.

@@ -38,6 +38,7 @@ class Timing(NamedTuple):
     step_cpu: float = 0.0
     ours_after: float = 0.0  # our own work in delivering the batch before
     transfer: float = 0.0  # moving it to the device
+    queued: float | None = None  # how much of the making was spent waiting for a free core, where that is known
 
 
 @dataclass(slots=True, eq=False)

@@ -1,6 +1,9 @@
 """Sleeps make the slow parts, and only lower bounds and rankings are asserted: these are no tests of speed."""
 
 import json
+import os
+import subprocess
+import sys
 import time
 from itertools import pairwise
 
@@ -13,6 +16,7 @@ from torchvision.datasets import ImageFolder
 
 import datafetch
 from datafetch.analysis.forecast import Pace, verdict_of
+from datafetch.recording.clocks import queued_time
 from datafetch.records.log import BatchLog, Origin, Timing
 from tests.support import Chain, Numbers, printed
 from tests.training import Data
@@ -49,10 +53,10 @@ def test_the_slow_op_and_sample_are_named_by_self_time(workers):
     json.dumps(profile.to_dict(), allow_nan=False)
 
 
-def pace(workers, making, cpu, wait, step):
+def pace(workers, making, cpu, wait, step, queued=0.0):
     found = Pace("train", {"workers": workers, "cores": 4})
     for batch in range(10):
-        timing = Timing(making=making, cpu=cpu, wait=wait, step=step)
+        timing = Timing(making=making, cpu=cpu, wait=wait, step=step, queued=queued)
         found.add(BatchLog(b"", 0, Origin(batch=batch), worker=0 if workers else None, indices=[0], timing=timing))
     return found
 
@@ -68,6 +72,55 @@ def test_the_forecast():
     assert speedups(4, 0.8, 0.8, 0.1, 0.1) == pytest.approx({"without A": 2})
     assert list(speedups(0, 1e-4, 1e-4, 1e-4, 1e-4)) == ["without A"]
     assert "not the bottleneck" in verdict_of({("train", 0, 0): pace(4, 0.8, 0.8, 0.001, 0.5)}, rows)[0]
+
+
+def forecast(*figures, **more):
+    return verdict_of({("train", 0, 0): pace(*figures, **more)}, [("train", "A", "per_sample_transform", 1.0)])[:2]
+
+
+@pytest.mark.parametrize("queued", [0.0, 0.1, 0.4, 0.7])
+def test_waiting_for_a_core_never_calls_for_more_workers_than_cores(queued):
+    # A little of the time is always unaccounted for.
+    verdict, speedups = forecast(0, 0.8, 0.75 - queued, 0.8, 0.01, queued=queued)
+    assert [change for change in speedups if "workers" in change] == ["num_workers=4"]
+    assert ("cores are busy" in verdict) == (queued >= 0.4)
+    assert "More workers would not help" in forecast(8, 0.8, 0.75 - queued, 0.1, 0.01, queued=queued)[0]
+
+
+def test_io_calls_for_more_workers_than_cores_with_a_proviso_where_it_is_a_guess():
+    for queued, workers in [(0.2, 8), (None, 16)]:
+        verdict, speedups = forecast(0, 0.8, 0.2, 0.8, 0.01, queued=queued)
+        assert f"num_workers={workers}" in speedups
+        assert ("if no other program" in verdict) == (queued is None)
+
+
+@pytest.mark.skipif(queued_time() is None, reason="needs Linux's scheduler statistics")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_busy_core_is_not_taken_for_io(workers):
+    def compute(value):
+        until = time.thread_time() + 0.005
+        while time.thread_time() < until:
+            pass
+        return value
+
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cores)])
+    rivals = [subprocess.Popen([sys.executable, "-c", "for _ in range(10**9): pass"]) for _ in range(2)]
+    try:
+        profile = recorded(DataLoader(Numbers(24, compute), 4, num_workers=workers)).profile()
+    finally:
+        os.sched_setaffinity(0, cores)
+        for rival in rivals:
+            rival.kill()
+            rival.wait()
+    assert "More workers would not help. The cores are busy" in profile.verdict
+
+
+def test_gains_are_given_as_bounds_with_the_step_time_that_they_assume():
+    verdict, speedups = forecast(0, 0.8, 0.0, 0.8, 0.1)
+    assert verdict.count("expect up to") == len(speedups) == 2
+    assert "upper bounds" in verdict
+    assert "a GPU that needs over 100.0 ms a step gains less" in verdict
 
 
 def test_lazy_decoding_has_a_row_of_its_own(photos):

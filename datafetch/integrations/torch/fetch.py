@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from time import perf_counter, process_time
+from time import perf_counter
 from typing import Any
 
 from torch._utils import ExceptionWrapper
 from torch.utils.data import get_worker_info
 
 from datafetch.integrations.torch.envelope import Envelope, for_the_queue
+from datafetch.recording.clocks import Clocks
 from datafetch.recording.loading import BatchLoader, NoBatch
 from datafetch.recording.request import RecordRequest
 from datafetch.recording.worker_state import WorkerState
 from datafetch.records.alerts import reason_for
-from datafetch.records.log import Timing
 
 
 def fetch_recorded(
@@ -23,13 +23,13 @@ def fetch_recorded(
     """Call the fetcher's own `fetch`. `position` is that of the batch's first sample, if the dataset is a stream."""
     if request.is_empty:
         return Envelope(fetch(indices))
-    began, cpu = perf_counter(), process_time()
+    began = Clocks.now()
     try:
         loader = _batch_loader(fetcher, request, position)
     except Exception as error:
         fault = reason_for(error)
     else:
-        return _run(fetcher, fetch, loader, indices, began, cpu)
+        return _run(fetcher, fetch, loader, indices, began)
     return Envelope(fetch(indices), fault=fault)
 
 
@@ -48,15 +48,13 @@ def _batch_loader(fetcher: Any, request: RecordRequest, position: int) -> BatchL
     )
 
 
-def _run(
-    fetcher: Any, fetch: Callable[[Any], Any], loader: BatchLoader, indices: Any, began: float, cpu: float
-) -> Envelope:
+def _run(fetcher: Any, fetch: Callable[[Any], Any], loader: BatchLoader, indices: Any, began: Clocks) -> Envelope:
     """Fetch with `loader` in the place of the fetcher's dataset, or stream, and of its collate function."""
     recorder, attributes, worker = loader.recorder, vars(fetcher), get_worker_info()
     stand_ins = {"collate_fn": loader.collate, "dataset_iter" if "dataset_iter" in attributes else "dataset": loader}
     originals = {name: attributes[name] for name in stand_ins}
     batch, error = NoBatch, None
-    recorder.overhead += perf_counter() - began
+    recorder.overhead += perf_counter() - began.wall
     try:
         attributes.update(stand_ins)
         batch = recorder.record(fetch, indices)
@@ -72,7 +70,7 @@ def _run(
     if log is not None:
         if worker and log.values:
             log.values = recorder.guard(for_the_queue, log.values) or {}
-        log.timing = Timing(began, perf_counter() - began, process_time() - cpu, recorder.overhead)
+        log.timing = began.timing(ours=recorder.overhead)
     try:
         return Envelope(batch, log, error, recorder.fault)
     finally:
