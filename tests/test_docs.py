@@ -63,6 +63,17 @@ def test_examples_run_and_links_lead_somewhere(page, photos, tmp_path, monkeypat
             exec(example, names)
 
 
+def test_every_public_name_has_a_docstring():
+    undocumented = [
+        name if entry.name == name else f"{name}.{entry.name}"
+        for items in api_page.sections().values()
+        for name, item in items.items()
+        for entry in api_page.entries(name, item)
+        if not entry.doc
+    ]
+    assert undocumented == []
+
+
 def test_the_api_page_is_current():
     is_current = api_page.PATH.read_text(encoding="utf-8") == api_page.page()
     assert is_current, "docs/api.md is out of date. Run `make docs`, or `python -m tools.api_page`."

@@ -23,7 +23,15 @@ _UNLIKELY = 1e-6
 
 @dataclass(frozen=True)
 class Difference:
-    """`kind` is added, removed, settings, fields, type, shape, dtype, values or set-up."""
+    """One way in which two captures differ.
+
+    Attributes:
+        kind: `added`, `removed`, `settings`, `fields`, `type`, `shape`, `dtype`, `values` or `set-up`.
+        split: The split in which it was seen.
+        stage: The stage in which it was seen.
+        op: The op that differs, or `None` where it is not an op.
+        message: What differs, in a sentence.
+    """
 
     kind: str
     split: str
@@ -34,13 +42,19 @@ class Difference:
 
 @dataclass(frozen=True)
 class Diff(Result):
-    """False when nothing differs. What merely follows from an earlier difference is not listed."""
+    """How two captures differ. It is false when nothing does, and iterating over it gives its differences.
+
+    Attributes:
+        differences: Each `Difference`, without those that merely follow from an earlier one.
+        notes: What changed but does not count as a difference, such as times and library versions.
+    """
 
     differences: list[Difference]
     notes: list[str] = field(default_factory=list)
 
     @property
     def first(self) -> Difference | None:
+        """The first difference, or `None`."""
         return self.differences[0] if self.differences else None
 
     def __len__(self) -> int:
@@ -50,6 +64,7 @@ class Diff(Result):
         return iter(self.differences)
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the attributes as strict JSON types, with `differs` for whether there is any difference."""
         return {"differs": bool(self), **jsonable(asdict(self))}
 
 

@@ -17,7 +17,22 @@ _ACCELERATORS = ("auto", "cpu", "gpu", "cuda", "mps", "tpu", "xla")
 
 @dataclass
 class FabricConfig:
-    """The arguments of Lightning's `Fabric`. A strategy, logger or callback is a live object or a `_target_` dict."""
+    """How `scan` is spread over ranks, as the arguments of Lightning's `Fabric`.
+
+    A strategy, logger or callback is either an object, or a dict with a `_target_` and that class's arguments.
+
+    Args:
+        accelerator: What each rank runs on, such as `cpu` or `cuda`.
+        devices: The number of ranks on each node, a list of device numbers, or `auto`.
+        num_nodes: The number of nodes. More than one needs a launcher such as `torchrun`.
+        strategy: How the ranks start and communicate, such as `ddp_spawn`.
+        precision: The precision that batches are converted to, such as `bf16-true`.
+        loggers: One logger or a list. They get the counts of records and findings.
+        callbacks: One callback or a list. They get the stage hooks on each rank.
+
+    Raises:
+        ValueError: If an argument is not one that Fabric takes, or a `_target_` cannot be imported.
+    """
 
     accelerator: str = field(default="cpu", metadata={"help": "what each rank runs on: cpu, cuda, mps or auto"})
     devices: int | str | list[int] = field(

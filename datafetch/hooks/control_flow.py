@@ -17,6 +17,7 @@ class ControlFlow(FlashCallback):
         self._callbacks = checked_callbacks(callbacks)
 
     def run_for_all_callbacks(self, *args: Any, method_name: str, **kwargs: Any) -> None:
+        """Call the hook `method_name` with the other arguments, on each callback that has it."""
         for callback in self._callbacks:
             if hook := hook_of(callback, method_name):
                 hook(*args, **kwargs)
@@ -40,21 +41,27 @@ class ControlFlow(FlashCallback):
         self.run_for_all_callbacks(batch, running_stage, method_name="on_per_batch_transform_on_device")
 
     def on_epoch_start(self, event: Event) -> None:
+        """Pass the event on to each callback that has this hook."""
         self.run_for_all_callbacks(event, method_name="on_epoch_start")
 
     def on_epoch_end(self, event: Event) -> None:
+        """Pass the event on to each callback that has this hook."""
         self.run_for_all_callbacks(event, method_name="on_epoch_end")
 
     def on_train_step_start(self, event: Event) -> None:
+        """Pass the event on to each callback that has this hook."""
         self.run_for_all_callbacks(event, method_name="on_train_step_start")
 
     def on_train_step_end(self, event: Event) -> None:
+        """Pass the event on to each callback that has this hook."""
         self.run_for_all_callbacks(event, method_name="on_train_step_end")
 
     def before_backward_pass(self, event: Event) -> None:
+        """Pass the event on to each callback that has this hook."""
         self.run_for_all_callbacks(event, method_name="before_backward_pass")
 
     def on_keyboard_interrupt(self, event: Event) -> None:
+        """Pass the event on to each callback that has this hook."""
         self.run_for_all_callbacks(event, method_name="on_keyboard_interrupt")
 
 

@@ -23,6 +23,7 @@ class BaseVisualization(BaseDataFetcher):
         limit_nb_samples: int | None = None,
         figsize: Size = FIGSIZE,
     ) -> None:
+        """Call `show_<stage>` for each stage in `func_names_list`, with that stage's outputs from `batch`."""
         for stage in map(checked_stage, func_names_list):
             getattr(self, f"show_{stage}")(batch.get(stage, []), running_stage, limit_nb_samples, figsize)
 

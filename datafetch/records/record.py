@@ -17,7 +17,7 @@ _PLAIN = (
 
 
 class Record:
-    """What one stage or op did to one sample or batch. `docs/captures.md` explains each attribute."""
+    """What one stage or op did to one sample or batch. `Capture.records` holds these."""
 
     __slots__ = ("_entry", "_log", "_position")
 
@@ -26,46 +26,57 @@ class Record:
 
     @property
     def split(self) -> str:
+        """`train`, `val`, `test` or `predict`."""
         return self._log.origin.split
 
     @property
     def loader(self) -> int | None:
+        """The loader's number within its split. It is `None` for a hook that got several loaders' batches at once."""
         return self._log.origin.loader
 
     @property
     def sanity(self) -> bool:
+        """Whether this was Lightning's sanity check."""
         return self._log.origin.sanity
 
     @property
     def epoch(self) -> int:
+        """The Trainer's epoch, or without a Trainer the number of earlier iterations of the loader."""
         return self._log.origin.epoch
 
     @property
     def batch(self) -> int:
+        """The batch's number within its epoch."""
         return self._log.origin.batch
 
     @property
     def rank(self) -> int:
+        """The global rank of the process."""
         return self._log.origin.rank
 
     @property
     def worker(self) -> int | None:
+        """The number of the loader's worker, or `None` without workers."""
         return self._log.worker
 
     @property
     def stage(self) -> str:
+        """The stage's name, such as `collate`."""
         return self._entry.stage
 
     @property
     def op(self) -> str | None:
+        """The op's name and place, as in `Normalize (transform.3)`, or `None` for the stage's own output."""
         return self._entry.op.label if self._entry.op else None
 
     @property
     def index(self) -> Any:
+        """The index into the loader's dataset, or in a stream the position within that worker's. `None` for a batch."""
         return self._of_sample(self._log.indices)
 
     @property
     def source(self) -> str | None:
+        """The sample's file or name, where one can be found."""
         source: str | None = self._of_sample(self._log.sources)
         return source
 
@@ -75,31 +86,38 @@ class Record:
 
     @property
     def duration(self) -> float:
+        """The seconds that it took, with the ops inside it and without datafetch's own work."""
         return self._entry.duration
 
     @property
     def settings(self) -> dict[str, Any]:
+        """The op's settings, such as the `mean` of a `Normalize`."""
         return copy.deepcopy(self._entry.op.settings) if self._entry.op else {}
 
     @property
     def params(self) -> dict[str, Any]:
+        """What the op drew at random, with `fired` for an op that may do nothing."""
         return copy.deepcopy(self._entry.params or {})
 
     @property
     def summary(self) -> Summary | None:
+        """The type of the output, and the shape, dtype and statistics of each of its fields."""
         return self._entry.summary
 
     @property
     def kept(self) -> bool:
+        """Whether the output was kept, so that there is a `value`."""
         return self._entry.slot in self._log.values
 
     @property
     def value(self) -> Any:
+        """A fresh copy of the output as it was then, detached and in host memory, or `None` if it was not kept."""
         slot = self._entry.slot
         return self._log.values[slot].thaw() if slot in self._log.values else None
 
     @property
     def error(self) -> str | None:
+        """The exception that it raised, as text."""
         return self._entry.error
 
     @property
@@ -108,6 +126,7 @@ class Record:
         return " ".join(filter(None, (self._entry.note, *self._log.notes))) or None
 
     def to_dict(self) -> dict[str, Any]:
+        """Return every attribute but the value, as strict JSON types."""
         summary = self.summary.to_dict() if self.summary else None
         return {**jsonable({name: getattr(self, name) for name in _PLAIN}), "summary": summary}
 

@@ -141,7 +141,9 @@ class Store:
             self.values_spent |= with_values
             return log
         if with_values:
-            cost += self._admit(log, values, max(self.room_for_values - cost, min(example, self.budget - self.used - cost)))
+            cost += self._admit(
+                log, values, max(self.room_for_values - cost, min(example, self.budget - self.used - cost))
+            )
         self.logs.append(log)
         self._costs.append(cost)
         self.used += cost
