@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import collections
 import importlib.util
+import math
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from datafetch.files.rows import summary_from, summary_node
 from datafetch.values.arrays import base_tensor, bytes_of, decoded, is_image, is_tensor
-from datafetch.values.codec import CodecError, Decoder, Encoder, checked_shape
+from datafetch.values.codec import CodecError, Decoder, Encoder, checked_shape, is_plain_array
+from datafetch.values.containers import mapping_items, sequence_items
 from datafetch.values.describe import describe
 from datafetch.values.summary import Summary
+from datafetch.values.views import LARGEST_KEPT_VIEW, View, expanded_view, restrided, span
 from datafetch.values.walk import parts_of
 
 _VISION = ("Image", "Mask", "Video", "BoundingBoxes")
@@ -23,8 +29,23 @@ class Unknown(Summary):
     parts: dict[Any, Any]
 
 
+class _FileEncoder(Encoder):
+    """Neither expands a view nor reads a lazy container."""
+
+    def _compound(self, value: Any) -> Any:
+        if type(value) is np.ndarray and is_plain_array(value) and (view := expanded_view(value)):
+            return _view_node(view, self)
+        if isinstance(value, Mapping):
+            if (items := mapping_items(value)) is None:
+                return _node(value, self)
+            value = dict(items[1])
+        elif isinstance(value, list | tuple) and not hasattr(value, "_fields") and (items := sequence_items(value)):
+            value = (list if isinstance(value, list) else tuple)(item for _, item in items[1])
+        return super()._compound(value)
+
+
 def encode_value(value: Any) -> tuple[Any, list[Any]]:
-    encoder = Encoder(_node)
+    encoder = _FileEncoder(_node)
     try:
         return encoder.encode(value), encoder.buffers
     except CodecError:
@@ -32,7 +53,7 @@ def encode_value(value: Any) -> tuple[Any, list[Any]]:
 
 
 def decode_value(node: Any, buffers: list[Any]) -> Any:
-    kinds = {"tensor": _tensor, "sparse": _sparse, "image": _image, "named": _named, "unknown": _unknown}
+    kinds = {"tensor": _tensor, "view": _view, "sparse": _sparse, "image": _image, "named": _named, "unknown": _unknown}
     return Decoder(buffers, kinds).decode(node)
 
 
@@ -57,6 +78,10 @@ def _node(value: Any, encoder: Encoder) -> Any:
     return {"$": "unknown", "summary": summary_node(summary), "parts": encoder.encode(dict(parts[1]) if parts else {})}
 
 
+def _view_node(view: View, encoder: Encoder) -> Any:
+    return {"$": "view", "memory": encoder.encode(view.memory), "shape": [*view.shape], "strides": [*view.strides]}
+
+
 def _tensor_node(value: Any, encoder: Encoder) -> Any:
     import torch
 
@@ -64,9 +89,11 @@ def _tensor_node(value: Any, encoder: Encoder) -> Any:
         entries = value.to_sparse_coo().coalesce()
         parts = [_tensor_node(part, encoder) for part in (entries.indices(), entries.values())]
         return {"$": "sparse", "shape": list(value.shape), "indices": parts[0], "values": parts[1]}
-    dense = base_tensor(value).contiguous()
-    data = bytes_of(dense)
-    node = {"$": "tensor", "dtype": str(value.dtype)[6:], "shape": list(value.shape), "buffer": encoder.buffer(data)}
+    if view := expanded_view(base_tensor(value)):
+        node = _view_node(view, encoder)
+    else:
+        buffer = encoder.buffer(bytes_of(base_tensor(value).contiguous()))
+        node = {"$": "tensor", "dtype": str(value.dtype)[6:], "shape": list(value.shape), "buffer": buffer}
     if type(value).__module__.startswith("torchvision") and type(value).__name__ in _VISION:
         node["vision"] = type(value).__name__
         if node["vision"] == "BoundingBoxes":
@@ -86,6 +113,25 @@ def _tensor(node: dict[str, Any], decoder: Decoder) -> Any:
         if len(data)
         else torch.empty(node["shape"], dtype=dtype)
     )
+    return _as_vision_type(tensor, node)
+
+
+def _view(node: dict[str, Any], decoder: Decoder) -> Any:
+    memory, shape, strides = (
+        decoder.decode(node["memory"]),
+        checked_shape(node["shape"]),
+        checked_shape(node["strides"]),
+    )
+    is_flat = node["memory"]["$"] in ("array", "tensor") and memory.ndim == 1
+    if not is_flat or 0 in shape or span(shape, strides) > len(memory):
+        raise CodecError(f"a view of shape {shape} does not fit its memory")
+    if math.prod(shape) * memory.itemsize > LARGEST_KEPT_VIEW:
+        raise CodecError(f"a view of shape {shape} is too large")
+    view = restrided(memory, shape, strides)
+    return _as_vision_type(view, node) if is_tensor(view) else view
+
+
+def _as_vision_type(tensor: Any, node: dict[str, Any]) -> Any:
     # A fixed list of ours, not a class that the file names.
     if node.get("vision") in _VISION and importlib.util.find_spec("torchvision"):
         from torchvision import tv_tensors

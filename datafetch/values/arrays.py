@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-import io
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, cast
 
 import numpy as np
+
+from datafetch.values.views import expanded_view, restrided
 
 # Known once the user has imported their libraries.
 _tensor_type: Any = None
@@ -82,6 +85,10 @@ def _tensor_numbers(tensor: Any) -> np.ndarray:
         tensor = (tensor.coalesce() if tensor.is_sparse else tensor).values()
     elif tensor.is_quantized:
         tensor = tensor.dequantize()
+    if view := expanded_view(tensor):
+        # Moving or converting the view itself would expand it.
+        numbers: np.ndarray = restrided(_tensor_numbers(view.memory), view.shape, view.strides)
+        return numbers
     tensor = tensor.cpu().resolve_conj().resolve_neg()
     dtype = tensor.dtype
     if dtype.is_floating_point and dtype.itemsize < 4:
@@ -132,7 +139,14 @@ def _has_arrow_export() -> bool:
 
 def is_lazy(image: Any) -> bool:
     """Whether PIL has yet to decode this image."""
-    return bool(getattr(image, "tile", None))
+    attributes = vars(image)
+    if attributes.get("tile"):
+        return True
+    if "fp" not in attributes:
+        return False
+    # WebP, ICNS and a few other formats list no tiles until they are loaded. `_im` was `im` before Pillow 11.
+    has_pixels = attributes.get("_im", attributes.get("im")) is not None
+    return not has_pixels or (image.format == "WEBP" and attributes.get("_WebPImageFile__loaded", 0) != image.tell())
 
 
 def decoded(image: Any) -> Any:
@@ -144,14 +158,8 @@ def decoded(image: Any) -> Any:
         return image
     from PIL import Image
 
-    if isinstance(image.fp, io.BytesIO):
-        origin: Any = io.BytesIO(image.fp.getvalue())
-    else:
-        origin = image.filename or getattr(image.fp, "name", None)
-        if not isinstance(origin, str | bytes) or not origin:
-            raise Unreadable("not decoded yet")
     try:
-        with Image.open(origin) as twin:
+        with _origin_of(image) as origin, Image.open(origin) as twin:
             twin.seek(image.tell())
             twin.draft(image.mode, image.size)
             if (twin.mode, twin.size) != (image.mode, image.size):
@@ -159,3 +167,21 @@ def decoded(image: Any) -> Any:
             return twin.copy()
     except OSError as error:
         raise Unreadable(f"cannot be decoded: {error}") from error
+
+
+@contextmanager
+def _origin_of(image: Any) -> Iterator[Any]:
+    """The path of a lazy image, or else its stream, whose position is put back afterwards.
+
+    A stream's `name` is of no use: that of a member of an archive is not a path.
+    """
+    if image.filename:
+        yield image.filename
+        return
+    if image.fp is None or getattr(image.fp, "closed", False):
+        raise Unreadable("not decoded yet")
+    position = image.fp.tell()
+    try:
+        yield image.fp
+    finally:
+        image.fp.seek(position)

@@ -25,7 +25,10 @@ class CodecError(ValueError):
 
 
 class Encoder:
-    """`other` gets what is none of JSON's or NumPy's kinds, and gives a node for it."""
+    """Turns values into JSON nodes, and collects their raw data in `buffers`.
+
+    `other` is called with each value that is of no built-in or NumPy type, and gives a node for it.
+    """
 
     def __init__(self, other: Callable[[Any, Encoder], Any] | None = None) -> None:
         self.buffers: list[Any] = []
@@ -50,7 +53,7 @@ class Encoder:
             self._depth -= 1
 
     def _compound(self, value: Any) -> Any:
-        if isinstance(value, np.ndarray | np.generic) and _DTYPE.fullmatch(value.dtype.str) and value.dtype.itemsize:
+        if is_plain_array(value):
             data = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
             kind = "array" if isinstance(value, np.ndarray) else "scalar"
             return {"$": kind, "dtype": value.dtype.str, "shape": list(value.shape), "buffer": self.buffer(data)}
@@ -78,8 +81,14 @@ class Encoder:
         return self._other(value, self)
 
 
+def is_plain_array(value: Any) -> bool:
+    """Whether a value is a NumPy array or scalar whose bytes are all there is to it."""
+    is_numpy = isinstance(value, np.ndarray | np.generic)
+    return is_numpy and bool(_DTYPE.fullmatch(value.dtype.str) and value.dtype.itemsize)
+
+
 class Decoder:
-    """`kinds` has a function for each further `$` tag. Arrays are views of `buffers`."""
+    """Turns nodes back into values, with arrays as views of `buffers`. `kinds` decodes any further `$` tags."""
 
     def __init__(
         self, buffers: Sequence[Any] = (), kinds: Mapping[str, Callable[[Any, Decoder], Any]] | None = None

@@ -5,8 +5,9 @@ from __future__ import annotations
 import enum
 import math
 import os
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Iterator, Sized
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from datafetch.values.statistics import (
     fingerprint,
     fingerprints_by_row,
     grid,
+    may_be_non_finite,
     pooled,
     rgb_statistics,
     statistics,
@@ -25,7 +27,8 @@ from datafetch.values.statistics import (
     text_fingerprint,
 )
 from datafetch.values.summary import Field, Summary
-from datafetch.values.walk import NUMBERS, Cut, Path, is_series, is_vector, leaves
+from datafetch.values.views import overlaps, without_repeats
+from datafetch.values.walk import MAX_LEAVES, NUMBERS, Cut, Path, all_leaves, is_series, is_unread, is_vector, leaves
 
 # Statistics by fingerprint, dtype and size: most ops hand most fields on unchanged.
 Memo = dict[tuple[int, str, int], Statistics]
@@ -47,7 +50,23 @@ def summarise(value: Any, memo: Memo | None, *, count: bool = False) -> Summary:
 
     With no `memo`, give only the spec (types, shapes and dtypes), for which no number is read.
     """
-    return Summary(type(value).__name__, tuple([_field(path, leaf, memo, count) for path, leaf in leaves(value)]))
+    fields = [_field(path, leaf, memo, count) for path, leaf in leaves(value)]
+    if memo is not None and any(field.type == "..." for field in fields):
+        fields += islice(
+            _non_finite_past_the_cut(value, {field.path for field in fields if field.type != "..."}, memo), MAX_LEAVES
+        )
+    return Summary(type(value).__name__, tuple(fields))
+
+
+def _non_finite_past_the_cut(value: Any, shown: set[Path], memo: Memo) -> Iterator[Field]:
+    """The fields with NaN or inf that the limits of the walk left out, so that a wide or long value hides none."""
+    for path, leaf in all_leaves(value):
+        try:
+            is_suspect = path not in shown and may_be_non_finite(leaf)
+        except Exception:
+            continue
+        if is_suspect and ((field := _field(path, leaf, memo, False)).nan or field.inf):
+            yield field
 
 
 def _field(path: Path, leaf: Any, memo: Memo | None, count: bool) -> Field:
@@ -78,6 +97,8 @@ def _spec(path: Path, leaf: Any) -> Field:
         shape = (len(leaf), *([len(leaf[0])] if rows else ()))
         kinds = {type(item).__name__ for row in (leaf if rows else [leaf]) for item in row}
         return Field(path, kind, shape, "float" if "float" in kinds else min(kinds))
+    if is_unread(leaf):
+        return Field(path, kind, note="not read: it may load or compute its contents when asked for them")
     if isinstance(leaf, Sized) and type(leaf).__module__ in ("builtins", "collections"):
         return Field(path, kind, (len(leaf),), nbytes=len(leaf) if isinstance(leaf, bytes | bytearray) else None)
     return Field(path, "None" if leaf is None else kind)
@@ -126,13 +147,15 @@ def _with_numbers(field: Field, leaf: Any, memo: Memo, count: bool) -> Field:
     numbers, note = numbers_of(leaf), field.note
     if numbers.dtype.kind not in "biufc":
         return _with_text(field, _words(numbers))
-    if numbers.size > _MOST_NUMBERS:
-        numbers, note = grid(numbers, _MOST_NUMBERS >> 8), "too large to read: figures are of an even sample"
+    sample = grid(numbers, _MOST_NUMBERS >> 8) if numbers.size > _MOST_NUMBERS else None
+    if sample is not None and without_repeats(numbers).size > _MOST_NUMBERS:
+        numbers, sample, note = sample, None, "too large to read: figures are of an even sample"
     elif numbers.dtype.kind == "c":
         note = "complex: figures are of the magnitudes"
     elif getattr(leaf, "requires_grad", False):
         note = note or "requires grad"
-    digest, figures = _figures(numbers, memo)
+    # A huge broadcast view has few numbers to measure, but too many to hash.
+    digest, figures = _figures(numbers, memo) if sample is None else (fingerprint(sample), statistics(numbers))
     rows = bad_rows(numbers) if figures.nan or figures.inf else None
     distinct, counts = tally(numbers) if count and numbers.size > 1 else (None, None)
     return _new(Field, (*field[:6], *figures, digest, None, note, rows, distinct, counts))
@@ -141,7 +164,7 @@ def _with_numbers(field: Field, leaf: Any, memo: Memo, count: bool) -> Field:
 def _figures(numbers: np.ndarray, memo: Memo) -> tuple[int, Statistics]:
     """The fingerprint and statistics of an array. The key names the byte order, which changes what bytes mean."""
     kind, size, figures = numbers.dtype.str, numbers.size, None
-    row = size // len(numbers) if size > _BATCH_NUMBERS and numbers.ndim > 1 else 0
+    row = size // len(numbers) if size > _BATCH_NUMBERS and numbers.ndim > 1 and not overlaps(numbers) else 0
     if row >= _ROW_NUMBERS and (fingerprint(numbers[0]), kind, row) in memo:
         # A batch of samples that were measured: its figures follow from theirs, if its rows still equal them.
         digest, rows = fingerprints_by_row(numbers)

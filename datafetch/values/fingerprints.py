@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from datafetch.values.arrays import is_tensor, numbers_of
+import numpy as np
+
+from datafetch.values.arrays import is_array, is_tensor, numbers_of
 from datafetch.values.statistics import grid, text_fingerprint
-from datafetch.values.walk import is_vector, leaves
+from datafetch.values.walk import is_series, is_vector, leaves
 
 _NUMBERS_PER_FIELD = 64
 
@@ -21,7 +23,7 @@ def strided_fingerprint(value: Any) -> int:
         try:
             if is_tensor(leaf) and not leaf.is_cpu:
                 raise LookupError
-            if hasattr(leaf, "size") or isinstance(leaf, float) or is_vector(leaf):
+            if is_array(leaf) or isinstance(leaf, float | np.generic) or is_vector(leaf) or is_series(leaf):
                 numbers = numbers_of(leaf)
                 if not numbers.dtype.hasobject:
                     parts += (repr(numbers.shape).encode(), grid(numbers, _NUMBERS_PER_FIELD).tobytes())

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from datafetch.values.arrays import base_tensor, bytes_of, decoded, is_image, is_tensor
+from datafetch.values.views import LARGEST_KEPT_VIEW, View, expanded_view, restrided
 
 
 @dataclass(frozen=True)
@@ -110,11 +111,13 @@ class _Pickler(pickle.Pickler):
                 raise NotCopyable("a local function")
             return NotImplemented
         if isinstance(obj, np.ndarray):
+            if type(obj) is np.ndarray and (view := _kept_view(obj)):
+                return restrided, tuple(view)
             if obj.nbytes > self.file.room:
                 raise TooLarge
             return np.ascontiguousarray(obj).__reduce_ex__(5) if _scattered(obj) else NotImplemented
         if is_tensor(obj):
-            return _reduce_tensor(obj)
+            return _reduce_tensor(obj, self.file.room)
         if is_image(obj):
             image = decoded(obj)
             palette = (image.palette.mode, image.getpalette(None)) if image.palette else None
@@ -126,7 +129,27 @@ class _Pickler(pickle.Pickler):
             return NotImplemented
         if hasattr(type(obj), "__del__"):
             raise NotCopyable("it owns a resource that a copy would release")
+        if _iterates_its_own_way(obj):
+            # Pickle would ask the object for its items, which may load them. These are the ones that it stores.
+            items = (iter(list.copy(obj)), None) if isinstance(obj, list) else (None, iter(dict.items(obj)))
+            return copyreg.__newobj__, (type(obj),), obj.__getstate__(), *items  # type: ignore[attr-defined]
         return obj.__reduce_ex__(5)
+
+
+def _iterates_its_own_way(obj: Any) -> bool:
+    """Whether a subclass of list or dict overrides the method through which pickle gets its items."""
+    kind = type(obj)
+    if not issubclass(kind, list | dict) or kind.__reduce__ is not object.__reduce__:
+        return False
+    method = kind.items if issubclass(kind, dict) else kind.__iter__
+    return isinstance(method, types.FunctionType) and kind.__reduce_ex__ is object.__reduce_ex__
+
+
+def _kept_view(value: Any) -> View | None:
+    view = expanded_view(value)
+    if view and value.nbytes > LARGEST_KEPT_VIEW:
+        raise NotCopyable(f"a view that expands to {value.nbytes / 2**20:,.0f} MiB")
+    return view
 
 
 def _scattered(array: np.ndarray) -> bool:
@@ -157,11 +180,15 @@ def _local_class(address: int, name: str) -> type:
     return _LOCAL_CLASSES[address]
 
 
-def _reduce_tensor(tensor: Any) -> Any:
+def _reduce_tensor(tensor: Any, room: float) -> Any:
     import torch
 
     if tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.layout is not torch.strided:
         return (tensor.detach() if tensor.is_meta else tensor.detach().cpu()).__reduce_ex__(5)
+    if view := _kept_view(base_tensor(tensor)):
+        return _tensor_view, (view, type(tensor), vars(tensor))
+    if base_tensor(tensor).nbytes > room:
+        raise TooLarge
     dense = base_tensor(tensor).cpu().resolve_conj().resolve_neg().contiguous()
     raw = bytes_of(dense)
     return _tensor, (pickle.PickleBuffer(raw.data), dense.dtype, tuple(dense.shape), type(tensor), vars(tensor))
@@ -175,7 +202,15 @@ def _tensor(data: Any, dtype: Any, shape: tuple[int, ...], cls: type, attributes
         source = memoryview(data)
         raw = torch.frombuffer(bytearray(source) if source.readonly else source, dtype=torch.uint8)
         tensor.view(-1).view(torch.uint8).copy_(raw)
-    if cls is not torch.Tensor:
+    return _as_class(tensor, cls, attributes)
+
+
+def _tensor_view(view: View, cls: type, attributes: dict[str, Any]) -> Any:
+    return _as_class(restrided(*view), cls, attributes)
+
+
+def _as_class(tensor: Any, cls: type, attributes: dict[str, Any]) -> Any:
+    if cls is not type(tensor):
         tensor = tensor.as_subclass(cls)
     vars(tensor).update(attributes)
     return tensor

@@ -6,12 +6,12 @@ import enum
 import math
 import os
 from collections.abc import Mapping
-from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from datafetch.values.arrays import is_tensor, numbers_of
+from datafetch.values.containers import mapping_items, sequence_items
 
 _MAX_ITEMS = 64
 _MAX_TEXT = 200
@@ -35,11 +35,17 @@ def plain(value: Any, depth: int = 3) -> Any:
         except Exception:
             return f"<{kind.__name__}>"
     if isinstance(value, Mapping | list | tuple):
-        if not depth or len(value) > _MAX_ITEMS:
-            return f"<{kind.__name__} of {len(value)}>"
+        try:
+            found = mapping_items(value) if isinstance(value, Mapping) else sequence_items(value)
+        except Exception:
+            found = None
+        if found is None:
+            return f"<{kind.__name__}>"
+        if not depth or found[0] > _MAX_ITEMS:
+            return f"<{kind.__name__} of {found[0]}>"
         if isinstance(value, Mapping):
-            return {str(plain(key)): plain(item, depth - 1) for key, item in islice(value.items(), _MAX_ITEMS)}
-        items = [plain(item, depth - 1) for item in value]
+            return {str(plain(key)): plain(item, depth - 1) for key, item in found[1]}
+        items = [plain(item, depth - 1) for _, item in found[1]]
         return tuple(items) if isinstance(value, tuple) else items
     if isinstance(value, int | float):
         return int(value) if isinstance(value, int) else float(value)

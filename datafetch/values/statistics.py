@@ -9,7 +9,9 @@ import numpy as np
 import xxhash
 
 from datafetch.compiled import kernels
-from datafetch.values.arrays import arrow_pixels
+from datafetch.values.arrays import arrow_pixels, is_image, is_tensor, numbers_of
+from datafetch.values.views import blocks, overlaps, without_repeats
+from datafetch.values.walk import is_series, is_vector
 
 # Blocks stay in the cache and keep float32 sums accurate.
 _BLOCK = 1 << 16
@@ -19,6 +21,7 @@ SMALL = 4096
 # An array with no more distinct numbers than this has all of them counted.
 FEW = 64
 _MOST_IDS, _MOST_ROWS = 1 << 20, 1024
+_MAY_HOLD_FLOATS = (np.ndarray, float, complex, np.inexact)
 
 
 class Statistics(NamedTuple):
@@ -34,7 +37,13 @@ class Statistics(NamedTuple):
 
 
 def fingerprint(numbers: np.ndarray) -> int:
-    return xxhash.xxh3_64_intdigest(numbers.ravel().view(np.uint8).data)
+    """A hash of the array's bytes in C order."""
+    if numbers.flags.c_contiguous:
+        return xxhash.xxh3_64_intdigest(numbers.ravel().view(np.uint8).data)
+    digest = xxhash.xxh3_64()
+    for block in blocks(numbers):
+        digest.update(block.view(np.uint8).data)
+    return digest.intdigest()
 
 
 def fingerprints_by_row(numbers: np.ndarray) -> tuple[int, list[int]]:
@@ -61,26 +70,60 @@ def bad_rows(numbers: np.ndarray) -> tuple[int, ...] | None:
     """The first positions along the first axis that hold NaN or inf."""
     if not numbers.ndim:
         return None
-    bad = ~np.isfinite(numbers.reshape(len(numbers), -1)).all(axis=1)
+    once = without_repeats(numbers)
+    if overlaps(once):
+        bad = np.array([not all(np.isfinite(block).all() for block in blocks(row)) for row in once])
+    else:
+        bad = ~np.isfinite(once).all(axis=tuple(range(1, once.ndim)))
+    if len(once) < len(numbers):
+        bad = bad.repeat(min(len(numbers), _MOST_ROWS))
     return tuple(np.flatnonzero(bad)[:_MOST_ROWS].tolist())
+
+
+def may_be_non_finite(leaf: Any) -> bool:
+    """A quick test of one leaf for NaN and inf. It is also true of finite numbers whose squares overflow."""
+    if type(leaf) is float:
+        return not math.isfinite(leaf)
+    if is_tensor(leaf):
+        has_floats = leaf.dtype.is_floating_point or leaf.dtype.is_complex
+    elif is_image(leaf):
+        has_floats = leaf.mode == "F"
+    elif isinstance(leaf, list | tuple):
+        has_floats = is_vector(leaf) and not isinstance(leaf[0], str)
+    else:
+        has_floats = isinstance(leaf, _MAY_HOLD_FLOATS) or is_series(leaf)
+    if not has_floats or (numbers := numbers_of(leaf)).dtype.kind not in "fc":
+        return False
+    numbers = without_repeats(numbers)
+    pieces = blocks(numbers) if overlaps(numbers) else [numbers.ravel(order="K")]
+    return not all(math.isfinite(abs(np.vdot(piece, piece))) for piece in pieces)
 
 
 def tally(numbers: np.ndarray) -> tuple[int, tuple[tuple[float, int], ...]] | tuple[None, None]:
     """Count the distinct numbers of a mask or a sequence of ids, and list the commonest. A photo is not counted."""
-    flat = numbers.reshape(-1)
+    once = without_repeats(numbers)
+    if overlaps(once):
+        return None, None
+    flat, repeats = once.reshape(-1), numbers.size // once.size
     are_ids = flat.dtype.kind == "i" and flat.size <= _MOST_IDS
     if flat.dtype.kind == "c" or (not are_ids and len(np.unique(flat[:: flat.size // 512 | 1])) > FEW):
         return None, None
     values, counts = np.unique(flat, return_counts=True)
     commonest = np.argsort(-counts, kind="stable")[: FEW if len(values) <= FEW else 4]
-    return len(values), tuple((values[at].item() + 0, int(counts[at])) for at in commonest)
+    return len(values), tuple((values[at].item() + 0, int(counts[at]) * repeats) for at in commonest)
 
 
 def statistics(numbers: np.ndarray) -> Statistics:
     """The statistics of an array of any numeric dtype. Complex numbers count by their magnitudes."""
+    if not numbers.flags.forc:
+        if (once := without_repeats(numbers)).size < numbers.size:
+            found, repeats = statistics(once), numbers.size // once.size
+            return found._replace(nan=found.nan * repeats, inf=found.inf * repeats, finite=found.finite * repeats)
+        if overlaps(numbers):
+            return pooled(list(map(statistics, blocks(numbers))))
     flat = numbers.ravel(order="K")
-    if flat.size > SMALL and (module := kernels()) and (found := _from_sums(module.array_sums(flat), flat.size)):
-        return found
+    if flat.size > SMALL and (module := kernels()) and (quick := _from_sums(module.array_sums(flat), flat.size)):
+        return quick
     nan = inf = 0
     with np.errstate(all="ignore"):
         if flat.dtype.kind == "c":
@@ -122,16 +165,18 @@ def _from_sums(found: tuple[float, float, float, float] | None, count: int) -> S
     return Statistics(found[0], found[1], *moments, 0, 0, count) if moments else None
 
 
-def pooled(parts: list[Statistics]) -> Statistics | None:
-    """Combine the statistics of an array's equally large parts. `None` unless all of their numbers are finite."""
-    if any(part.nan or part.inf or not part.finite for part in parts):
-        return None
-    lows, highs, means, stds, *_, counts = zip(*parts, strict=True)
+def pooled(parts: list[Statistics]) -> Statistics:
+    """The statistics of an array, from those of its parts."""
+    nan, inf = sum(part.nan for part in parts), sum(part.inf for part in parts)
+    if not (measured := [part for part in parts if part.finite]):
+        return Statistics(None, None, None, None, nan, inf, 0)
+    lows, highs, means, stds, *_, counts = zip(*measured, strict=True)
+    low, high, count = min(lows), max(highs), sum(counts)
+    shares = [one / count for one in counts]
+    mean = math.fsum(one * share for one, share in zip(means, shares, strict=True))
     # hypot, since the squares of extreme numbers overflow.
-    mean = math.fsum(one / len(parts) for one in means)
-    std = math.hypot(*stds, *(one - mean for one in means)) / math.sqrt(len(parts))
-    low, high = min(lows), max(highs)
-    return Statistics(low, high, *((float(low), 0.0) if low == high else (mean, std)), 0, 0, sum(counts))
+    spreads = (math.hypot(std, one - mean) * share**0.5 for std, one, share in zip(stds, means, shares, strict=True))
+    return Statistics(low, high, *((float(low), 0.0) if low == high else (mean, math.hypot(*spreads))), nan, inf, count)
 
 
 def _in_float32(flat: np.ndarray, magnitude: float) -> tuple[float, float] | None:
