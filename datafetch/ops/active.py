@@ -18,6 +18,9 @@ class CallRecorder(Protocol):
     def call_in_part(self, concat: Any, index: Any, load: Callable[[Any], Any]) -> Any:
         """Return `load(index)`, with the ops of that sample's part of a large `ConcatDataset` intercepted."""
 
+    def is_running(self, op: object) -> bool:
+        """Whether this is the innermost op that is running."""
+
     def drew(self, op: object, drawn: Any) -> None:
         """Take note of the random parameters that the running op drew."""
 

@@ -86,15 +86,19 @@ def _op_class(base: Any) -> type | None:
     if issubclass(base, type) or base.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) != _HEAP_TYPE:
         return None
 
-    def reporting_call(name: str) -> Callable[..., Any]:
-        def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            call = getattr(super(subclass, self), name)
-            recorder = None if is_dynamo_compiling() else active_recorder.get()
-            return call(*args, **kwargs) if recorder is None else recorder.call_op(self, call, args, kwargs)
+    def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        call = super(subclass, self).__call__
+        recorder = None if is_dynamo_compiling() else active_recorder.get()
+        return call(*args, **kwargs) if recorder is None else recorder.call_op(self, call, args, kwargs)
 
-        if inspect.isfunction(getattr(base, name)):
-            # Some callers choose what to pass by the signature.
-            vars(method)["__signature__"] = inspect.signature(getattr(base, name))
+    def reporting_keyword_call(name: str) -> Callable[..., Any]:
+        def method(self: Any, /, *context: Any, **kwargs: Any) -> Any:
+            call, recorder = functools.partial(getattr(super(subclass, self), name), *context), active_recorder.get()
+            # The op's __call__ may have led here.
+            if recorder is None or recorder.is_running(self):
+                return call(**kwargs)
+            return recorder.call_op(self, call, (), kwargs)
+
         return method
 
     def reporting_draw(name: str) -> Callable[..., Any]:
@@ -108,7 +112,11 @@ def _op_class(base: Any) -> type | None:
 
     library = conventions_of(base)
     try:
-        methods = {name: reporting_call(name) for name in library.call_methods if hasattr(base, name)}
+        if inspect.isfunction(base.__call__):
+            # Some callers choose what to pass by the signature.
+            vars(__call__)["__signature__"] = inspect.signature(base.__call__)
+        methods: dict[str, Callable[..., Any]] = {"__call__": __call__}
+        methods |= {name: reporting_keyword_call(name) for name in library.keyword_call_methods if hasattr(base, name)}
         methods |= {name: reporting_draw(name) for name in library.drawing_methods if hasattr(base, name)}
         subclass: Any = _intercepting_class(base, methods)
     except Exception:

@@ -19,7 +19,7 @@ from datafetch.records.entry import Snapshot
 from datafetch.records.log import PROBE, STATS, BatchLog
 from datafetch.records.stages import COLLATE, LOAD, PER_BATCH, PER_SAMPLE
 from datafetch.values.finite import is_finite
-from datafetch.values.generators import restore_states
+from datafetch.values.generators import get_states, restore_states
 
 # Stands for a sample that raised, under a tolerant request.
 _FAILED: Any = object()
@@ -55,14 +55,16 @@ class BatchLoader:
         # With declared stages the dataset only loads. Any other also transforms, from its first op on.
         self._then = "" if isinstance(collate, Stages) else PER_SAMPLE
         self.recorder = Recorder(request, state.graph)
-        self.recorder.on_loaded = self._name_source
+        self.recorder.on_loaded, self.recorder.on_part = self._name_source, self._watch_generators
         stored_rows = StoredRows() if request.depth >= PROBE else None
         self._table = SampleTable(dataset if stream is None else None, state.file_lists, stored_rows)
         self._begun = 0  # how many samples began to load; the table may list more
         self._loaded: dict[int, Snapshot | None] = {}  # each sample's snapshot before its declared stages
         self._samples: list[Any] = []  # as they went into collation
         self._decoding = Decoding(self.recorder.decoded)
-        restore_states(state.generators, request.restore)
+        if request.restore:
+            restore_states(state.all_generators, request.restore)
+        self._watched = set(map(id, state.generators.values()))
         self._generator_states = state.states.read() if request.depth else {}
         if request.depth >= PROBE and state.samples < _SAMPLES_WITH_DRAWS:
             self.recorder.draws = Draws(state.generators)
@@ -219,6 +221,17 @@ class BatchLoader:
         images = opened_images(loaded)
         self._decoding.watch(images)
         sources[sample] = told or opened_file(images) or sources[sample] or named_file(loaded)
+
+    def _watch_generators(self, concat: Any, number: int) -> None:
+        """Take in the generators of a large `ConcatDataset`'s part, before it loads its first sample of this batch."""
+        found = self._state.generators_of_part(concat, number) if self._request.depth else {}
+        new = {name: generator for name, generator in found.items() if id(generator) not in self._watched}
+        self._watched.update(map(id, new.values()))
+        restore_states(new, self._request.restore)
+        self._generator_states |= get_states(new)
+        if self.recorder.draws:
+            # Workers meet the parts in different orders, and must still call a shared generator by one name.
+            self.recorder.draws.add({self._state.names.get(id(one), name): one for name, one in new.items()})
 
     def _is_finite(self, batch: Any) -> bool | None:
         last = self.recorder.entries[-1] if self._request.depth >= STATS and self.recorder.entries else None

@@ -10,7 +10,7 @@ import numpy as np
 from datafetch.ops.datasets import inner_datasets, locate
 from datafetch.values.arrays import is_tensor
 from datafetch.values.describe import summarise
-from datafetch.values.generators import StateReader
+from datafetch.values.generators import get_states
 from datafetch.values.reach import attributes_of
 from datafetch.values.statistics import Statistics, text_fingerprint
 from datafetch.values.summary import Summary
@@ -20,12 +20,15 @@ class Draws:
     """Tells which generators have been drawn from."""
 
     def __init__(self, generators: dict[str, Any]) -> None:
-        self._reader = StateReader(generators)
-        self._states = self._reader.read()
+        self._generators, self._states = dict(generators), get_states(generators)
+
+    def add(self, generators: dict[str, Any]) -> None:
+        self._generators |= generators
+        self._states |= get_states(generators)
 
     def since(self) -> dict[str, int]:
         """The generators that moved since the last call, each with the fingerprint of its new state."""
-        before, self._states = self._states, self._reader.read()
+        before, self._states = self._states, get_states(self._generators)
         return {name: text_fingerprint(state) for name, state in self._states.items() if state != before[name]}
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 from time import perf_counter
@@ -12,6 +13,7 @@ from datafetch.ops.datasets import part_of
 from datafetch.ops.description import params_of
 from datafetch.ops.graph import OpGraph, OpNode
 from datafetch.ops.interception import installed, run_intercepted
+from datafetch.ops.libraries import conventions_of
 from datafetch.recording.probes import Draws, was_written
 from datafetch.recording.request import RecordRequest
 from datafetch.recording.snapshots import Snapshotter
@@ -24,6 +26,8 @@ from datafetch.values.describe import describe
 
 _NOTHING: Any = object()
 _LONGEST_CHAIN_OF_CAUSES = 16
+# Entry's own constructor is written in Python, and every call of every op would pay for it.
+_make_entry = functools.partial(tuple.__new__, Entry)
 
 
 class OpCall(NamedTuple):
@@ -160,9 +164,12 @@ class Recorder:
 
     def drew(self, op: object, drawn: Any) -> None:
         """Take note of the random parameters that the running op drew."""
-        frame = self._frame
-        if frame is not None and frame.node is not None and frame.node.op is op:
-            frame.drawn = drawn
+        if self._frame is not None and self.is_running(op):
+            self._frame.drawn = drawn
+
+    def is_running(self, op: object) -> bool:
+        """Whether this is the innermost op that is running."""
+        return self._frame is not None and self._frame.node is not None and self._frame.node.op is op
 
     def guard(self, work: Callable[..., Any], *args: Any) -> Any:
         """Do work of our own, whose time is no op's and whose exceptions are not the run's."""
@@ -249,7 +256,8 @@ class Recorder:
         if args:
             value = args[0] if len(args) == 1 else args
         else:
-            value = {name: item for name, item in kwargs.items() if name != "force_apply"}
+            options = conventions_of(type(op)).call_options
+            value = {name: item for name, item in kwargs.items() if name not in options}
         node = self._node_of(op, outer, value) if args or kwargs else None
         if node is not None and node.is_loading:
             return _Frame(node) if self.request.depth else None
@@ -334,24 +342,26 @@ class Recorder:
         """Add the entry of a frame that has ended, and return its duration."""
         duration = max(self._stopped - self.overhead - frame.net_start, 0.0)
         self.entries.append(
-            Entry(
-                self._stage,
-                frame.node.info if frame.node else None,
-                self.sample,
-                frame.depth,
-                frame.start,
-                duration,
-                max(duration - frame.inside - frame.decode, 0.0),
-                frame.given.summary,
-                snapshot.summary,
-                frame.given.slot,
-                snapshot.slot,
-                params,
-                error,
-                snapshot.note,
-                frame.draws,
-                frame.decode,
-                self.request.depth >= PROBE and was_written(frame.value, frame.given.summary),
+            _make_entry(
+                (
+                    self._stage,
+                    frame.node.info if frame.node else None,
+                    self.sample,
+                    frame.depth,
+                    frame.start,
+                    duration,
+                    max(duration - frame.inside - frame.decode, 0.0),
+                    frame.given.summary,
+                    snapshot.summary,
+                    frame.given.slot,
+                    snapshot.slot,
+                    params,
+                    error,
+                    snapshot.note,
+                    frame.draws,
+                    frame.decode,
+                    self.request.depth >= PROBE and was_written(frame.value, frame.given.summary),
+                )
             )
         )
         if frame.start_event is not None and frame.last_node is None:

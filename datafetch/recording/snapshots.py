@@ -35,7 +35,11 @@ class Snapshotter:
             summary = spec_of(value) if self._depth else None
         if self._hooks and not self._hooks.isdisjoint(stages):
             return self._with_copy(value, summary, math.inf)
-        return self._with_copy(value, summary, self._room) if self._room else Snapshot(summary)
+        return (
+            self._with_copy(value, summary, self._room)
+            if self._room
+            else tuple.__new__(Snapshot, (summary, None, None))
+        )
 
     def _with_copy(self, value: Any, summary: Summary | None, room: float) -> Snapshot:
         known = len(self._buffers)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Any
 
+from datafetch.ops.datasets import is_large_concat
 from datafetch.ops.declared import Stages
 from datafetch.ops.discovery import OpFinder
 from datafetch.ops.graph import OpGraph
@@ -23,7 +25,33 @@ class WorkerState:
         else:
             OpFinder(self.graph, PER_SAMPLE).in_dataset(dataset)
             OpFinder(self.graph, COLLATE).inside(collate, COLLATE)
-        self.generators = global_generators() | owned_generators({"dataset": dataset, "collate": collate})
+        self._root = {"dataset": dataset, "collate": collate}
+        self._part_lists: dict[int, str] = {}  # by the id of each large ConcatDataset's list of parts, its path
+        self._part_generators: dict[tuple[int, int], dict[str, Any]] = {}
+        self.generators = global_generators() | owned_generators(self._root, stop=self._stop_at_parts)
         self.states = StateReader(self.generators)
         self.samples = 0  # how many have been recorded
         self.failures_in_a_row = 0  # of a stream
+
+    def generators_of_part(self, concat: Any, number: int) -> dict[str, Any]:
+        """The generators of one part of a large `ConcatDataset`, which `generators` leaves out."""
+        key, path = (id(concat), number), self._part_lists.get(id(concat.datasets))
+        if path and key not in self._part_generators:
+            part = concat.datasets[number]
+            self._part_generators[key] = owned_generators(part, path=f"{path}.{number}", stop=self._stop_at_parts)
+        return self._part_generators.get(key, {})
+
+    @cached_property
+    def all_generators(self) -> dict[str, Any]:
+        """The generators of the loader and of every part. One that parts share has a single name here."""
+        return global_generators() | owned_generators(self._root) if self._part_lists else self.generators
+
+    @cached_property
+    def names(self) -> dict[int, str]:
+        """The names in `all_generators`, by each generator's id."""
+        return {id(generator): name for name, generator in self.all_generators.items()}
+
+    def _stop_at_parts(self, path: str, obj: Any) -> bool:
+        if is_large_concat(obj):
+            self._part_lists[id(obj.datasets)] = f"{path}.datasets"
+        return id(obj) in self._part_lists

@@ -97,6 +97,31 @@ def test_albumentations(through_lambda):
     assert type(A.from_dict(A.to_dict(A.HorizontalFlip()))) is A.HorizontalFlip
 
 
+def test_ops_that_are_run_through_another_method_than_call():
+    """As in AlbumentationsX, which cannot be installed beside albumentations."""
+
+    class Negate:
+        __module__, p = "albumentations.stand_in", 1
+
+        def __call__(self, **data):
+            return self.apply_in_invocation("context", force_apply=False, **data)
+
+        def apply_in_invocation(self, invocation, /, *, force_apply, **data):
+            self.update_transform_params()
+            return {"image": -data["image"]}
+
+        def update_transform_params(self):
+            return {}
+
+    class Keywords(Items):
+        def __getitem__(self, index):
+            return self.transform(**self.transform.apply_in_invocation("context", force_apply=True, image=index))
+
+    records = compared(lambda: Keywords(range(4), Negate())).select(index=3).records
+    assert [one.value for one in records] == [{"image": 3}, {"image": -3}, {"image": 3}, {"image": 3}]
+    assert [one.params for one in records if one.op] == [{"fired": True}] * 2
+
+
 @pytest.mark.parametrize("lazy", [False, True])
 def test_monai(lazy):
     monai = pytest.importorskip("monai")

@@ -25,8 +25,10 @@ class Library:
 
     # Whether a user's subclass of one of its ops follows the same conventions.
     covers_subclasses = False
-    # The methods through which its containers run an op.
-    call_methods: tuple[str, ...] = ("__call__",)
+    # The methods besides __call__ through which its containers run an op. They take the data as keywords.
+    keyword_call_methods: tuple[str, ...] = ()
+    # The keywords of a call that are options, and so no part of the data.
+    call_options: frozenset[str] = frozenset()
     # The methods through which an op draws its random parameters, and returns them.
     drawing_methods: tuple[str, ...] = ()
     # Whether its containers call an op once for each item of a list, as for the patches of an image.
