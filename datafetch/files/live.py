@@ -2,28 +2,35 @@
 
 from __future__ import annotations
 
+import copy
 import glob
 import multiprocessing.util
 import os
 import queue
 import re
+import sqlite3
 import threading
 import time
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from datafetch.files import rows
-from datafetch.files.container import connect_to_read
+from datafetch.files.claim import Claim, is_busy
+from datafetch.files.container import connect_to_read, repair, unpacked
 from datafetch.files.writing import Writer, checked_target, with_versions
 from datafetch.records.alerts import warn
 from datafetch.records.log import BatchLog
+from datafetch.records.run import Run
 from datafetch.records.store import Store
 from datafetch.records.totals import Totals
 
-_COMMIT_EVERY = 0.5
+_COMMIT_EVERY, _RETRY_EVERY, _WAIT_AT_THE_END = 0.5, 0.05, 0.5  # seconds
 _MOST_WAITING = 64
+_MOST_UNCOMMITTED = 1 << 28
+# A forked process must never collect its parent's connections: closing one would roll back the parent's transaction.
+_OPEN: set[ExitStack] = set()
 
 
 def rank_file(path: Path, rank: int) -> Path:
@@ -35,35 +42,60 @@ def rank_files(path: Path) -> list[Path]:
     return sorted(one for one in path.parent.glob(f"{glob.escape(path.stem)}.rank*") if pattern.fullmatch(one.name))
 
 
+def _numbered(path: Path) -> tuple[Path, Claim]:
+    """The first free name such as `run.1.db`, with the claim on it."""
+    names = (path.with_name(f"{path.stem}.{number}{path.suffix}") for number in count(1))
+    while True:
+        if not (free := next(names)).exists() and (claim := Claim.take(free)):
+            if not free.exists():
+                return free, claim
+            claim.close()
+
+
 def _set_aside(path: Path) -> None:
-    """An earlier run's capture gets the first free number, as `run.1.db`."""
-    if path.exists() and path.stat().st_size:
-        with suppress(Exception), closing(connect_to_read(path)):
-            pass  # opening rolls back what a killed writer left half done
-        path.rename(
-            next(
-                one for one in (path.with_name(f"{path.stem}.{at}{path.suffix}") for at in count(1)) if not one.exists()
-            )
-        )
+    """Rename an earlier run's capture to the first free number. The caller must hold the claim on `path`."""
+    if checked_target(path).exists() and path.stat().st_size:
+        with suppress(sqlite3.Error):
+            repair(path)
+        free, claim = _numbered(path)
+        with closing(claim):
+            path.rename(free)
+
+
+def _run_id_in(path: Path) -> object:
+    """The id of the run that wrote a live file, or `None` for any other file. The caller must hold the claim."""
+    with suppress(Exception):
+        repair(path)
+        with closing(connect_to_read(path)) as connection:
+            return unpacked(connection.execute("SELECT data FROM run").fetchone()[0])["about"].get("run_id")
+    return None
 
 
 class LiveFile:
-    """A thread commits twice a second, also while the loop is stuck.
+    """A capture file to which a thread commits twice a second, also while the training loop is stuck.
 
-    The file opens with the first batch, since only then is the rank known.
+    The file opens with the first batch, since only then is the rank known. If it has the same `run_id`, it is added
+    to, so the new processes of each stage of a Trainer go on with the files of the last.
     """
 
-    def __init__(self, path: Path) -> None:
-        self._asked, self._path = path, path
-        self._is_ours = False
+    def __init__(self, path: Path, run_id: str) -> None:
+        self._asked, self._run_id = path, run_id
+        self._reset()
+
+    def _reset(self) -> None:
+        self._process, self._path = os.getpid(), self._asked
+        self._has_started = self._warned = False
         self._ranks: tuple[int, int] | None = None
+        self._count: int | None = None  # how many logs the file had when this object last wrote to it
+        self._earlier: Run | None = None  # what other processes of the run have written
         self._thread: threading.Thread | None = None
         self._queue: queue.Queue[BatchLog | None] = queue.Queue(_MOST_WAITING)
         self._error: BaseException | None = None
-        self._warned = False
 
     def write(self, log: BatchLog, store: Store) -> None:
         self._store = store
+        if self._process != os.getpid():
+            self._reset()  # A forked process has neither the thread nor the locks.
         if self._thread is None and self._error is None:
             self._start(log.origin.rank, store.run.facts.get(log.origin[:2], {}).get("world_size", 1))
         if self._error is None:
@@ -73,34 +105,54 @@ class LiveFile:
 
     def close(self, store: Store, began: float) -> None:
         self._store = store
+        if self._process != os.getpid():
+            return
         # Under ddp_spawn the ranks have written the files, and this process has seen nothing.
         by_ranks = any(one.stat().st_mtime >= began - 1 for one in rank_files(self._asked))
-        if self._thread is None and not (self._is_ours or by_ranks or self._error):
+        if not (self._has_started or by_ranks or self._error):
             self._start(0, 1)
         self._stop()
 
     def _start(self, rank: int, ranks: int) -> None:
         try:
-            if not self._is_ours:
-                if ranks > 1:
-                    self._path, self._ranks = rank_file(self._asked, rank), (rank, ranks)
-                for path in dict.fromkeys([self._path, *[self._asked] * (rank == 0)]):
-                    _set_aside(checked_target(path))
-                self._is_ours = True
-            writer = Writer(self._path)
-            writer.commit(self._about(finished=False))
+            if ranks > 1 and not self._has_started:
+                self._path, self._ranks = rank_file(self._asked, rank), (rank, ranks)
+                if rank == 0 and (claim := Claim.take(self._asked)):
+                    with closing(claim):  # load() would prefer that file to the ranks'.
+                        _set_aside(self._asked)
+            with ExitStack() as stack:
+                stack.enter_context(closing(self._claim_file()))
+                writer = stack.enter_context(closing(Writer(self._path)))
+                if writer.count != self._count:
+                    self._earlier = writer.stored_run()
+                self._commit(writer, finished=False)
+                opened = stack.pop_all()
         except Exception as error:
             self._error = error
             return
-        self._thread = threading.Thread(target=self._work, args=(writer,), name="datafetch-writer", daemon=True)
+        self._has_started, self._is_closing = True, False
+        _OPEN.add(opened)
+        self._thread = threading.Thread(target=self._work, args=(writer, opened), name="datafetch-writer", daemon=True)
         self._thread.start()
         # A spawned rank never leaves the `with` block that its parent entered. This runs as its process ends.
         self._at_exit = multiprocessing.util.Finalize(None, self._stop, exitpriority=10)
-        self._process = os.getpid()
+
+    def _claim_file(self) -> Claim:
+        """Settle on a path that no one else is writing, and move another run's capture out of the way."""
+        if (claim := Claim.take(self._path)) is None:
+            wanted, (self._path, claim) = self._path, _numbered(self._path)
+            self._say(f"Another run is writing {wanted}, so datafetch writes this one to {self._path.name}.")
+        try:
+            if _run_id_in(self._path) != self._run_id:
+                _set_aside(self._path)
+        except BaseException:
+            claim.close()
+            raise
+        return claim
 
     def _stop(self) -> None:
         thread, self._thread = self._thread, None
-        if thread is not None and self._process == os.getpid():
+        if thread is not None:
             self._at_exit.cancel()
             self._queue.put(None)
             thread.join()
@@ -112,33 +164,66 @@ class LiveFile:
         about = {"finished": finished, "budget": store.budget, "values_spent": store.values_spent, "ranks": self._ranks}
         for _ in range(10):
             with suppress(RuntimeError):  # the loop may be adding to one of the run's dicts
-                return rows.run_node(with_versions(store.run), Totals(), None, **about)
+                run = store.run
+                if self._earlier is not None:
+                    run = copy.deepcopy(self._earlier)
+                    run.absorb(store.run)
+                return rows.run_node(with_versions(run), Totals(), None, run_id=self._run_id, **about)
         raise RuntimeError("the run's facts kept changing")
 
-    def _work(self, writer: Writer) -> None:
-        due, is_over, is_dirty = time.monotonic() + _COMMIT_EVERY, False, False
-        while not is_over:
-            try:
-                with suppress(queue.Empty):
-                    log = self._queue.get(timeout=max(0.0, due - time.monotonic()))
-                    is_over, is_dirty = log is None, True
-                    if log is not None and self._error is None:
-                        writer.add(log)
-                if is_over or time.monotonic() >= due:
-                    due = time.monotonic() + _COMMIT_EVERY
-                    if is_dirty and self._error is None:
-                        writer.commit(self._about(finished=is_over))
-                    is_dirty = False
-            except Exception as error:
-                # Keep emptying the queue, so that the loop never waits for a writer that has given up.
-                self._error = error
-                with suppress(Exception):
-                    writer.connection.rollback()
-        writer.close()
+    def _commit(self, writer: Writer, *, finished: bool) -> bool:
+        """Whether the commit went through. While a reader prevents it, the logs wait in SQLite's memory."""
+        try:
+            writer.commit(self._about(finished=finished))
+        except sqlite3.OperationalError as error:
+            if not is_busy(error):
+                raise
+            return False
+        return True
+
+    def _work(self, writer: Writer, opened: ExitStack) -> None:
+        try:
+            with opened:
+                self._write_until_closed(writer)
+                self._finish(writer)
+                self._count = writer.count
+        except Exception as error:
+            self._error = error
+        _OPEN.discard(opened)
+        # Keep emptying the queue, so that the loop never waits for a writer that has given up.
+        while not self._is_closing:
+            self._is_closing = self._queue.get() is None
+
+    def _write_until_closed(self, writer: Writer) -> None:
+        due, is_dirty, is_blocked = time.monotonic() + _COMMIT_EVERY, writer.connection.in_transaction, False
+        while True:
+            with suppress(queue.Empty):
+                log = self._queue.get(timeout=max(0.0, due - time.monotonic()))
+                if log is None:
+                    self._is_closing = True
+                    return
+                if is_blocked and writer.uncommitted_bytes > _MOST_UNCOMMITTED:
+                    self._store.run.notes[f"A reader kept {self._path.name} locked, so it lacks some batches."] = None
+                else:
+                    writer.add(log)
+                is_dirty = True
+            if time.monotonic() >= due:
+                is_dirty = is_blocked = is_dirty and not self._commit(writer, finished=False)
+                due = time.monotonic() + (_RETRY_EVERY if is_blocked else _COMMIT_EVERY)
+
+    def _finish(self, writer: Writer) -> None:
+        deadline = time.monotonic() + _WAIT_AT_THE_END
+        while not self._commit(writer, finished=True):
+            if time.monotonic() > deadline:
+                writer.replace_file(self._path)
+                return
+            time.sleep(_RETRY_EVERY)
+
+    def _say(self, message: str) -> None:
+        self._store.run.notes[message] = None
+        warn(message)
 
     def _warn(self) -> None:
         if not self._warned:
             self._warned = True
-            message = f"datafetch stopped writing {self._path}, and the run goes on: {self._error}"
-            self._store.run.notes[message] = None
-            warn(message)
+            self._say(f"datafetch stopped writing {self._path}, and the run goes on: {self._error}")

@@ -15,7 +15,8 @@ from typing import Any
 import datafetch
 from datafetch.files import rows
 from datafetch.files.atomic import checked_destination, replacing
-from datafetch.files.container import SCHEMA, digest_of, is_capture, packed
+from datafetch.files.claim import Claim
+from datafetch.files.container import SCHEMA, digest_of, is_capture, journal_of, packed, unpacked
 from datafetch.files.kept import encode_value
 from datafetch.records.log import BatchLog
 from datafetch.records.run import Run
@@ -50,12 +51,15 @@ def with_versions(run: Run) -> Run:
 
 
 class Writer:
+    """Adds logs to a new or existing capture file. It never waits for a reader: `commit` raises, and can be retried."""
+
     def __init__(self, path: Path) -> None:
         is_new = not path.exists() or not path.stat().st_size
-        self.connection = sqlite3.connect(path, timeout=30, check_same_thread=False)
+        self.connection = sqlite3.connect(path, timeout=0, check_same_thread=False)
         if is_new:
             self.connection.executescript(f"BEGIN; {SCHEMA} COMMIT;")
         (self.count,) = self.connection.execute("SELECT count(*) FROM logs").fetchone()
+        self.uncommitted_bytes = 0
 
     def add(self, log: BatchLog, positions: Sequence[int] | None = None) -> None:
         entries, failures = log.entries, log.failures
@@ -78,16 +82,34 @@ class Writer:
             self._part(f"value {slot}", {"value": node, "buffers": list(map(self._buffer, buffers))})
 
     def _part(self, name: str, node: Any) -> None:
-        self.connection.execute("INSERT INTO parts VALUES (?, ?, ?)", (self.count, name, packed(node)))
+        data = packed(node)
+        self.connection.execute("INSERT INTO parts VALUES (?, ?, ?)", (self.count, name, data))
+        self.uncommitted_bytes += len(data)
 
     def _buffer(self, data: Any) -> str:
         digest = digest_of(data)
-        self.connection.execute("INSERT OR IGNORE INTO buffers VALUES (?, ?)", (digest, memoryview(data)))
+        added = self.connection.execute("INSERT OR IGNORE INTO buffers VALUES (?, ?)", (digest, memoryview(data)))
+        self.uncommitted_bytes += added.rowcount * memoryview(data).nbytes
         return digest
 
     def commit(self, run: Any) -> None:
         self.connection.execute("REPLACE INTO run VALUES (1, ?)", (packed({"logs": self.count, "about": run}),))
         self.connection.commit()
+        self.uncommitted_bytes = 0
+
+    def stored_run(self) -> Run | None:
+        """The facts of the run as the file has them, unless it is new."""
+        row = self.connection.execute("SELECT data FROM run").fetchone()
+        return rows.run_from(unpacked(row[0])["about"])[0] if row else None
+
+    def replace_file(self, path: Path) -> None:
+        """Put a copy, with all that is uncommitted, in the file's place. A reader that blocks it keeps the old one."""
+        with replacing(path) as draft, closing(Writer(draft)) as copy:
+            for table, columns in (("run", 2), ("logs", 2), ("parts", 3), ("buffers", 2)):
+                found = self.connection.execute(f"SELECT * FROM {table}")
+                copy.connection.executemany(f"INSERT INTO {table} VALUES ({', '.join('?' * columns)})", found)
+            copy.connection.commit()
+            self.connection.rollback()
 
     def close(self) -> None:
         self.connection.close()
@@ -97,12 +119,14 @@ def save(selection: Selection, path: str | os.PathLike[str]) -> None:
     target, store = checked_target(path), selection.store
     about = {"finished": True, "budget": store.budget, "values_spent": store.values_spent, "ranks": None}
     try:
-        with replacing(target) as draft, closing(Writer(draft)) as writer:
+        if (claim := Claim.take(target)) is None:
+            raise FileExistsError(f"A run is still writing {target}, so it is left alone. Choose another name.")
+        with closing(claim), replacing(target) as draft, closing(Writer(draft)) as writer:
             for log, positions in selection.records.parts:
                 writer.add(log, positions)
             ledger = None if selection.filters else store.ledger
             writer.commit(rows.run_node(with_versions(store.run), selection.dropped(), ledger, **about))
             # An earlier writer's journal would be played back into the new file.
-            target.with_name(f"{target.name}-journal").unlink(missing_ok=True)
+            journal_of(target).unlink(missing_ok=True)
     except sqlite3.Error as error:
         raise OSError(f"Could not write {target}: {error}. What was there before is unchanged.") from None

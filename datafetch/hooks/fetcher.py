@@ -36,6 +36,7 @@ class BaseDataFetcher(FlashCallback):
 
     def __init__(self, enabled: bool = False) -> None:
         self.enabled = enabled
+        self._session = Session()  # now, so that ranks which are forked later share its run id
 
     def enable(
         self,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import secrets
 import time
 from collections import Counter, deque
 from collections.abc import Iterator
@@ -67,13 +68,17 @@ class Session:
         self.sinks: WeakSet[Any] = WeakSet()  # those of the sources that report here
         self._loaders = Counter[str]()
         self._files: dict[Path, LiveFile] = {}
+        self._run_id = secrets.token_hex(8)  # shared by the processes of one run, which add to each other's files
 
     def __getstate__(self) -> dict[str, Any]:
-        # A copy, such as a spawned rank's, opens files of its own.
-        return {name: item for name, item in vars(self).items() if name != "sinks"} | {"loop": None, "_files": {}}
+        state = {name: item for name, item in vars(self).items() if name != "sinks"}
+        return state | {"loop": None, "_files": {}, "_copied_in": os.getpid()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, sinks=WeakSet())
+        # A spawned rank goes on with the run. A copy in the same process is another run, and leaves this one's file.
+        if vars(self).pop("_copied_in", None) in (None, os.getpid()):
+            self._run_id, self.settings = secrets.token_hex(8), self.settings._replace(to=None)
 
     @contextmanager
     def configured(self, settings: Settings) -> Iterator[None]:
@@ -143,5 +148,5 @@ class Session:
 
     def _file(self, path: Path) -> LiveFile:
         if path not in self._files:
-            self._files[path] = LiveFile(path)
+            self._files[path] = LiveFile(path, self._run_id)
         return self._files[path]

@@ -189,6 +189,16 @@ def test_the_first_format_still_opens():
     assert "data:image/" in capture._repr_html_()
 
 
+def test_the_example_of_the_format_page_reads_a_new_file(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    datafetch.peek(DataLoader([1.0, 2.0, 3.0, float("nan")], 2), batches=2).save("run.db")
+    page = (ROOT / "docs/file-format.md").read_text()
+    exec(page.partition("```python")[2].partition("```")[0], {})
+    assert capsys.readouterr().out == "train 0 1 [2, 3]\n"
+    with closing(sqlite3.connect("run.db")) as connection:
+        assert f"now **{connection.execute('PRAGMA user_version').fetchone()[0]}**" in page
+
+
 def test_what_is_no_capture_is_never_overwritten(tmp_path):
     (tmp_path / "notes.txt").write_text("precious")
     with closing(sqlite3.connect(tmp_path / "other.db")) as other:
@@ -215,7 +225,7 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("statement", "match"),
     [
-        ("PRAGMA user_version = 2", "is in format 2"),
+        ("PRAGMA user_version = 3", "is in format 3"),
         ("DELETE FROM logs WHERE id = 1", "batches are missing"),
         ("DELETE FROM buffers", "is missing"),
         ("CREATE VIEW forever AS SELECT 1", "does not have a capture's tables"),
