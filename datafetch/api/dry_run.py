@@ -70,6 +70,7 @@ class DryRun(ExitStack):
             )
         self._source, self._model, self._asked = source, model, None if split is None else split_of(split)
         self._set_up: set[str] = set()
+        self._session = session
         self._loader: Any = None
         if not is_datamodule(source):
             self._loader = source if torch_loader(source) is not None else _dataset_loader(caller, source)
@@ -90,7 +91,10 @@ class DryRun(ExitStack):
         return self
 
     def _attach(self) -> None:
-        self._rewind = self.enter_context(Rewind())
+        self._rewind = Rewind()
+        self.callback(self._pass_on_notes)
+        self.enter_context(self._rewind)
+        self._rewind.remember_device(self.trainer.strategy.root_device)
         self._rewind.remember([self._source, self._model])
         datamodule = self._source
         if self._loader is not None:
@@ -105,6 +109,10 @@ class DryRun(ExitStack):
         datamodule.trainer = self.trainer
         self.trainer.attach_model(self)
         self.splits()
+
+    def _pass_on_notes(self) -> None:
+        for note in self._rewind.notes:
+            self._session.note(note)
 
     def splits(self) -> list[str]:
         """The split that was asked for, or else all that the source defines."""
@@ -172,12 +180,13 @@ class DryRun(ExitStack):
         if not self._set_up:
             per_node = getattr(self.datamodule, "prepare_data_per_node", True)
             if (self.trainer.local_rank if per_node else self.trainer.global_rank) == 0:
-                self.datamodule.prepare_data()
+                with self._rewind.keeping():
+                    self.datamodule.prepare_data()
             self.trainer.strategy.barrier()
         if function not in self._set_up:
             self._set_up.add(function)
-            self.datamodule.setup(stage=self.trainer.state.fn)
-            self._rewind.remember(self._source)
+            with self._rewind.keeping():
+                self.datamodule.setup(stage=self.trainer.state.fn)
 
     def alone(self, split: str, loader: Any, number: int, epoch: int, batches: int) -> Generator[None, None, None]:
         """Run one loader of a split, and only its last batch through the transfer hooks."""

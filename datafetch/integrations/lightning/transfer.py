@@ -9,8 +9,6 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any, NamedTuple
 
-import torch
-
 from datafetch.integrations.lightning.loops import running_split
 from datafetch.integrations.torch.envelope import failure_note
 from datafetch.ops.declared import Stages
@@ -26,7 +24,13 @@ from datafetch.records.alerts import reason_for
 from datafetch.records.log import PROBE, STATS, BatchLog, Origin, Timing
 from datafetch.records.stages import COLLATE, PER_BATCH, PER_BATCH_ON_DEVICE, PER_SAMPLE_ON_DEVICE
 from datafetch.values.finite import is_finite
-from datafetch.values.generators import get_states, global_generators, owned_generators, restore_states
+from datafetch.values.generators import (
+    device_generators,
+    get_states,
+    global_generators,
+    owned_generators,
+    restore_states,
+)
 from datafetch.values.reach import attributes_of
 
 BEFORE, MOVE, AFTER = "on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"
@@ -133,7 +137,7 @@ class Transfers:
                 if step.hook:
                     OpFinder(graph, step.stage).in_owner(owner)
                 if step.hook or step.stages:
-                    self._generators[name, split] = _generators(graph, owner if step.hook else None)
+                    self._generators[name, split] = _generators(graph, owner if step.hook else None, _device_of(owner))
             step.generators = self._generators.get((name, split), {})
         except Exception as error:
             self.sink.fail(reason_for(error))
@@ -215,15 +219,20 @@ def _as_op(name: str, owner: str) -> Hook:
     return marked(lambda batch, hook: hook(batch), Mark(name, owner))
 
 
-def _generators(graph: OpGraph, owner: object) -> dict[str, Any]:
-    on_devices = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+def _device_of(owner: object) -> Any:
+    """The device to which the Trainer of a model or datamodule moves its batches, if it has a Trainer."""
+    trainer = attributes_of(owner).get("trainer") or attributes_of(owner).get("_trainer")
+    return getattr(getattr(trainer, "strategy", None), "root_device", None)
+
+
+def _generators(graph: OpGraph, owner: object, device: Any) -> dict[str, Any]:
     held = {
         name: item
         for name, item in attributes_of(owner).items()
         if "Generator" in type(item).__name__ or "Random" in type(item).__name__
     }
     ops = {node.info.label: node.op for node in graph.nodes}
-    return global_generators() | {f"cuda:{at}": one for at, one in enumerate(on_devices)} | owned_generators(ops | held)
+    return global_generators() | device_generators(device) | owned_generators(ops | held)
 
 
 def _prepare(recorder: Recorder, step: _Step) -> None:
