@@ -191,9 +191,9 @@ def test_the_first_format_still_opens():
 
 def test_the_example_of_the_format_page_reads_a_new_file(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    datafetch.peek(DataLoader([1.0, 2.0, 3.0, float("nan")], 2), batches=2).save("run.db")
+    loader = DataLoader([1.0, 2.0, 3.0, float("nan")], 2)
     page = (ROOT / "docs/file-format.md").read_text()
-    exec(page.partition("```python")[2].partition("```")[0], {})
+    exec(page.partition("```python")[2].partition("```")[0], {"datafetch": datafetch, "loader": loader})
     assert capsys.readouterr().out == "train 0 1 [2, 3]\n"
     with closing(sqlite3.connect("run.db")) as connection:
         assert f"now **{connection.execute('PRAGMA user_version').fetchone()[0]}**" in page
