@@ -49,9 +49,10 @@ $(BIN)/python:
 $(OLDEST)/bin/python:
 	$(PYTHON) -m venv $(OLDEST)
 
-# torchvision 0.21 is the release that goes with torch 2.6. Tests of other optional libraries skip.
+# The two pinned extras are the releases that go with those versions. Tests of other optional libraries skip.
 $(OLDEST)/.installed: setup.cfg | $(OLDEST)/bin/python
-	$(OLDEST)/bin/pip install $(OLDEST_VERSIONS) torchvision==0.21.0 hypothesis pytest scikit-image
+	$(OLDEST)/bin/pip install $(OLDEST_VERSIONS) torchvision==0.21.0 pytorch-lightning==2.5.0 \
+		attrs hypothesis pydantic pytest scikit-image scikit-learn
 	@touch $@
 
 .venv/.compiled: setup.py datafetch/_kernels.c | $(BIN)/python
