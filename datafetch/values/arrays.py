@@ -117,16 +117,21 @@ def _view(tensor: Any) -> np.ndarray:
 
 def arrow_pixels(image: Any) -> object | None:
     """A decoded RGB image's memory as the capsule of an Arrow array, or `None` where Pillow cannot export it safely."""
-    if not _has_arrow_export() or image.mode != "RGB" or is_lazy(image) or not (image.width and image.height):
-        return None
-    # The export ignores the padding of aligned rows, and crashes on memory that Pillow has borrowed.
-    if image.readonly or sys.modules["PIL.Image"].core.get_alignment() != 1:
+    if not _has_arrow_export() or is_lazy(image):
         return None
     try:
-        _, capsule = image.__arrow_c_array__()
+        memory = image.im
+        # The export crashes on memory that Pillow has borrowed, and ignores the padding of aligned rows.
+        if (
+            memory.mode != "RGB"
+            or 0 in memory.size
+            or image.readonly
+            or sys.modules["PIL.Image"].core.get_alignment() != 1
+        ):
+            return None
+        return cast(object, memory.__arrow_c_array__())
     except ValueError:  # The image is closed, or lies in several blocks of memory.
         return None
-    return cast(object, capsule)
 
 
 @cache

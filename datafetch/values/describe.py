@@ -31,9 +31,10 @@ from datafetch.values.views import overlaps, without_repeats
 from datafetch.values.walk import MAX_LEAVES, NUMBERS, Cut, Path, all_leaves, is_series, is_unread, is_vector, leaves
 
 # Statistics by fingerprint, dtype and size: most ops hand most fields on unchanged.
-Memo = dict[tuple[int, str, int], Statistics]
+Memo = dict[tuple[int, np.dtype[Any], int], Statistics]
 
 _PREVIEW = 80
+_BYTE = np.dtype(np.uint8)
 # A memory-mapped array may be far larger than memory; past this size only a grid of it is read.
 _MOST_NUMBERS = 1 << 28
 _BATCH_NUMBERS, _ROW_NUMBERS = 1 << 20, 1 << 13
@@ -50,11 +51,13 @@ def summarise(value: Any, memo: Memo | None, *, count: bool = False) -> Summary:
 
     With no `memo`, give only the spec (types, shapes and dtypes), for which no number is read.
     """
-    fields = [_field(path, leaf, memo, count) for path, leaf in leaves(value)]
-    if memo is not None and any(field.type == "..." for field in fields):
-        fields += islice(
-            _non_finite_past_the_cut(value, {field.path for field in fields if field.type != "..."}, memo), MAX_LEAVES
-        )
+    fields, is_cut = [], False
+    for path, leaf in leaves(value):
+        fields.append(_field(path, leaf, memo, count))
+        is_cut |= type(leaf) is Cut
+    if is_cut and memo is not None:
+        shown = {field.path for field in fields if field.type != "..."}
+        fields += islice(_non_finite_past_the_cut(value, shown, memo), MAX_LEAVES)
     return Summary(type(value).__name__, tuple(fields))
 
 
@@ -81,9 +84,11 @@ def _field(path: Path, leaf: Any, memo: Memo | None, count: bool) -> Field:
 
 def _spec(path: Path, leaf: Any) -> Field:
     kind = type(leaf).__name__
+    if type(leaf) in (int, float, bool):
+        return Field(path, kind)
     if is_tensor(leaf):
-        shape = (leaf.size(0),) if leaf.is_nested else tuple(leaf.shape)
-        return _tensor_spec(path, kind, shape, leaf.dtype, leaf.device, leaf.layout, leaf.is_nested)
+        shape = (leaf.size(0),) if (is_nested := leaf.is_nested) else tuple(leaf.shape)
+        return _tensor_spec(path, kind, shape, leaf.dtype, leaf.device, leaf.layout, is_nested)
     if is_image(leaf):
         return _image_spec(path, leaf.mode, leaf.size)
     if isinstance(leaf, np.ndarray) or is_series(leaf):
@@ -140,9 +145,9 @@ def _measure(field: Field, leaf: Any, memo: Memo, count: bool) -> Field:
 
 
 def _with_numbers(field: Field, leaf: Any, memo: Memo, count: bool) -> Field:
-    if not count and field.type == "PIL RGB" and (found := rgb_statistics(leaf)):
+    if not count and field.type == "PIL RGB" and (found := rgb_statistics(leaf, field.nbytes or 0)):
         digest, figures = found
-        memo[digest, "|u1", figures.finite] = figures
+        memo[digest, _BYTE, figures.finite] = figures
         return _new(Field, (*field[:6], *figures, digest, None, None, None, None, None))
     numbers, note = numbers_of(leaf), field.note
     if numbers.dtype.kind not in "biufc":
@@ -162,8 +167,8 @@ def _with_numbers(field: Field, leaf: Any, memo: Memo, count: bool) -> Field:
 
 
 def _figures(numbers: np.ndarray, memo: Memo) -> tuple[int, Statistics]:
-    """The fingerprint and statistics of an array. The key names the byte order, which changes what bytes mean."""
-    kind, size, figures = numbers.dtype.str, numbers.size, None
+    """The fingerprint and statistics of an array. The dtype in the key includes the byte order."""
+    kind, size, figures = numbers.dtype, numbers.size, None
     row = size // len(numbers) if size > _BATCH_NUMBERS and numbers.ndim > 1 and not overlaps(numbers) else 0
     if row >= _ROW_NUMBERS and (fingerprint(numbers[0]), kind, row) in memo:
         # A batch of samples that were measured: its figures follow from theirs, if its rows still equal them.
@@ -172,9 +177,9 @@ def _figures(numbers: np.ndarray, memo: Memo) -> tuple[int, Statistics]:
             figures = pooled([memo[one, kind, row] for one in rows])
     else:
         digest = fingerprint(numbers)
-    if (digest, kind, size) not in memo:
-        memo[digest, kind, size] = figures or statistics(numbers)
-    return digest, memo[digest, kind, size]
+    if (known := memo.get((digest, kind, size))) is None:
+        known = memo[digest, kind, size] = figures or statistics(numbers)
+    return digest, known
 
 
 def _words(items: np.ndarray) -> str:

@@ -147,9 +147,8 @@ def statistics(numbers: np.ndarray) -> Statistics:
     return Statistics(low, high, mean, std, nan, inf, flat.size)
 
 
-def rgb_statistics(image: Any) -> tuple[int, Statistics] | None:
-    """The fingerprint and statistics of an RGB image, read in place. `None` means that it must be read as an array."""
-    size = 3 * image.width * image.height
+def rgb_statistics(image: Any, size: int) -> tuple[int, Statistics] | None:
+    """The fingerprint and statistics of an RGB image of `size` numbers, read in place. `None` if it cannot be."""
     if size <= SMALL or (module := kernels()) is None or (pixels := arrow_pixels(image)) is None:
         return None
     digest = xxhash.xxh3_64()

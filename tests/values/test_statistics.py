@@ -10,10 +10,13 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from datafetch import compiled, describe
+from datafetch.values import arrays
 from datafetch.values.fingerprints import strided_fingerprint
 from datafetch.values.spec import spec_of
 from datafetch.values.statistics import rgb_statistics
 from tests.values.strategies import only
+
+PILLOW = tuple(map(int, Image.__version__.split(".")[:2]))
 
 
 def assert_exact(field, array):
@@ -78,10 +81,10 @@ def test_a_photo_in_borrowed_memory_and_a_closed_one():
     assert only(photo).note == "not summarised: ValueError"
 
 
-@pytest.mark.skipif(not compiled.kernels() or not hasattr(Image, "fromarrow"), reason="needs the C extension and Arrow")
+@pytest.mark.skipif(not compiled.kernels() or PILLOW < (11, 3), reason="needs the C extension and Pillow 11.3")
 def test_a_photo_is_read_in_place():
     photo = Image.new("RGB", (50, 50), (1, 2, 3))
-    assert rgb_statistics(photo)[1] == pytest.approx((1, 3, 2, math.sqrt(2 / 3), 0, 0, 7500))
+    assert rgb_statistics(photo, 7500)[1] == pytest.approx((1, 3, 2, math.sqrt(2 / 3), 0, 0, 7500))
 
 
 def test_arrays_that_differ_only_in_byte_order_keep_their_own_figures():
@@ -94,3 +97,9 @@ def test_arrays_that_differ_only_in_byte_order_keep_their_own_figures():
 def test_an_unaligned_array():
     array = np.frombuffer(b"\0" + np.linspace(-1, 1, 5000, dtype="float32").tobytes(), "float32", offset=1)
     assert_exact(only(array), array)
+
+
+def test_the_arrow_export_of_a_pillow_that_leaks_is_not_used(monkeypatch):
+    monkeypatch.setattr("PIL.__version__", "11.2.1")
+    monkeypatch.setattr(arrays, "_has_arrow_export", arrays._has_arrow_export.__wrapped__)
+    assert arrays.arrow_pixels(Image.new("RGB", (50, 50))) is None
