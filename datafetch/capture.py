@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from datafetch.analysis.findings import Finding, Findings
-from datafetch.analysis.given_roles import checked_roles, missing_fields
+from datafetch.analysis.given_roles import checked_roles, require_fields
 from datafetch.files.atomic import checked_destination, replacing
 from datafetch.records.record import Record
 from datafetch.records.selection import Filters, Selection, wanted_by
@@ -85,8 +85,7 @@ class Capture:
     def _roles(self, roles: Mapping[Any, str] | None) -> dict[str, str]:
         """The roles that the run was given, with these on top."""
         given = checked_roles(roles)
-        if given and (missing := missing_fields(given, self._selection.store)):
-            raise ValueError(missing)
+        require_fields(given, self._selection.store)
         return dict(self._selection.store.run.roles) | given
 
     def profile(self) -> Profile:

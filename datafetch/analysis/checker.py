@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from datafetch.analysis.context import CheckContext
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey
 from datafetch.analysis.rule import Rule
+from datafetch.analysis.wording import field_name
 from datafetch.records.log import STATS
 from datafetch.records.verdicts import Coverage, Judgement, Verdict
 from datafetch.values.walk import name_of
@@ -32,7 +33,10 @@ class _Seen:
     with_values: int = 0
     passed_over: int = 0  # samples that only the rules for every epoch saw
     roles: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
-    cuts: dict[str, None] = field(default_factory=dict)
+    out_of_room: int = 0  # batches whose values were not all copied
+    cut: str | None = None  # where the summary of a sample was first cut short
+    unread: str | None = None  # a sentence on the first field whose numbers could not be read
+    failure: str | None = None
 
 
 class Checker:
@@ -74,6 +78,7 @@ class Checker:
             return
         seen.batches += 1
         seen.samples += size
+        seen.out_of_room += self._context.is_streaming and any(log.out_of_room for log in batch.logs)
         if batch.depth >= STATS and not is_for_all:
             seen.passed_over += size
         elif batch.depth >= STATS:
@@ -83,7 +88,10 @@ class Checker:
                 for sample in batch.samples
             )
         if seen.batches <= _BATCHES_FOR_ROLES or (batch.depth >= STATS and is_for_all):
-            self._note_fields(batch, seen)
+            try:
+                self._note_fields(batch, seen)
+            except Exception as error:
+                seen.failure = repr(error)
 
     def _note_fields(self, batch: BatchTrace, seen: _Seen) -> None:
         """The roles of the first sample's fields, and of those that collation added under a name of their own."""
@@ -97,8 +105,12 @@ class Checker:
             if path[-1:] != ("...",) and (len(seen.roles) < _MOST_FIELDS or name_of(path) in seen.roles):
                 seen.roles[name_of(path)][kind.role] += 1
         for one in first.fields if first else ():
-            if one.type == "..." and not seen.cuts:
-                seen.cuts[f"{one.name} ({(one.note or '').removeprefix('cut short: ')})"] = None
+            if one.type == "..." and not seen.cut:
+                seen.cut = f"{one.name} ({(one.note or '').removeprefix('cut short: ')})"
+            elif (
+                one.type != "..." and one.note and one.fingerprint is None and batch.depth >= STATS and not seen.unread
+            ):
+                seen.unread = f"{field_name(one.path)} was not judged ({one.note})."
 
     def conclude(self) -> Judgement:
         verdicts: list[Verdict] = []
@@ -118,10 +130,14 @@ class Checker:
 
     def _coverage(self, loader: LoaderKey, seen: _Seen) -> Coverage:
         limits = [limit for rule in self._rules if (limit := rule.limit(loader))]
-        limits += [
-            f"samples are too large to describe whole. Past {cut}, only NaN and inf were looked for."
-            for cut in seen.cuts
-        ]
+        if seen.cut:
+            limits.append(f"samples are too large to describe whole. In {seen.cut}, only NaN and inf were looked for.")
+        if seen.unread:
+            limits.append(seen.unread)
+        if seen.failure:
+            limits.append(f"the roles of the fields could not be told, by a fault in datafetch: {seen.failure}")
+        if self._context.is_streaming:
+            limits += self._limits_of_scan(loader, seen)
         if seen.passed_over:
             limits.append(
                 f"the rules for faults in values judged the first {seen.with_statistics:,} samples of one epoch, and "
@@ -130,3 +146,13 @@ class Checker:
         roles = {name: votes.most_common(1)[0][0] for name, votes in seen.roles.items()}
         counts = seen.batches, seen.samples, seen.with_statistics, seen.with_values
         return Coverage(*loader, *counts, roles, tuple(limits))
+
+    def _limits_of_scan(self, loader: LoaderKey, seen: _Seen) -> Iterator[str]:
+        _, ran_out = self._context.run.lengths.get((*loader, seen.first_epoch, self._rank), (0, True))
+        if not ran_out:
+            yield f"the scan stopped after {seen.batches:,} batches. Any further ones were not judged."
+        if seen.out_of_room:
+            yield (
+                f"{seen.out_of_room:,} batches were too large to copy whole, so some of their samples were judged by "
+                "their statistics only. A larger budget or fewer workers makes room."
+            )

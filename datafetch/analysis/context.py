@@ -22,6 +22,7 @@ class CheckContext:
 
     def __init__(self, run: Run, selection: Selection | None = None) -> None:
         self.run, self._selection = run, selection
+        self.is_streaming = selection is None
         self.epoch_sizes: Counter[tuple[LoaderKey, int]] = Counter()  # the samples that were seen in each epoch
         self.examples: list[SampleTrace] = []  # the first cases of each fault, whose values a scan keeps
         self._signals: dict[type, Any] = {}

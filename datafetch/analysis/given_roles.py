@@ -8,7 +8,7 @@ from typing import Any
 from datafetch.records.stages import unknown
 from datafetch.records.store import Store
 from datafetch.values.roles import ROLES, is_called
-from datafetch.values.walk import Path, name_of
+from datafetch.values.walk import name_of
 
 _MOST_LISTED = 40
 
@@ -27,19 +27,17 @@ def checked_roles(roles: Any) -> dict[str, str]:
     return {f"[{name}]" if isinstance(name, int) else name: role for name, role in roles.items()}
 
 
-def missing_fields(roles: Mapping[str, str], store: Store) -> str | None:
-    """What to tell the user if a role is for a field that no stage gave."""
-    missing = list(roles)
-    paths: dict[Path, None] = {
-        path: None for total in store.dropped.values() for row in total.rows for path in row.fields
-    }
-    logs = iter(store.logs)
+def require_fields(roles: Mapping[str, str], store: Store) -> None:
+    """Raise if a role is for a field that no stage gave."""
+    if not roles:
+        return
+    paths = {path: None for total in store.dropped.values() for row in total.rows if not row.op for path in row.fields}
+    missing, logs = list(roles), iter(store.logs)
     while missing := [name for name in missing if not any(is_called(path, name) for path in paths)]:
         if (log := next(logs, None)) is None:
             break
         outputs = (entry.summary for entry in log.entries if entry.op is None and entry.summary)
         paths.update((field.path, None) for summary in outputs for field in summary.fields)
-    if not (missing and paths):
-        return None
-    names = [name_of(path) or "'' (the whole sample)" for path in paths]
-    return f"roles= names a field that no sample has. {unknown('field', missing[0], names[:_MOST_LISTED])}"
+    if missing and paths:
+        names = [name_of(path) or "'' (the whole sample)" for path in paths][:_MOST_LISTED]
+        raise ValueError(f"roles= names a field that no sample has. {unknown('field', missing[0], names)}")

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from datafetch.analysis.given_roles import checked_roles, require_fields
 from datafetch.api.dry_run import DryRun, checked_batches
 from datafetch.capture import Capture
 from datafetch.integrations.lightning.datamodule import each_loader
@@ -26,7 +28,13 @@ class _PeekSession(Session):
 
 
 def peek(
-    source: Any, split: str | None = None, batches: int = 1, *, model: Any = None, budget: int | str = DEFAULT_BUDGET
+    source: Any,
+    split: str | None = None,
+    batches: int = 1,
+    *,
+    model: Any = None,
+    budget: int | str = DEFAULT_BUDGET,
+    roles: Mapping[Any, str] | None = None,
 ) -> Capture:
     """Record the first batches of each split of a datamodule, loader or dataset, with their values.
 
@@ -38,9 +46,12 @@ def peek(
         batches: How many batches to take of each loader.
         model: A `LightningModule` whose transfer hooks should run too.
         budget: The most memory that the records may take. The splits share it evenly.
+        roles: What fields are, as for `Capture.check`. The capture keeps them.
     """
     checked_batches(batches)
     session, budget, taken = _PeekSession(), parse_budget(budget), Counter[str]()
+    given = checked_roles(roles)
+    session.store.run.roles = tuple(given.items())
     with DryRun("peek", source, split, model, session) as dry_run:
         splits = dry_run.splits()
         for number, name in enumerate(splits, 1):
@@ -52,6 +63,7 @@ def peek(
             ):
                 taken[name] = sum(1 for _ in steps)
     require_data(session, source, taken)
+    require_fields(given, session.store)
     return Capture(session.store)
 
 

@@ -1,4 +1,4 @@
-"""Read all of the data, with what the checks need."""
+"""Read all of the data, and judge it as it goes by."""
 
 from __future__ import annotations
 
@@ -6,12 +6,15 @@ import functools
 import math
 import random
 from collections import Counter
+from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
 import numpy as np
 import torch
 
+from datafetch.analysis.given_roles import checked_roles, require_fields
+from datafetch.analysis.streaming import StreamingJudge
 from datafetch.api.dry_run import DryRun, checked_batches
 from datafetch.api.fabric_config import FabricConfig
 from datafetch.api.peek import require_data
@@ -25,28 +28,32 @@ from datafetch.records.log import PROBE, BatchLog
 from datafetch.records.store import parse_budget
 from datafetch.render.progress import progress
 
-_SAMPLES_WITH_VALUES = 256
 # Of a split's part of the budget: what values may take, and what the first epoch may.
 _VALUE_SHARE, _FIRST_EPOCH_SHARE = 0.5, 0.9
 # Enough of a second epoch to compare orders, draws and outputs.
 _SECOND_EPOCH_SAMPLES, _SECOND_EPOCH_BATCHES = 64, 4
+# The copies that are on their way to the rules may take this many bytes, or so many budgets if that is more.
+_IN_FLIGHT, _BUDGETS_IN_FLIGHT = 2 << 30, 8
 
 
 class _ScanSession(Session):
-    def __init__(self) -> None:
+    """Asks for the values of every sample, and hands each batch to the rules before the store gets it."""
+
+    def __init__(self, budget: int, roles: Mapping[str, str]) -> None:
         super().__init__()
-        self.store.ledger, self.store.run.is_scan = Ledger(), True
-        self.samples = self.batches_seen = 0
-        self.wants_values, self.batch_size = True, 1
+        self.store.ledger, self.store.run.is_scan, self.store.run.roles = Ledger(), True, tuple(roles.items())
+        self.judge = StreamingJudge(self.store)
+        self.in_flight = max(_IN_FLIGHT, _BUDGETS_IN_FLIGHT * budget)
+        self.room = 0  # for the values of one batch
+        self.samples = self.batches = 0
 
     def request(self, batch: int) -> RecordRequest:
-        wanted = self.wants_values and max(self.samples, batch * self.batch_size) < _SAMPLES_WITH_VALUES
-        return RecordRequest(PROBE, self.store.room_for_values if wanted else 0, tolerant=True)
+        return RecordRequest(PROBE, self.room, tolerant=True)
 
     def receive(self, log: BatchLog) -> None:
         if not log.follows:
-            self.samples, self.batches_seen = self.samples + max(1, len(log.indices)), self.batches_seen + 1
-        self.store.add(log, with_values=bool(log.values))
+            self.samples, self.batches = self.samples + max(1, len(log.indices)), self.batches + 1
+        self.judge.receive(log)
 
 
 def scan(
@@ -57,73 +64,98 @@ def scan(
     model: Any = None,
     budget: int | str = DEFAULT_BUDGET,
     fabric: FabricConfig | None = None,
+    roles: Mapping[Any, str] | None = None,
 ) -> Capture:
-    """Read every split through its real loader, and the start of a second epoch, for `check()`.
+    """Read every split through its real loader and judge every sample. `check()` on the result gives the findings.
 
-    It goes on past samples and batches that raise. Ctrl-C returns what it has. `batches` bounds each loader.
-    With `fabric`, each rank reads what it would under a Trainer, and the ranks share `budget`.
+    It also reads the start of a second epoch, and goes on past samples and batches that raise. Ctrl-C returns what it
+    has.
+
+    Args:
+        source: A `LightningDataModule`, a `DataLoader` or a dataset.
+        split: The one split to read. For a loader or a dataset, the split that it is.
+        batches: The most batches to take of each loader.
+        model: A `LightningModule` whose transfer hooks should run too.
+        budget: The most memory that the kept records may take. Samples past it are judged, and then dropped.
+        fabric: With it, each rank reads what it would under a Trainer, and the ranks share `budget`.
+        roles: What fields are, as for `Capture.check`. The capture keeps them.
     """
     checked_batches(batches)
-    job = functools.partial(_scan, source, split, batches, model, parse_budget(budget))
+    given = checked_roles(roles)
+    job = functools.partial(_scan, source, split, batches, model, parse_budget(budget), given)
     if fabric is None:
-        return job(None)
-    # What can be refused is refused before any process starts.
-    DryRun("scan", source, split, model, Session()).splits()
-    capture = on_ranks(fabric, job)
-    if not capture.records and not capture._selection.store.run.interrupted:
+        capture = job(None)
+    else:
+        # What can be refused is refused before any process starts.
+        DryRun("scan", source, split, model, Session()).splits()
+        capture = on_ranks(fabric, job)
+    store = capture._selection.store
+    if fabric and not (capture.records or store.dropped or store.run.interrupted):
         raise ValueError(f"{type(source).__name__} has no data: no rank's loader gave a batch.")
+    if not store.run.interrupted:
+        require_fields(given, store)
     return capture
 
 
-def _scan(source: Any, split: str | None, batches: int | None, model: Any, budget: int, fabric: Any) -> Capture:
-    session, taken = _ScanSession(), Counter[str]()
-    store, budget = session.store, budget // (fabric.world_size if fabric else 1)
+def _scan(
+    source: Any, split: str | None, batches: int | None, model: Any, budget: int, roles: dict[str, str], fabric: Any
+) -> Capture:
+    budget //= fabric.world_size if fabric else 1
+    session, taken = _ScanSession(budget, roles), Counter[str]()
+    store = session.store
     try:
         with DryRun("scan", source, split, model, session, tolerant=True, fabric=fabric) as dry_run:
             splits = dry_run.splits()
             for number, name in enumerate(splits):
                 share = (budget - store.used) // (len(splits) - number)
-                _scan_split(dry_run, session, name, batches, share, taken)
+                taken[name] = _scan_split(dry_run, session, name, batches, share)
         if fabric is None:
             require_data(session, source, taken)
     except KeyboardInterrupt:
-        store.run.notes["The scan was interrupted, so it covers only a part of the data."] = None
+        session.note("The scan was interrupted, so it covers only a part of the data.")
         store.run.interrupted = True
+    session.judge.finish()
     # Values for some samples only is the plan here, not a shortage.
     store.budget, store.values_spent = budget, False
     return Capture(store)
 
 
-def _scan_split(
-    dry_run: DryRun, session: _ScanSession, split: str, batches: int | None, share: int, taken: Counter[str]
-) -> None:
+def _scan_split(dry_run: DryRun, session: _ScanSession, split: str, batches: int | None, share: int) -> int:
+    """Read a split within its `share` of the budget, and return the number of batches in its first epoch."""
     store, loaders = session.store, dry_run.loaders(split)
     flat = [loader for _, loader in each_loader(loaders)]
-    start, session.samples, session.batches_seen, session.wants_values = store.used, 0, 0, True
-    session.batch_size = min(getattr(loader, "batch_size", None) or 1 for loader in flat)
+    workers = [getattr(loader, "num_workers", 0) for loader in flat]
+    prefetched = sum(
+        count * (getattr(one, "prefetch_factor", 0) or 0) for count, one in zip(workers, flat, strict=True)
+    )
+    # Besides the prefetched batches, one is being received and one judged.
+    session.room, session.samples, session.batches = session.in_flight // (prefetched + 2), 0, 0
+    start = store.used
     store.budget, store.values_spent = start + int(share * _FIRST_EPOCH_SHARE), False
     store.value_ceiling = start + int(share * _VALUE_SHARE)
-    taken[split] = _run(dry_run, split, loaders, 0, batches, _length(flat, batches))
-    if split == "predict" or not taken[split]:
-        return
-    store.budget, session.wants_values = start + share, False
-    per_batch = max(1, session.samples // max(1, session.batches_seen))
-    workers = max(getattr(loader, "num_workers", 0) for loader in flat)
-    more = max(_SECOND_EPOCH_BATCHES, 2 * workers, math.ceil(_SECOND_EPOCH_SAMPLES / per_batch))
+    taken = _run(dry_run, session, split, loaders, 0, batches)
+    if split == "predict" or not taken:
+        return taken
+    store.budget, session.room = start + share, 0
+    per_batch = max(1, session.samples // max(1, session.batches))
+    more = max(_SECOND_EPOCH_BATCHES, 2 * max(workers), math.ceil(_SECOND_EPOCH_SAMPLES / per_batch))
     # A model draws between epochs, so a generator that is back where it was has been reseeded.
     torch.rand(()), np.random.random(), random.random()
-    _run(dry_run, split, loaders, 1, min(more, batches or more), _length(flat, min(more, batches or more)))
+    _run(dry_run, session, split, loaders, 1, min(more, batches or more))
+    return taken
 
 
-def _run(dry_run: DryRun, split: str, loaders: Any, epoch: int, batches: int | None, total: int | None) -> int:
-    count = 0
+def _run(dry_run: DryRun, session: _ScanSession, split: str, loaders: Any, epoch: int, batches: int | None) -> int:
+    count, total = 0, _length([loader for _, loader in each_loader(loaders)], batches)
     with (
         progress(f"{split}, second epoch" if epoch else split, total, shown=dry_run.trainer.is_global_zero) as bar,
         closing(dry_run.epoch(split, loaders, epoch, batches)) as steps,
     ):
         for _ in steps:
+            session.judge.end_step()
             count += 1
             bar.update()
+    session.judge.end_epoch()
     return count
 
 

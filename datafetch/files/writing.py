@@ -124,8 +124,9 @@ def save(selection: Selection, path: str | os.PathLike[str]) -> None:
         with closing(claim), replacing(target) as draft, closing(Writer(draft)) as writer:
             for log, positions in selection.records.parts:
                 writer.add(log, positions)
-            ledger = None if selection.filters else store.ledger
-            writer.commit(rows.run_node(with_versions(store.run), selection.dropped(), ledger, **about))
+            writer.commit(
+                rows.run_node(with_versions(selection.run()), selection.dropped(), selection.dropped_samples(), **about)
+            )
             # An earlier writer's journal would be played back into the new file.
             journal_of(target).unlink(missing_ok=True)
     except sqlite3.Error as error:

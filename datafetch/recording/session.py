@@ -97,6 +97,7 @@ class Session:
         """What to record of the batch with this number."""
         settings = self.settings
         if batch > 0 and batch % settings.every:
+            self.store.run.every = settings.every
             return RecordRequest()
         self.store.set_budget(settings.budget)
         return RecordRequest(_DEPTHS[settings.level], self.store.room_for_values if settings.level == "values" else 0)

@@ -9,10 +9,11 @@ import re
 import sys
 from collections import deque
 
+from datafetch.records.buffer import unpack
 from datafetch.records.identity import Ledger
 from datafetch.records.log import BatchLog, Origin
 from datafetch.records.run import Run
-from datafetch.records.totals import Totals
+from datafetch.records.totals import LoaderTotal, Totals
 from datafetch.values.frozen import Frozen
 
 # Values would fill any budget within a few batches, so a part is held back for the records after them.
@@ -111,11 +112,17 @@ class Store:
         self._limbo.append(log)
         # Several in one go cost half as much, as our code then stays in the processor's caches.
         for _ in range(_RECENT if len(self._limbo) >= 2 * _RECENT else 0):
-            self.dropped_totals.add(self._limbo.popleft())
+            self._total(self._limbo.popleft())
         while self._limbo[0].origin != log.origin and sum(map(_cost_of, self._limbo)) > max(
             _LIMBO_BYTES, self.budget // 16
         ):
-            self.dropped_totals.add(self._limbo.popleft())
+            self._total(self._limbo.popleft())
+
+    def _total(self, log: BatchLog) -> None:
+        if not self.run.is_repeat(log.origin):
+            # `log.entries` would leave them in a cache, which for large batches is many times a small budget.
+            entries = log.entries if log.on_device else unpack(log.packed)
+            self.dropped_totals.setdefault((log.origin.split, log.origin.loader), LoaderTotal()).add(log, entries)
 
     def add(self, log: BatchLog, *, with_values: bool) -> BatchLog:
         """Keep or total a log. Return a copy of it that has only the values that fitted."""
@@ -186,9 +193,7 @@ class Store:
             at -= 1
             if not self.logs[at].faulty:
                 self._enter_in_ledger(self.logs[at])
-                log = self.logs.pop(at)
-                if not self.run.is_repeat(log.origin):
-                    self.dropped_totals.add(log)
+                self._total(self.logs.pop(at))
                 cost = self._costs.pop(at)
                 self.used -= cost
                 self._ordinary -= cost

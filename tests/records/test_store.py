@@ -1,4 +1,5 @@
 import gc
+import pickle
 import tracemalloc
 
 import pytest
@@ -6,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import datafetch
-from datafetch.records.store import parse_budget
+from datafetch.records.store import Store, parse_budget
 from tests.support import Items, Numbers, noisy, outputs, printed
 
 
@@ -69,3 +70,28 @@ def test_totals_stay_exact_and_faulty_batches_outlast_ordinary_ones():
 
 def test_every_records_one_batch_in_n():
     assert [record.batch for record in outputs(recorded(Numbers(40), every=3), "collate")] == [0, 3, 6, 9]
+
+
+def test_findings_say_what_every_passed_over():
+    notes = recorded(Numbers(40), "light", every=3).check().notes
+    assert notes == ["Only one batch in 3 was recorded (every=3). The others were not judged."]
+
+
+def test_findings_say_how_many_faulty_batches_the_budget_dropped():
+    findings = recorded(Items(torch.full((1200, 2), torch.nan)), "light", budget="100kB").check()
+    named = len(findings[0].indices)
+    assert 0 < named < 1200
+    assert f"held {named} of 1,200 samples" in findings.notes[0]
+    assert f"{(1200 - named) // 4} were faulty too" in findings.notes[0]
+
+
+def test_large_batches_that_are_dropped_leave_little_behind():
+    logs = recorded(range(2048 * 12), "light", 2048)._selection.store.logs
+    store, pickles = Store(0), list(map(pickle.dumps, logs))
+    tracemalloc.start()
+    for one in pickles:
+        store.add(pickle.loads(one), with_values=False)
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < 1_000_000
+    assert store.dropped["train", 0].samples == 2048 * 12

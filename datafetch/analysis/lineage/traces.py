@@ -131,7 +131,9 @@ class SampleTrace:
 class BatchTrace:
     """What happened to one batch, in its loader and in the transfer hooks."""
 
-    def __init__(self, parts: Parts, given_roles: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, parts: Sequence[tuple[BatchLog, Sequence[int]]], given_roles: Mapping[str, str] | None = None
+    ) -> None:
         self.logs = [log for log, _ in parts]
         self.origin, self.worker, self.depth = self.logs[0].origin, self.logs[0].worker, self.logs[0].depth
         self.split = self.origin.split

@@ -60,26 +60,32 @@ class NonFinite(Rule):
         if end.sample is not None:
             self._blame(batch, [end], origin, is_metadata)
             return
-        may_be_older = origin is None or bool(origin.members) or origin.parent is None or batch.depth < STATS
-        if may_be_older and self._blame_samples(batch, origin, is_metadata):
+        if self._blame_samples(batch, origin, is_metadata):
             return
         rows = origin.field.bad_rows if origin and origin.shape[:1] == (len(batch.samples),) else None
         self._blame(batch, [batch.samples[row] for row in rows] if rows else batch.samples, origin, is_metadata)
 
     def _blame_samples(self, batch: BatchTrace, origin: FieldVersion | None, is_metadata: bool) -> bool:
-        """Blame the samples that were bad before collation, and say whether there were any."""
-        found = False
-        for sample in batch.samples:
-            paths = _bad_fields(sample)
-            if not is_metadata:
-                paths = [path for path in paths if sample.reading.kinds[path] is not Kind.METADATA]
-            bad = [sample.final[path] for path in paths]
-            if bad:
-                stacked = [version for version in bad if origin and version in origin.members]
-                only_metadata = all(sample.reading.kinds[path] is Kind.METADATA for path in paths)
-                self._blame(batch, [sample], _origin((stacked or bad)[0]), only_metadata)
-                found = True
-        return found
+        """Blame the samples that brought the bad numbers into the batch, and say whether there were any."""
+        bad = [
+            (sample, path)
+            for sample in batch.samples
+            for path in _bad_fields(sample)
+            if (sample.reading.kinds[path] is Kind.METADATA) == is_metadata
+        ]
+        if origin and batch.depth >= STATS:
+            if origin.parent and not origin.parent.members:
+                return False  # a step after collation made them of sound numbers
+            # A field past the cut of a summary shows only where it is bad, so it is known by its path alone.
+            same = [(one, path) for one, path in bad if path == origin.field.path or one.final[path] in origin.members]
+            is_listed = origin.shape[:1] != (len(batch.samples),)
+            bad = same or (bad if is_listed or origin.parent is None else [])
+        first_paths: dict[SampleTrace, Path] = {}
+        for sample, path in bad:
+            first_paths.setdefault(sample, path)
+        for sample, path in first_paths.items():
+            self._blame(batch, [sample], _origin(sample.final[path]), is_metadata)
+        return bool(bad)
 
     def _blame(
         self, batch: BatchTrace, samples: list[SampleTrace], origin: FieldVersion | None, is_metadata: bool

@@ -50,7 +50,7 @@ _INTERVAL, _LEAST_INTERVAL = 1 / 64, 4
 _BATCHES, _ROWS_OF_A_BATCH = 2, 8
 # A warp is now and then misjudged. So many hits must make this share of all, or so many this share of a stretch.
 _FEWEST_HITS, _LEAST_SHARE = 2, 0.12
-_STRETCH, _LEAST_PEAK_SHARE = 8, 0.25
+_STRETCH, _LEAST_PEAK_SHARE = 8, 1 / 3
 # Corners further apart than this share of the picture have parted. Warps are found to about half of it.
 _APART = 0.06
 # A mask that explains less of its image's variance than this says nothing about their alignment.

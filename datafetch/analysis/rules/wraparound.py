@@ -5,7 +5,7 @@ on speckles and clicks.
 
 How it is detected: A step's output equals its input, a shift, a gain or the square of it, modulo the range of the
 dtype. One such sample is enough. Noise that wraps, and unsigned differences that heap up at both ends, are known by
-their distribution only, so they must show in a share of the samples.
+their distribution only, so they must show in several samples, and in one of 32.
 
 When it can be wrong: The values are cyclic, as a hue is. Outside a scan, only samples with kept values are seen.
 
@@ -38,10 +38,13 @@ _EXACT = 1e-4
 _LEAST_JUMP = 0.25
 # A cast must explain this share of the numbers, which leaves room for rounding.
 _EXPLAINED = 0.98
-# One sample can look like wrapped noise by chance, so this share of a stretch of samples must.
-_LEAST_SHARE = 1 / 256
+# About one heavily augmented photo in a thousand looks like wrapped noise. So this share of a stretch of samples must,
+# and so many of them unless they are half of all.
+_LEAST_SHARE, _STRETCH, _FEWEST_HITS = 1 / 32, 8, 3
 # A gain that wraps more often than this shows no straight pieces, and one further off its line than this is no gain.
 _MOST_DROPS, _MOST_OFF_LINE = 64, 1.5
+# So many levels must lie on each side of a drop. Solarising the two brightest levels looks like a wrap.
+_FEWEST_ON_A_SIDE = 4
 # A shift or noise moves the numbers this much alike, on a scale where a pure shift is 1.
 _COHERENT = 0.6
 # Distances from the mean move: these numbers did not wrap, these are ambiguous, and these wrapped.
@@ -62,7 +65,7 @@ class Wraparound(Rule):
 
     def __init__(self, context: CheckContext) -> None:
         super().__init__(context)
-        self.evidence = EvidenceTable(context, stretch=4)
+        self.evidence = EvidenceTable(context, _STRETCH)
         self._certain: set[Evidence] = set()
 
     def see(self, batch: BatchTrace) -> None:
@@ -82,8 +85,7 @@ class Wraparound(Rule):
                     self._certain.add(self.evidence.of(batch.loader, after.step))
 
     def conclude(self) -> Iterator[Verdict]:
-        enough = (one for one in self.evidence if one in self._certain or self.evidence.peak_share(one) >= _LEAST_SHARE)
-        for evidence in first_of_each_loader(enough):
+        for evidence in first_of_each_loader(filter(self._is_enough, self.evidence)):
             given, dtype = evidence.detail
             limits = np.iinfo(dtype)
             message = (
@@ -91,6 +93,10 @@ class Wraparound(Rule):
                 f"pass {limits.min}..{limits.max} comes out at the other end. Compute in a wider type, and clip."
             )
             yield self.verdict(evidence, "error", message)
+
+    def _is_enough(self, evidence: Evidence) -> bool:
+        is_repeated = evidence.hits >= _FEWEST_HITS or 2 * self.evidence.share(evidence) >= 1
+        return evidence in self._certain or (is_repeated and self.evidence.peak_share(evidence) >= _LEAST_SHARE)
 
 
 def _keeps_distribution(before: Field, after: Field) -> bool:
@@ -212,7 +218,7 @@ def _is_sawtooth(before: np.ndarray, after: np.ndarray, period: float) -> bool:
     straight = np.unwrap(after, period=period)
     beyond = straight != after
     levels = [len(np.unique(part)) for part in (before[beyond], before[~beyond])]
-    if min(levels) < 2 or sum(levels) < _FEWEST_LEVELS:
+    if min(levels) < _FEWEST_ON_A_SIDE or sum(levels) < _FEWEST_LEVELS:
         return False
     slope, shift = np.polyfit(before - before.mean(), straight, 1)
     return bool(np.abs(straight - slope * (before - before.mean()) - shift).max() <= _MOST_OFF_LINE)

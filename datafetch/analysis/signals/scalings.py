@@ -98,10 +98,9 @@ class Scaling:
             self.reversals += bool(pair and len(pair[0]) == 3 and not self.fits[-1] and fit(pair[0][::-1], pair[1]))
 
     def changes(self, scale: Scale) -> Iterator[Change]:
-        """The change of all samples, and then that of those on one scale, if they are enough."""
-        yield self.whole
-        if scale in self.parts and self.parts[scale].evidence.hits >= FEWEST_OF_A_SOURCE:
-            yield self.parts[scale]
+        """The change of all samples, and that of those on one scale. Where scales are mixed, the latter comes first."""
+        part = [one for key, one in self.parts.items() if key is scale and one.evidence.hits >= FEWEST_OF_A_SOURCE]
+        yield from [*part, self.whole] if len(self.parts) > 1 else [self.whole, *part]
 
     @cached_property
     def affine(self) -> Affine | None:

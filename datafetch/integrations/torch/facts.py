@@ -33,6 +33,7 @@ def facts_of(loader: Any, trainer: Any) -> dict[str, Any]:
         "bare": getattr(loader, "collate_fn", None) is keep_apart,
         "workers": getattr(loader, "num_workers", 0),
         "precision": str(getattr(trainer, "precision", "")),
+        "overfits": bool(getattr(trainer, "overfit_batches", 0)),
         "world_size": world_size(),
         "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
         "rehearsal": getattr(trainer, "is_stand_in", False),
