@@ -8,8 +8,8 @@ from torch.utils.data import DataLoader
 import datafetch
 from datafetch.analysis.checking import CODES, RULES
 from tests.analysis import cases, material
-from tests.support import Items, printed
-from tests.training import module_of
+from tests.support import Items, Numbers, printed
+from tests.training import Model, module_of, trainer
 from tools import findings_page
 
 
@@ -111,3 +111,10 @@ def test_ignore_and_extra():
         capture.check(ignore=["nonfinite"])
     with pytest.raises(TypeError, match="must give datafetch"):
         capture.check(extra=[lambda capture: ["bad"]])
+
+
+@pytest.mark.parametrize(("options", "codes"), [({}, ["fixed-order"]), ({"overfit_batches": 4}, [])])
+def test_overfitting_on_purpose_is_no_fixed_order(options, codes):
+    monitor = datafetch.DataMonitor()
+    trainer(callbacks=[monitor], limit_val_batches=0, **options).fit(Model(), DataLoader(Numbers(32), 4))
+    assert [finding.code for finding in monitor.capture.check(ignore="loss-spike")] == codes
