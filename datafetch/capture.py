@@ -32,6 +32,11 @@ class Capture:
         return self._selection.records
 
     @property
+    def lines(self) -> Sequence[Record]:
+        """A `Record` for each statement of your own code that made or changed a value, with its text as `op`."""
+        return self._selection.lines
+
+    @property
     def notes(self) -> list[str]:
         """What could not be seen or kept."""
         return self._selection.notes()
@@ -149,7 +154,8 @@ class Capture:
 
     def to_dict(self) -> dict[str, Any]:
         """Everything but the values, as strict JSON types."""
-        return {"notes": self.notes, "records": [record.to_dict() for record in self.records]}
+        lines = [record.to_dict() for record in self.lines]
+        return {"notes": self.notes, "records": [record.to_dict() for record in self.records], "lines": lines}
 
     def __rich__(self) -> Any:
         from datafetch.render.table import StageTables

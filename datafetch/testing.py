@@ -81,7 +81,7 @@ def assert_matches(
         torch.default_generator.manual_seed(0)
         np.random.seed(0)
         random.seed(0)
-        capture = _without_values(peek(source, split, batches, model=model))
+        capture = _without_values(peek(source, split, batches, model=model, lines=False))
     update, is_missing = update or os.environ.get("DATAFETCH_UPDATE") == "1", not path.exists()
     if update or is_missing:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -100,6 +100,6 @@ def _without_values(capture: Capture) -> Capture:
     store = Store(source.budget)
     store.run = source.run
     for log in source.logs:
-        log.generators = {}
+        log.generators, log.files = {}, []
         store.add(log, with_values=False)
     return Capture(store)

@@ -105,7 +105,7 @@ class _Times:
                 0.0 if is_first else seconds,
                 len(self.steady) + len(self.first),
                 log.indices[sample],
-                log.sources[sample],
+                log.source_of(sample),
             )
             (heapq.heappush if len(self.slowest) < _SLOWEST else heapq.heappushpop)(self.slowest, slow)
 

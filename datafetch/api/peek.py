@@ -35,6 +35,7 @@ def peek(
     model: Any = None,
     budget: int | str = DEFAULT_BUDGET,
     roles: Mapping[Any, str] | None = None,
+    lines: bool = True,
 ) -> Capture:
     """Record the first batches of each split of a datamodule, loader or dataset, with their values.
 
@@ -47,6 +48,7 @@ def peek(
         model: A `LightningModule` whose transfer hooks should run too.
         budget: The most memory that the records may take. The splits share it evenly.
         roles: What fields are, as for `Capture.check`. The capture keeps them.
+        lines: Whether to record each statement of your own code too, in `capture.lines`.
     """
     checked_batches(batches)
     session, budget, taken = _PeekSession(), parse_budget(budget), Counter[str]()
@@ -58,7 +60,7 @@ def peek(
             loaders = dry_run.loaders(name)
             session.limit = batches if all(_is_ordered(loader) for _, loader in each_loader(loaders)) else None
             with (
-                session.configured(Settings(budget=budget * number // len(splits))),
+                session.configured(Settings(budget=budget * number // len(splits), lines=lines)),
                 closing(dry_run.epoch(name, loaders, 0, batches)) as steps,
             ):
                 taken[name] = sum(1 for _ in steps)

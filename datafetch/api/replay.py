@@ -38,7 +38,7 @@ class _ReplaySession(Session):
     def request(self, batch: int) -> RecordRequest:
         if batch in (self.at, FOLLOW_UP):
             states = {name: state for log in self.wanted for name, state in log.generators.items()}
-            return RecordRequest(STATS, _BUDGET, tolerant=True, restore=states)
+            return RecordRequest(STATS, _BUDGET, tolerant=True, restore=states, lines=True)
         return RecordRequest(LIGHT, tolerant=True, restore=self.earlier.get(batch))
 
     def receive(self, log: BatchLog) -> None:

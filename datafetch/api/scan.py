@@ -22,7 +22,7 @@ from datafetch.api.ranks import on_ranks
 from datafetch.capture import Capture
 from datafetch.integrations.lightning.datamodule import each_loader
 from datafetch.recording.request import RecordRequest
-from datafetch.recording.session import DEFAULT_BUDGET, Session
+from datafetch.recording.session import DEFAULT_BUDGET, Session, Settings
 from datafetch.records.identity import Ledger
 from datafetch.records.log import PROBE, BatchLog
 from datafetch.records.store import parse_budget
@@ -39,8 +39,8 @@ _IN_FLIGHT, _BUDGETS_IN_FLIGHT = 2 << 30, 8
 class _ScanSession(Session):
     """Asks for the values of every sample, and hands each batch to the rules before the store gets it."""
 
-    def __init__(self, budget: int, roles: Mapping[str, str]) -> None:
-        super().__init__()
+    def __init__(self, budget: int, roles: Mapping[str, str], lines: bool) -> None:
+        super().__init__(Settings(lines=lines))
         self.store.ledger, self.store.run.is_scan, self.store.run.roles = Ledger(), True, tuple(roles.items())
         self.judge = StreamingJudge(self.store)
         self.in_flight = max(_IN_FLIGHT, _BUDGETS_IN_FLIGHT * budget)
@@ -48,7 +48,7 @@ class _ScanSession(Session):
         self.samples = self.batches = 0
 
     def request(self, batch: int) -> RecordRequest:
-        return RecordRequest(PROBE, self.room, tolerant=True)
+        return RecordRequest(PROBE, self.room, tolerant=True, lines=self.settings.lines)
 
     def receive(self, log: BatchLog) -> None:
         if not log.follows:
@@ -65,6 +65,7 @@ def scan(
     budget: int | str = DEFAULT_BUDGET,
     fabric: FabricConfig | None = None,
     roles: Mapping[Any, str] | None = None,
+    lines: bool = True,
 ) -> Capture:
     """Read every split through its real loader and judge every sample. `check()` on the result gives the findings.
 
@@ -79,10 +80,11 @@ def scan(
         budget: The most memory that the kept records may take. Samples past it are judged, and then dropped.
         fabric: With it, each rank reads what it would under a Trainer, and the ranks share `budget`.
         roles: What fields are, as for `Capture.check`. The capture keeps them.
+        lines: Whether to record each statement of your own code too, so that findings can name the line.
     """
     checked_batches(batches)
     given = checked_roles(roles)
-    job = functools.partial(_scan, source, split, batches, model, parse_budget(budget), given)
+    job = functools.partial(_scan, source, split, batches, model, parse_budget(budget), given, bool(lines))
     if fabric is None:
         capture = job(None)
     else:
@@ -98,10 +100,10 @@ def scan(
 
 
 def _scan(
-    source: Any, split: str | None, batches: int | None, model: Any, budget: int, roles: dict[str, str], fabric: Any
+    source: Any, split: str | None, batches: int | None, model: Any, budget: int, roles: dict[str, str], lines: bool, fabric: Any
 ) -> Capture:
     budget //= fabric.world_size if fabric else 1
-    session, taken = _ScanSession(budget, roles), Counter[str]()
+    session, taken = _ScanSession(budget, roles, lines), Counter[str]()
     store = session.store
     try:
         with DryRun("scan", source, split, model, session, tolerant=True, fabric=fabric) as dry_run:

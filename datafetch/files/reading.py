@@ -97,7 +97,8 @@ class _File:
             for log in self.logs:
                 header = _header(log)
                 digests.update(header["generators"].values())
-                self.part(log.number, "entries")
+                for name in ("entries", "statements")[: 1 + bool(header["statements"])]:
+                    self.part(log.number, name)
                 digests.update(
                     one for slot in header["slots"] for one in self.part(log.number, f"value {slot}")["buffers"]
                 )
@@ -128,6 +129,7 @@ def _header(log: _StoredLog) -> dict[str, Any]:
         if not all(type(at) is int and 0 <= at < log.size for at in found["failures"]):
             raise ValueError("a failure is of no record")
         values = {slot: _StoredValue(log, slot) for slot in node["slots"]}
+        found["statements"] = int(node.get("statements", 0))
         return found | {"generators": dict(node["generators"]), "slots": node["slots"], "values": values}
 
 
@@ -138,6 +140,16 @@ def _entries(log: _StoredLog) -> tuple[Entry, ...]:
         if len(entries) != log.size:
             raise ValueError("a batch has lost records")
         return entries
+
+
+@lru_cache(maxsize=8)
+def _statements(log: _StoredLog) -> tuple[Entry, ...]:
+    count = _header(log)["statements"]
+    with log.file.reading():
+        statements = rows.entries_from(log.file.part(log.number, "statements")) if count else ()
+        if len(statements) != count or not all(entry.statement and entry.line for entry in statements):
+            raise ValueError("a batch has lost lines")
+        return statements
 
 
 class _StoredLog(BatchLog):
@@ -161,6 +173,10 @@ class _StoredLog(BatchLog):
     def entries(self) -> tuple[Entry, ...]:
         return _entries(self)
 
+    @property
+    def statements(self) -> tuple[Entry, ...]:
+        return _statements(self)
+
     def __getattr__(self, name: str) -> Any:
         if name not in (
             "indices",
@@ -172,6 +188,8 @@ class _StoredLog(BatchLog):
             "timing",
             "values",
             "generators",
+            "files",
+            "untraced",
         ):
             raise AttributeError(name)
         found = _header(self)[name]

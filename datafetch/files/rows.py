@@ -7,7 +7,7 @@ from array import array
 from collections.abc import Sequence
 from typing import Any
 
-from datafetch.records.entry import Entry, OpInfo
+from datafetch.records.entry import Entry, Line, OpInfo, Statement
 from datafetch.records.identity import Ledger
 from datafetch.records.log import BatchLog, Origin, Timing
 from datafetch.records.run import Run, Spike
@@ -27,9 +27,10 @@ _FIELD_TYPES: dict[str, Any] = {
 }
 _ENTRY_TYPES: dict[str, Any] = {
     **dict.fromkeys(("stage", "error", "note"), str),
-    **dict.fromkeys(("op", "sample", "depth", "given", "summary", "given_slot", "slot", "wrote"), int),
-    **dict.fromkeys(("start", "duration", "own", "decode"), _NUMBER),
+    **dict.fromkeys(("op", "sample", "depth", "given", "summary", "given_slot", "slot", "wrote", "line"), int),
+    **dict.fromkeys(("start", "duration", "own", "decode", "stop"), _NUMBER),
     **dict.fromkeys(("params", "draws"), dict),
+    "statement": list,
 }
 _VERDICT_TYPES: dict[str, Any] = {
     **dict.fromkeys(("code", "severity", "split", "message"), str),
@@ -75,9 +76,10 @@ def summary_from(node: Any) -> Summary:
 
 
 def entries_node(entries: Sequence[Entry]) -> Any:
-    """Ops and summaries stand once, and entries refer to them by number."""
+    """Ops, lines and summaries stand once, and entries refer to them by number."""
     ops: dict[int, tuple[int, OpInfo]] = {}
     summaries: dict[int, tuple[int, Summary]] = {}
+    lines: dict[Line, int] = {}
     nodes = []
     for entry in entries:
         node: dict[str, Any] = {
@@ -89,12 +91,15 @@ def entries_node(entries: Sequence[Entry]) -> Any:
             node["op"] = ops.setdefault(id(entry.op), (len(ops), entry.op))[0]
         for key in {"given", "summary"} & node.keys():
             node[key] = summaries.setdefault(id(node[key]), (len(summaries), node[key]))[0]
+        if entry.line:
+            node["line"] = lines.setdefault(entry.line, len(lines))
         if entry.params:
             node["params"] = encode(entry.params)
         nodes.append(node)
     return {
         "ops": [[op.name, op.place, encode(op.settings)] for _, op in ops.values()],
         "summaries": [summary_node(summary) for _, summary in summaries.values()],
+        "lines": list(lines),
         "entries": nodes,
     }
 
@@ -102,21 +107,25 @@ def entries_node(entries: Sequence[Entry]) -> Any:
 def entries_from(node: Any) -> tuple[Entry, ...]:
     ops = [OpInfo(str(name), str(place), dict(decode(settings))) for name, place, settings in node["ops"]]
     summaries, entries = list(map(summary_from, node["summaries"])), []
+    lines = [Line(str(file), int(number), str(text)) for file, number, text in node.get("lines", ())]
     for one in node["entries"]:
         if _typed(one, _ENTRY_TYPES)["stage"] not in STAGES or one.get("sample", 0) < 0:
             raise CodecError("a record is of no stage or sample")
-        for key, table in (("op", ops), ("given", summaries), ("summary", summaries)):
+        for key, table in (("op", ops), ("given", summaries), ("summary", summaries), ("line", lines)):
             if key in one:
                 one[key] = table[one[key]]
         if "params" in one:
             one["params"] = dict(decode(one["params"]))
+        if "statement" in one:
+            names, result, runs, files = one["statement"]
+            one["statement"] = Statement(tuple(map(str, names)), str(result), int(runs), tuple(map(str, files)))
         entries.append(Entry(**one))
     return tuple(entries)
 
 
 def header_node(log: BatchLog) -> dict[str, Any]:
     node = {key: encode(list(getattr(log, name))) for name, key in _HEADER.items()}
-    return node | {"timing": log.timing._asdict()}
+    return node | {"timing": log.timing._asdict(), "files": log.files, "untraced": log.untraced}
 
 
 def header_from(node: Any) -> dict[str, Any]:
@@ -126,6 +135,8 @@ def header_from(node: Any) -> dict[str, Any]:
     ):
         raise CodecError("its indices and files do not match")
     found |= {name: tuple(found[name]) for name in ("failures", "notes", "rewritten")}
+    found["files"] = [tuple(map(str, files)) for files in node.get("files", ())]
+    found["untraced"] = tuple(map(str, node.get("untraced", ())))
     return found | {"timing": Timing(**node["timing"])}
 
 

@@ -61,22 +61,29 @@ class Writer:
         (self.count,) = self.connection.execute("SELECT count(*) FROM logs").fetchone()
         self.uncommitted_bytes = 0
 
-    def add(self, log: BatchLog, positions: Sequence[int] | None = None) -> None:
-        entries, failures = log.entries, log.failures
+    def add(
+        self, log: BatchLog, positions: Sequence[int] | None = None, statement_positions: Sequence[int] | None = None
+    ) -> None:
+        """Add a log, or only the entries and the statements at these positions."""
+        entries, failures, statements = log.entries, log.failures, log.statements
+        if statement_positions is not None:
+            statements = tuple(statements[at] for at in statement_positions)
         if positions is not None and len(positions) < len(entries):
             entries, failures = (
                 tuple(entries[at] for at in positions),
                 tuple(new for new, old in enumerate(positions) if old in failures),
             )
-        wanted = {slot for entry in entries for slot in (entry.slot, entry.given_slot)}
+        wanted = {slot for entry in (*entries, *statements) for slot in (entry.slot, entry.given_slot)}
         slots = [slot for slot in log.values if slot in wanted]
-        header = rows.header_node(log) | {"failures": list(failures), "slots": slots}
+        header = rows.header_node(log) | {"failures": list(failures), "slots": slots, "statements": len(statements)}
         header["generators"] = {name: self._buffer(state) for name, state in log.generators.items()}
         head = [*log.origin, len(entries), log.depth, log.follows, log.worker, log.finite, log.suspect]
         self.count += 1
         self.connection.execute("INSERT INTO logs VALUES (?, ?)", (self.count, packed([self.count, *head])))
         self._part("header", header)
         self._part("entries", rows.entries_node(entries))
+        if statements:
+            self._part("statements", rows.entries_node(statements))
         for slot in slots:
             node, buffers = encode_value(log.values[slot].thaw())
             self._part(f"value {slot}", {"value": node, "buffers": list(map(self._buffer, buffers))})
@@ -122,8 +129,9 @@ def save(selection: Selection, path: str | os.PathLike[str]) -> None:
         if (claim := Claim.take(target)) is None:
             raise FileExistsError(f"A run is still writing {target}, so it is left alone. Choose another name.")
         with closing(claim), replacing(target) as draft, closing(Writer(draft)) as writer:
+            statements = dict(selection.statements.parts) if selection.filters else None
             for log, positions in selection.records.parts:
-                writer.add(log, positions)
+                writer.add(log, positions, None if statements is None else statements.get(log, ()))
             writer.commit(
                 rows.run_node(with_versions(selection.run()), selection.dropped(), selection.dropped_samples(), **about)
             )

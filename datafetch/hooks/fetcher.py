@@ -45,6 +45,7 @@ class BaseDataFetcher(FlashCallback):
         budget: int | str = DEFAULT_BUDGET,
         every: int = 1,
         to: str | os.PathLike[str] | None = None,
+        lines: bool = False,
     ) -> AbstractContextManager[Self]:
         """Record inside a `with` block. Blocks may nest, and the records of several add up until `reset`.
 
@@ -54,8 +55,9 @@ class BaseDataFetcher(FlashCallback):
             budget: The most memory that the records may take, as bytes or as text such as "1GiB".
             every: Record one batch in so many.
             to: A capture file to write while the run goes on.
+            lines: Also record each statement of your own code, in `capture.lines`.
         """
-        return self._enabled(checked_settings(level, budget=budget, every=every, to=to))
+        return self._enabled(checked_settings(level, budget=budget, every=every, to=to, lines=lines))
 
     @contextmanager
     def _enabled(self, settings: Settings) -> Iterator[Self]:

@@ -77,7 +77,8 @@ def _intercepting_class(base: type, methods: dict[str, Callable[..., Any]]) -> t
             finally:
                 _set_class(self, swapped)
 
-    namespace = {"__reduce_ex__": __reduce_ex__, "__class__": property(lambda self: base), **methods}
+    # A lazy module assigns its own class once it has seen its first input.
+    namespace = {"__reduce_ex__": __reduce_ex__, "__class__": property(lambda self: base, _set_class), **methods}
     return lookalike(base, namespace, alias=True)
 
 

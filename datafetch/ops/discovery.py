@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import FunctionType, MethodType
 import functools
 import inspect
 import sys
@@ -54,6 +55,7 @@ class OpFinder:
             return
         with self._inside(dataset):
             self._dataset = id(dataset)
+            self._graph.datasets.append(dataset)
             self._in_object(dataset, place, None, is_dataset=True)
             if is_large_concat(dataset):
                 self._graph.swaps[id(dataset)] = concat_swap(dataset)
@@ -69,6 +71,7 @@ class OpFinder:
 
     def inside(self, function: Any, place: str = "") -> None:
         """Find the ops that a callable holds, where the callable is the stage itself and so no op."""
+        self._graph.other_callables.append(function)
         if is_chain(function):
             self._add(function, place, None, is_replaceable=False)
         else:
@@ -114,9 +117,13 @@ class OpFinder:
                 self._graph.watch(functools.partial(_callables_in, holder))
             for name, item in list(holder.items()):
                 is_skipped = not isinstance(name, str) or name.startswith("__") or is_bookkeeping(name)
-                if is_skipped or not (has_any_name or name in library.op_attributes):
+                if is_skipped:
+                    continue
+                if not (has_any_name or name in library.op_attributes):
+                    self._graph.other_callables += _functions_in(item)
                     continue
                 if is_dataset and _is_loading(name) and not is_chain(item):
+                    self._graph.other_callables += [item] * callable(item)
                     continue
                 # torchvision's pair of transforms holds the dataset's own two under their own names.
                 is_pair = type(item).__name__ == "StandardTransform"
@@ -131,7 +138,7 @@ class OpFinder:
         children, library = submodules_of(module), conventions_of(type(module))
         self._graph.watch(lambda: list(children.values()))
         for at, (name, child) in enumerate(children.items()):
-            if child is None or _is_network(child):
+            if child is None or is_network(child):
                 continue
             where = _join(place, at if isinstance(module, nn.Sequential | nn.ModuleList) else name)
             keeps_its_class = conventions_of(type(child)) is library and library.must_keep_its_class(child)
@@ -144,7 +151,7 @@ class OpFinder:
         """Find the op objects among the globals, class attributes or closure variables that code names."""
         for name, item in named:
             if _is_op(item) and not inspect.isroutine(item) and not isinstance(item, type) and not _is_loading(name):
-                if _is_network(item):
+                if is_network(item):
                     self._graph.networks.append(item)
                 elif _is_likely_op(item):
                     self._add(item, _join(place, name), parent, is_replaceable=False)
@@ -197,8 +204,8 @@ class OpFinder:
             self._graph.add(node)
             with self._inside(op):
                 self._in_callable(op, place, node)
-        if swap:
-            self._graph.swaps.setdefault(id(op), swap)
+        if swap and self._graph.swaps.setdefault(id(op), swap) is swap:
+            self._graph.watch(lambda: [op.__class__])
         return None if swap or is_marked else Proxy(op)
 
 
@@ -243,9 +250,17 @@ def _is_loading(name: object) -> bool:
     return not _LOADING_WORDS.isdisjoint(words) or words[:2] == ("is", "valid")
 
 
-def _is_network(item: object) -> bool:
+def is_network(item: object) -> bool:
+    """Whether this is a module with too many parts to be an op."""
     is_large = isinstance(item, nn.Module) and len(list(islice(item.modules(), _MOST_MODULES + 1))) > _MOST_MODULES
     return is_large and not conventions_of(type(item)).has_large_containers
+
+
+def _functions_in(detail: object) -> list[Any]:
+    """The functions in one attribute of a library's op: itself, or in a dict, or in an op that does the work."""
+    held = detail if type(detail) is dict else attributes_of(detail) if callable(detail) else {}
+    items = [detail, *islice(held.values(), _LONGEST_MIXED_LIST)]
+    return [item for item in items if type(item) in (FunctionType, MethodType, functools.partial)]
 
 
 def _items_of(container: Any) -> Iterable[Any]:

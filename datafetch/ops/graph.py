@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 from datafetch.ops.description import is_chain, live_settings, name_of, plain_settings
@@ -11,6 +12,10 @@ from datafetch.ops.interception import Swap
 from datafetch.ops.libraries import conventions_of, library_of
 from datafetch.ops.marking import mark_of
 from datafetch.records.entry import OpInfo
+from datafetch.values.reach import attributes_of
+
+# A longer container holds samples, and not whole columns of them.
+_MOST_COLUMNS = 8
 
 
 class OpNode:
@@ -47,6 +52,8 @@ class OpGraph:
     def __init__(self) -> None:
         self.nodes: list[OpNode] = []
         self.swaps: dict[object, Swap] = {}
+        self.datasets: list[Any] = []
+        self.other_callables: list[Any] = []  # those that are no ops, such as a `loader` or a Lambda's function
         self.networks: list[Any] = []  # modules that were found, but are too large to be ops
         self.notes: dict[str, None] = {}  # what could not be intercepted, as an ordered set
         # By the id of each large ConcatDataset, the function that makes the graph of one of its parts.
@@ -69,6 +76,14 @@ class OpGraph:
         if mark := mark_of(function):
             self.add(OpNode(function, mark.place))
         return self.nodes_of(function)
+
+    @cached_property
+    def stored_ids(self) -> set[int]:
+        """The ids of what the datasets hold: their attributes, and the items of those that are short containers."""
+        held = [item for dataset in self.datasets for item in attributes_of(dataset).values()]
+        containers = [item for item in held if type(item) in (list, tuple, dict) and len(item) <= _MOST_COLUMNS]
+        held += [item for one in containers for item in (one.values() if type(one) is dict else one)]
+        return set(map(id, held))
 
     def has(self, op: Any, place: str, stage: str, dataset: int | None) -> bool:
         known = self._by_op.get(id(op), ())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -18,21 +19,36 @@ class Mark(NamedTuple):
     is_loading: bool = False  # it takes no sample, and only its time is recorded
 
 
-def op(name: str) -> Callable[[F], F]:
-    """Mark a function or a method as an op called `name`, so that its calls are recorded.
+def op(name: str) -> Marker:
+    """Mark a step of your own as an op called `name`: `@datafetch.op("name")`, or `with datafetch.op("name"):`.
 
-    The mark does nothing while nobody records.
+    As a decorator it marks a function or a method. A block's input is the local variables that it reads, and its
+    output those that it sets. The mark does nothing while nobody records.
     """
     if not isinstance(name, str) or not name:
         raise TypeError(f'op() takes the name of the step, but got {name!r}. Write @datafetch.op("name").')
+    return Marker(name)
 
-    def decorate(function: F) -> F:
+
+class Marker:
+    """What `op` returns: a decorator and a context manager. It has no state, so threads may share one."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __call__(self, function: F) -> F:
         if not callable(function) or isinstance(function, type):
-            raise TypeError(f"op({name!r}) marks a function or a method, but got {function!r}.")
+            raise TypeError(f"op({self._name!r}) marks a function or a method, but got {function!r}.")
         place = getattr(function, "__qualname__", type(function).__name__).rpartition("<locals>.")[2]
-        return marked(function, Mark(name, place))
+        return marked(function, Mark(self._name, place))
 
-    return decorate
+    def __enter__(self) -> None:
+        if (recorder := active_recorder.get()) is not None:
+            recorder.enter_block(self._name, sys._getframe(1))
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if (recorder := active_recorder.get()) is not None:
+            recorder.leave_block(sys._getframe(1), error)
 
 
 def marked(function: F, mark: Mark) -> F:

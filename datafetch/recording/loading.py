@@ -57,6 +57,8 @@ class BatchLoader:
         self.recorder = Recorder(request, state.graph)
         self.recorder.on_loaded, self.recorder.on_part = self._name_source, self._watch_generators
         stored_rows = StoredRows() if request.depth >= PROBE else None
+        if self.recorder.statements:
+            self.recorder.statements.tracer.check_stream(stream)
         self._table = SampleTable(dataset if stream is None else None, state.file_lists, stored_rows)
         self._begun = 0  # how many samples began to load; the table may list more
         self._loaded: dict[int, Snapshot | None] = {}  # each sample's snapshot before its declared stages
@@ -68,6 +70,8 @@ class BatchLoader:
         self._generator_states = state.states.read() if request.depth else {}
         if request.depth >= PROBE and state.samples < _SAMPLES_WITH_DRAWS:
             self.recorder.draws = Draws(state.generators)
+            if self.recorder.statements:
+                self.recorder.statements.draws = Draws(state.generators)
 
     def __getitem__(self, index: Any) -> Any:
         return self._load(index, self._dataset.__getitem__, index)
@@ -136,6 +140,12 @@ class BatchLoader:
         finite = self._is_finite(batch) if self._request.depth and batch is not NoBatch else None
         if finite is False:
             self._add_statistics(batch)
+        files = [tuple(self.recorder.files.by_sample.get(sample, ())) for sample in range(len(table))]
+        for entry in (self.recorder.entries[position] for position in self.recorder.failures):
+            if entry.sample is not None and entry.sample < len(table) and not files[entry.sample]:
+                table.sources[entry.sample] = table.sources[entry.sample] or self.recorder.files.missing.get(
+                    entry.sample
+                )
         return self.recorder.finish(
             worker=worker,
             indices=table.indices,
@@ -144,6 +154,7 @@ class BatchLoader:
             generators=self._generator_states,
             finite=finite,
             rewritten=table.rewritten(),
+            files=files if any(files) else [],
         )
 
     def _load(self, index: Any, get: Callable[..., Any], *args: Any) -> Any:
@@ -209,6 +220,9 @@ class BatchLoader:
         """Forget all but so many entries and samples."""
         del self.recorder.entries[entries:]
         self.recorder.failures[:] = [position for position in self.recorder.failures if position < entries]
+        if self.recorder.statements:
+            kept = [one for one in self.recorder.statements.entries if one.sample is not None and one.sample < samples]
+            self.recorder.statements.entries[:] = kept
         self._begun = samples
         self._table.truncate(samples)
 

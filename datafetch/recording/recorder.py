@@ -6,7 +6,7 @@ import functools
 import operator
 from collections.abc import Callable
 from time import perf_counter
-from types import GeneratorType
+from types import FrameType, GeneratorType
 from typing import Any, NamedTuple
 
 from datafetch.ops.datasets import part_of
@@ -14,14 +14,18 @@ from datafetch.ops.description import params_of
 from datafetch.ops.graph import OpGraph, OpNode
 from datafetch.ops.interception import installed, run_intercepted
 from datafetch.ops.libraries import conventions_of
+from datafetch.recording.blocks import Block, block_at
+from datafetch.recording.opened_files import OpenedFiles
 from datafetch.recording.probes import Draws, was_written
 from datafetch.recording.request import RecordRequest
 from datafetch.recording.snapshots import Snapshotter
+from datafetch.recording.statements.recorder import StatementRecorder
 from datafetch.records.alerts import reason_for
 from datafetch.records.buffer import EntryBuffer
-from datafetch.records.entry import NO_SNAPSHOT, Entry, Snapshot
+from datafetch.records.entry import NO_SNAPSHOT, Entry, Line, Snapshot
 from datafetch.records.log import PROBE, STATS, BatchLog
 from datafetch.records.stages import LOAD
+from datafetch.statements.lines import innermost_line
 from datafetch.values.describe import describe
 
 _NOTHING: Any = object()
@@ -56,6 +60,8 @@ class _Frame:
     draws: dict[str, int] | None = None
     start_event: Any = None
     first_entry = level = 0
+    line: Line | None = None  # the statement that called it
+    statement_level = 0  # how many calls the StatementRecorder had open
 
     def __init__(self, node: OpNode | None = None, depth: int = 0) -> None:
         self.node, self.depth = node, depth
@@ -85,19 +91,31 @@ class Recorder:
         self.record_event: Callable[[], Any] | None = None  # records an event on the batch's device
         self.events: list[tuple[int, Any, Any]] = []  # each entry with the device events before and after it
         self.calls: list[OpCall] | None = None  # collected only while this is a list
+        self.files = OpenedFiles()
+        self.statements: StatementRecorder | None = None
+        if request.lines and request.depth:
+            snapshotter = self.snapshotter.for_statements()
+            self.statements = StatementRecorder(self, snapshotter, graph.stored_ids, measures=request.depth >= STATS)
+        self._is_busy = False  # with our own work, which may call the user's code in turn
+        self._blocks: list[tuple[int, Block, _Frame, _Frame | None]] = []  # each with its Python frame's id
         self._graphs = [graph]  # and those of the parts that the sample is in, innermost first
         self._parts: dict[int, OpGraph] = {}
         self._frame: _Frame | None = None  # the innermost
-        self._stage = ""
+        self.stage = ""
         self._next_stage = ""  # while this is set, the first op ends the stage and begins that one
-        self._stopped = 0.0  # when the user's code last stopped for our own work
+        self.stopped = 0.0  # when the user's code last stopped for our own work
         self._end_event: Any = None
         self._blamed: tuple[BaseException, int] | None = None
 
     def record(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call the function that makes the batch, with the graph's ops intercepted."""
         needs_ops = self.request.depth or LOAD in self.request.hooks
-        return run_intercepted(self, self.graph.swaps.values() if needs_ops else (), function, *args)
+        return run_intercepted(self, self.graph.swaps.values() if needs_ops else (), self._run, function, args)
+
+    def _run(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        if self.statements:
+            self.guard(self.statements.tracer.trace_graph, self.graph)
+        return function(*args)
 
     def run_stage(
         self, stage: str, sample: int | None, function: Callable[..., Any], *args: Any, then: str = ""
@@ -108,12 +126,13 @@ class Recorder:
         """
         if self.draws:
             self.guard(self.draws.since)
-        self._stage, self._next_stage, self.sample = stage, then, sample
-        frame = self._frame = _Frame()
+        self.stage, self._next_stage, self.sample = stage, then, sample
+        frame = _Frame()
+        if self.statements:
+            self.guard(self.statements.begin_stage)
         if self.record_event:
             frame.start_event = self.guard(self.record_event)
-        frame.start = perf_counter()
-        frame.net_start = frame.start - self.overhead
+        self._start(frame)
         try:
             output = function(*args)
         except StopIteration:
@@ -123,6 +142,8 @@ class Recorder:
             raise
         finally:
             self._frame = None
+            if self.statements:
+                self.guard(self.statements.end_stage)
         self.guard(self._end_stage, frame, output)
         return output
 
@@ -134,19 +155,50 @@ class Recorder:
         """Return `call(*args, **kwargs)`, and record it as a call of `op`."""
         outer = self._frame
         frame = None if outer is None else self.guard(self._enter_op, outer, op, args, kwargs)
+        if self.statements and id(op) in self.statements.tracer.compiled_ops:
+            call = self.statements.tracer.untraced(call)
         if frame is None:
             return call(*args, **kwargs)
-        self._frame, frame.start = frame, perf_counter()
-        frame.net_start = frame.start - self.overhead
+        self._start(frame)
         try:
             output = call(*args, **kwargs)
         except Exception as error:
             self.guard(self._blame, frame, error)
             raise
         finally:
-            self._frame = outer
+            self._return_to(outer, frame)
         self.guard(self._leave_op, outer, frame, output)
         return output
+
+    def enter_block(self, name: str, python_frame: FrameType) -> None:
+        """Begin a `with op(name):` block, which is recorded as a call of an op."""
+        if self._frame is not None and (frame := self.guard(self._enter_block, self._frame, name, python_frame)):
+            self._start(frame)
+
+    def leave_block(self, python_frame: FrameType, error: BaseException | None) -> None:
+        # A block that holds a `yield` ends in another sample than it began in, and is not recorded.
+        if not self._blocks or self._blocks[-1][0] != id(python_frame):
+            return
+        _, block, outer, frame = self._blocks.pop()
+        if frame is not None and frame is self._frame:
+            if isinstance(error, Exception):
+                self.guard(self._blame, frame, error)
+            self._return_to(outer, frame)
+            if error is None:
+                self.guard(lambda: self._leave_op(outer, frame, block.output(python_frame)))
+
+    def reading(self, path: Any) -> None:
+        """Take note that the user's code is opening a file to read it."""
+        self.guard(self.add_file, path)
+
+    def _start(self, frame: _Frame) -> None:
+        self._frame, frame.start = frame, perf_counter()
+        frame.net_start = frame.start - self.overhead
+
+    def _return_to(self, outer: _Frame | None, frame: _Frame) -> None:
+        self._frame = outer
+        if self.statements:
+            self.guard(self.statements.leave_op, frame.statement_level)
 
     def call_in_part(self, concat: Any, index: Any, load: Callable[[Any], Any]) -> Any:
         """Return `load(index)`, with the ops of that sample's part of a large `ConcatDataset` intercepted."""
@@ -173,15 +225,17 @@ class Recorder:
 
     def guard(self, work: Callable[..., Any], *args: Any) -> Any:
         """Do work of our own, whose time is no op's and whose exceptions are not the run's."""
-        if self.fault:
+        if self.fault or self._is_busy:
             return None
-        stopped = self._stopped = perf_counter()
+        stopped = self.stopped = perf_counter()
         try:
+            self._is_busy = True
             return work(*args)
         except Exception as error:
             self.fault = reason_for(error)
             return None
         finally:
+            self._is_busy = False
             self.overhead += perf_counter() - stopped
 
     @property
@@ -204,16 +258,30 @@ class Recorder:
             out_of_room=self.snapshotter.out_of_room,
             failures=tuple(self.failures),
             notes=tuple(self.notes),
+            packed_statements=self.statements.entries.pack() if self.statements and self.statements.entries else b"",
+            untraced=tuple(self.statements.tracer.notes) if self.statements else (),
             **about,
         )
 
     # The methods below run under `guard`.
 
+    def add_file(self, path: Any) -> None:
+        if self._frame is not None and (name := self.files.add(self.sample, path)) and self.statements:
+            self.statements.read_file(name)
+
+    def _enter_block(self, outer: _Frame, name: str, python_frame: FrameType) -> _Frame | None:
+        block = block_at(name, python_frame)
+        frame = self._enter_op(outer, block.op, (block.input(python_frame),), {})
+        self._blocks.append((id(python_frame), block, outer, frame))
+        if frame is not None:
+            frame.value = frame.last_output = _NOTHING  # the block may rebind its input, which must then be freed
+        return frame
+
     def _end_stage(self, frame: _Frame, output: Any) -> None:
         self._stop(frame)
-        if self.on_loaded is not None and self._stage == LOAD:
+        if self.on_loaded is not None and self.stage == LOAD:
             self.on_loaded(output)
-        snapshot = self.snapshotter.take(output, self._stage, self._next_stage)
+        snapshot = self.snapshotter.take(output, self.stage, self._next_stage)
         self._add(frame, snapshot)
         if self._next_stage:
             self._repeat(self._next_stage, self.sample, output, snapshot)
@@ -224,15 +292,16 @@ class Recorder:
             self.on_loaded(value)
         snapshot = self.snapshotter.take(value, LOAD)
         frame.net_start += self._add(frame, snapshot)
-        frame.start, frame.draws, frame.decode, frame.inside = self._stopped, None, 0.0, 0.0
-        self._stage, self._next_stage = self._next_stage, ""
+        frame.start, frame.draws, frame.decode, frame.inside = self.stopped, None, 0.0, 0.0
+        self.stage, self._next_stage = self._next_stage, ""
         return snapshot
 
     def _repeat(self, stage: str, sample: int | None, value: Any, snapshot: Snapshot | None) -> None:
         if snapshot is None or (snapshot.slot is None and stage in self.request.hooks):
             snapshot = self.snapshotter.take(value, stage)
         summary, slot, note = snapshot
-        self.entries.append(Entry(stage, None, sample, start=self._stopped, summary=summary, slot=slot, note=note))
+        entry = Entry(stage, None, sample, start=self.stopped, summary=summary, slot=slot, note=note)
+        self.entries.append(entry._replace(stop=self.stopped) if self.statements else entry)
 
     def _fail_stage(self, frame: _Frame, error: BaseException) -> None:
         self.failures.append(self._blame(frame, error))
@@ -247,6 +316,8 @@ class Recorder:
             graph = self._parts[id(part)] = owner.graph_of_part(concat, part)
             installed.add(graph.swaps.values())
             self.notes |= graph.notes
+            if self.statements:
+                self.statements.tracer.trace_graph(graph)
             if self.on_part is not None:
                 self.on_part(concat, number)
         self._graphs = [self._parts[id(part)], *self._graphs]
@@ -279,6 +350,11 @@ class Recorder:
         frame = _Frame(node, outer.depth + 1 if container is not None and container.has_record else outer.depth)
         frame.value = frame.last_output = value
         frame.given = frame.last_snapshot = given
+        if self.statements:
+            frame.line = self.statements.line
+            frame.statement_level = self.statements.enter_op(
+                node.info if node.has_record else None, value, given.summary
+            )
         if self.calls is not None:
             frame.first_entry, frame.level = len(self.entries), outer.level + 1
         if self.record_event:
@@ -293,7 +369,7 @@ class Recorder:
         else:
             nodes = graph.add_marked(op)
         if len(nodes) > 1:
-            nodes = graph.candidates(nodes, outer.node, self._next_stage or self._stage, self.datasets)
+            nodes = graph.candidates(nodes, outer.node, self._next_stage or self.stage, self.datasets)
         if len(nodes) <= 1:
             return nodes[0] if nodes else None
         last = outer.last_node
@@ -340,11 +416,11 @@ class Recorder:
         self, frame: _Frame, snapshot: Snapshot, params: dict[str, Any] | None = None, error: str | None = None
     ) -> float:
         """Add the entry of a frame that has ended, and return its duration."""
-        duration = max(self._stopped - self.overhead - frame.net_start, 0.0)
+        duration = max(self.stopped - self.overhead - frame.net_start, 0.0)
         self.entries.append(
             _make_entry(
                 (
-                    self._stage,
+                    self.stage,
                     frame.node.info if frame.node else None,
                     self.sample,
                     frame.depth,
@@ -360,7 +436,12 @@ class Recorder:
                     snapshot.note,
                     frame.draws,
                     frame.decode,
-                    self.request.depth >= PROBE and was_written(frame.value, frame.given.summary),
+                    self.request.depth >= PROBE
+                    and frame.value is not _NOTHING
+                    and was_written(frame.value, frame.given.summary),
+                    frame.line,
+                    self.stopped if self.statements else 0.0,
+                    None,
                 )
             )
         )
@@ -377,6 +458,8 @@ class Recorder:
             if cause is self._blamed[0]:
                 return self._blamed[1]
             cause = cause.__cause__ or cause.__context__
+        if self.statements:
+            frame.line = innermost_line(error) or frame.line
         self._add(frame, NO_SNAPSHOT, error=reason_for(error))
         self._blamed = error, len(self.entries) - 1
         return self._blamed[1]

@@ -20,6 +20,7 @@ class RecordRequest(NamedTuple):
     tolerant: bool = False  # leave out samples that raise
     restore: dict[str, bytes] | None = None  # generator states to start from, for a replay
     hook_follows: bool = False  # a transfer hook will be this batch's per_batch_transform
+    lines: bool = False  # record the statements of the user's own code too
 
     @property
     def is_empty(self) -> bool:
@@ -33,4 +34,5 @@ class RecordRequest(NamedTuple):
             hooks=self.hooks | other.hooks,
             tolerant=self.tolerant or other.tolerant,
             restore=self.restore or other.restore,
+            lines=self.lines or other.lines,
         )

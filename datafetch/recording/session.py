@@ -34,16 +34,22 @@ class Settings(NamedTuple):
     budget: int = parse_budget(DEFAULT_BUDGET)
     every: int = 1
     to: Path | None = None
+    lines: bool = False
 
 
 def checked_settings(
-    level: str, *, budget: int | str = DEFAULT_BUDGET, every: int = 1, to: str | os.PathLike[str] | None = None
+    level: str,
+    *,
+    budget: int | str = DEFAULT_BUDGET,
+    every: int = 1,
+    to: str | os.PathLike[str] | None = None,
+    lines: bool = False,
 ) -> Settings:
     if level not in _DEPTHS:
         raise ValueError(unknown("level", level, _DEPTHS))
     if isinstance(every, bool) or not isinstance(every, int) or every < 1:
         raise ValueError(f"every={every!r} must be a whole number from 1 up: one batch in so many is recorded.")
-    return Settings(level, parse_budget(budget), every, None if to is None else checked_target(to))
+    return Settings(level, parse_budget(budget), every, None if to is None else checked_target(to), bool(lines))
 
 
 class LoopFollower(Protocol):
@@ -100,7 +106,8 @@ class Session:
             self.store.run.every = settings.every
             return RecordRequest()
         self.store.set_budget(settings.budget)
-        return RecordRequest(_DEPTHS[settings.level], self.store.room_for_values if settings.level == "values" else 0)
+        room = self.store.room_for_values if settings.level == "values" else 0
+        return RecordRequest(_DEPTHS[settings.level], room, lines=settings.lines)
 
     def receive(self, log: BatchLog) -> None:
         """Store the records of a batch, and write them to the live file."""

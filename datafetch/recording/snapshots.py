@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import itertools
 import math
 from typing import Any
 
@@ -24,15 +26,33 @@ class Snapshotter:
         self.values: dict[int, Frozen] = {}
         self.out_of_room = False
         self._depth, self._room, self._hooks = request.depth, request.room, request.hooks
+        self._slots = itertools.count()
         self._memo: Memo = {}
         self._buffers: dict[bytes, bytes] = {}  # so that equal arrays are held once
 
+    def for_statements(self) -> Snapshotter:
+        """One that shares our copies, but has room of its own and gives slots below zero."""
+        sibling = copy.copy(self)
+        sibling._slots = itertools.count(-1, -1)
+        return sibling
+
+    def summary(self, value: Any) -> Summary:
+        if self._depth >= STATS:
+            return summarise(value, self._memo, count=self._depth >= PROBE)
+        return spec_of(value)
+
+    def with_copy(self, value: Any, summary: Summary) -> Snapshot:
+        """The snapshot of a value that is already summarised."""
+        return self._with_copy(value, summary, self._room) if self._room else Snapshot(summary)
+
+    def release(self, snapshot: Snapshot) -> None:
+        """Drop the copy of a snapshot that no entry will have."""
+        if snapshot.slot is not None:
+            self.values.pop(snapshot.slot, None)
+
     def take(self, value: Any, *stages: str) -> Snapshot:
         """`stages` are those whose output the value is, if any. Their hooks get a copy, whatever the budget."""
-        if self._depth >= STATS:
-            summary: Summary | None = summarise(value, self._memo, count=self._depth >= PROBE)
-        else:
-            summary = spec_of(value) if self._depth else None
+        summary = self.summary(value) if self._depth else None
         if self._hooks and not self._hooks.isdisjoint(stages):
             return self._with_copy(value, summary, math.inf)
         return (
@@ -54,6 +74,7 @@ class Snapshotter:
         newest = reversed(self._buffers)
         spent = len(frozen.skeleton) + sum(len(next(newest)) for _ in range(len(self._buffers) - known))
         self._room = max(0, self._room - spent)
-        self.values[len(self.values)] = frozen
+        slot = next(self._slots)
+        self.values[slot] = frozen
         note = f"Copied without: {', '.join(frozen.gaps)}." if frozen.gaps else None
-        return Snapshot(summary, len(self.values) - 1, note)
+        return Snapshot(summary, slot, note)

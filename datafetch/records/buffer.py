@@ -11,7 +11,7 @@ from typing import Any
 from datafetch.records.entry import Entry
 
 # float32 is precise enough for a duration, but not for an instant.
-_ARRAY_TYPES = {"start": "d", "duration": "f", "own": "f", "decode": "f"}
+_ARRAY_TYPES = {"start": "d", "stop": "d", "duration": "f", "own": "f", "decode": "f"}
 # Past this size most of the bytes are summaries, which compress well. Times do not.
 _COMPRESSED_FROM_BYTES_PER_ENTRY = 64
 
@@ -33,7 +33,7 @@ class EntryBuffer(list[Entry]):
 
 
 def unpack(packed: bytes) -> tuple[Entry, ...]:
-    return tuple(map(Entry._make, zip(*_unpickled(packed), strict=True)))
+    return tuple(map(Entry._make, zip(*_unpickled(packed), strict=True))) if packed else ()
 
 
 def upgrade(packed: bytes) -> bytes:
@@ -42,7 +42,7 @@ def upgrade(packed: bytes) -> bytes:
     for (stage, op, depth, given, output, rare), row in zip(shared, struct.iter_unpack("=idfff", rows), strict=True):
         (sample, *times, decode), (params, error, draws, wrote) = row, rare or (None, None, None, False)
         values = given[0], output[0], given[1], output[1], params, error, output[2], draws, decode, wrote
-        entries.append(Entry._make((stage, op, None if sample < 0 else sample, depth, *times, *values)))
+        entries.append(Entry(stage, op, None if sample < 0 else sample, depth, *times, *values))  # type: ignore[arg-type]
     return entries.pack()
 
 

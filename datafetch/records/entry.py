@@ -30,8 +30,33 @@ class OpInfo(NamedTuple):
         return f"{self.name} ({self.place})"
 
 
+class Line(NamedTuple):
+    """A statement of the user's code. Of one that spans several lines, `text` has all, and `number` is the first."""
+
+    file: str
+    number: int
+    text: str
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.number}"
+
+
+class Statement(NamedTuple):
+    """What the entry of a statement has, and that of an op has not."""
+
+    names: tuple[str, ...] = ()  # the variables that it bound or changed; the value is a dict if there are several
+    result: str = ""  # "return", "yield" or "discarded" if the value is that of its expression
+    runs: int = 1  # how many runs the entry stands for
+    files: tuple[str, ...] = ()  # those that it read, or else those that its inputs came from
+
+
 class Entry(NamedTuple):
-    """One record, without what it shares with the rest of its batch. Times are in seconds."""
+    """One record, without what it shares with the rest of its batch. Times are in seconds.
+
+    The entry of a statement has a `statement`. Its `op` is the op whose body it is in, its `depth` counts statements and
+    ops, its `given` is a dict of the local variables that it read, and it has no `summary` if it changed nothing.
+    """
 
     stage: str
     op: OpInfo | None = None
@@ -50,6 +75,10 @@ class Entry(NamedTuple):
     draws: dict[str, int] | None = None  # each generator that this step itself advanced, with its state's fingerprint
     decode: float = 0.0  # the part of the duration that PIL spent decoding a lazily opened image
     wrote: bool = False  # whether the op changed its input in place
+    # These are set only where lines are recorded.
+    line: Line | None = None  # the statement itself; for an op, the one that called it, or the one that raised
+    stop: float = 0.0  # when it ended, which orders ops and statements
+    statement: Statement | None = None
 
     @property
     def snapshot(self) -> Snapshot:

@@ -64,6 +64,9 @@ class BatchLog:
     timing: Timing = field(default_factory=Timing)
     on_device: dict[int, float] = field(default_factory=dict)  # by entry; filled in once the device has got there
     suspect: bool = False  # something went wrong later with this batch
+    files: list[tuple[str, ...]] = field(default_factory=list)  # those that each sample read; empty if none did
+    packed_statements: bytes = b""  # the entries of the user's statements, whose values have slots below zero
+    untraced: tuple[str, ...] = ()  # notes on the code whose statements were not seen
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
         attributes = state[1]
@@ -78,6 +81,22 @@ class BatchLog:
             times = ((entry, self.on_device.get(at)) for at, entry in enumerate(entries))
             return tuple(entry if time is None else entry._replace(duration=time, own=time) for entry, time in times)
         return entries
+
+    @property
+    def statements(self) -> tuple[Entry, ...]:
+        """The entries of the user's statements, each sample's in the order in which they ended."""
+        return _unpack(self.packed_statements) if self.packed_statements else ()
+
+    def files_of(self, sample: int | None) -> tuple[str, ...]:
+        return self.files[sample] if sample is not None and sample < len(self.files) else ()
+
+    def source_of(self, sample: int | None) -> str | None:
+        """The name to show for a sample: its own in `sources`, or else the first file that was read for it.
+
+        Only `sources` tell samples apart. That file may as well be an archive or an index that many share.
+        """
+        own = self.sources[sample] if sample is not None and sample < len(self.sources) else None
+        return own or next(iter(self.files_of(sample)), None)
 
     @property
     def faulty(self) -> bool:

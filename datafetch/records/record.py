@@ -12,12 +12,12 @@ from datafetch.values.summary import Summary
 
 _PLAIN = (
     *("split", "loader", "sanity", "stage", "op", "index", "source", "epoch", "batch", "worker", "rank"),
-    *("duration", "settings", "params", "kept", "error", "note"),
+    *("duration", "settings", "params", "kept", "error", "note", "line", "files"),
 )
 
 
 class Record:
-    """What one stage or op did to one sample or batch. `Capture.records` holds these."""
+    """What one stage, op or statement did to one sample or batch. `Capture.records` and `Capture.lines` hold these."""
 
     __slots__ = ("_entry", "_log", "_position")
 
@@ -66,8 +66,16 @@ class Record:
 
     @property
     def op(self) -> str | None:
-        """The op's name and place, as in `Normalize (transform.3)`, or `None` for the stage's own output."""
+        """The op's name and place, as in `Normalize (transform.3)`, or a statement's text. `None` for a stage."""
+        if self._entry.statement and self._entry.line:
+            return self._entry.line.text
         return self._entry.op.label if self._entry.op else None
+
+    @property
+    def line(self) -> str | None:
+        """`<file>:<number>` of a statement, or of the last line of your own code that an exception passed through."""
+        entry = self._entry
+        return entry.line.place if entry.line and (entry.statement or entry.error) else None
 
     @property
     def index(self) -> Any:
@@ -76,9 +84,13 @@ class Record:
 
     @property
     def source(self) -> str | None:
-        """The sample's file or name, where one can be found."""
-        source: str | None = self._of_sample(self._log.sources)
-        return source
+        """The sample's file or name, where one can be found. It falls back on the first of `files`."""
+        return self._log.source_of(self._entry.sample)
+
+    @property
+    def files(self) -> list[str]:
+        """Every file that was read for the sample, in order."""
+        return list(self._log.files_of(self._entry.sample))
 
     def _of_sample(self, items: list[Any]) -> Any:
         sample = self._entry.sample
@@ -92,11 +104,16 @@ class Record:
     @property
     def settings(self) -> dict[str, Any]:
         """The op's settings, such as the `mean` of a `Normalize`."""
-        return copy.deepcopy(self._entry.op.settings) if self._entry.op else {}
+        return copy.deepcopy(self._entry.op.settings) if self._entry.op and not self._entry.statement else {}
 
     @property
     def params(self) -> dict[str, Any]:
-        """What the op drew at random, with `fired` for an op that may do nothing."""
+        """What the op drew at random, with `fired` for an op that may do nothing.
+
+        A statement that ran too often for a record of each run has one record, with their `count`.
+        """
+        if self._entry.statement:
+            return {"count": self._entry.statement.runs} if self._entry.statement.runs > 1 else {}
         return copy.deepcopy(self._entry.params or {})
 
     @property
@@ -131,10 +148,14 @@ class Record:
         return {**jsonable({name: getattr(self, name) for name in _PLAIN}), "summary": summary}
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Record) and self._log is other._log and self._position == other._position
+        return isinstance(other, Record) and self._key == other._key
 
     def __hash__(self) -> int:
-        return hash((id(self._log), self._position))
+        return hash(self._key)
+
+    @property
+    def _key(self) -> object:
+        return id(self._log), self._position, self._entry.statement is None
 
     def __repr__(self) -> str:
         from datafetch.render.summaries import record_text

@@ -32,10 +32,16 @@ class Records(Sequence[Record]):
         self.parts: list[tuple[BatchLog, Sequence[int]]] = []
         for log in logs:
             if all(_is_any(getattr(log.origin, key), wanted) for key, wanted in of_batch):
-                positions = _positions(log, of_entry) if of_entry else range(log.size)
+                positions = self._positions(log, of_entry)
                 if positions:
                     self.parts.append((log, positions))
         self._ends = list(accumulate(len(positions) for _, positions in self.parts))
+
+    def entries_of(self, log: BatchLog) -> tuple[Entry, ...]:
+        return log.entries
+
+    def _positions(self, log: BatchLog, filters: list[tuple[str, Any]]) -> Sequence[int]:
+        return _positions(log, self.entries_of, filters) if filters else range(log.size)
 
     def __len__(self) -> int:
         return self._ends[-1] if self._ends else 0
@@ -53,11 +59,11 @@ class Records(Sequence[Record]):
         part = bisect_right(self._ends, at)
         log, positions = self.parts[part]
         position = positions[at - self._ends[part]]
-        return Record(log, position, log.entries[position])
+        return Record(log, position, self.entries_of(log)[position])
 
     def __iter__(self) -> Iterator[Record]:
         for log, positions in self.parts:
-            entries = log.entries
+            entries = self.entries_of(log)
             for position in positions:
                 yield Record(log, position, entries[position])
 
@@ -68,6 +74,23 @@ class Records(Sequence[Record]):
 
     def __repr__(self) -> str:
         return f"<{len(self):,} records>"
+
+
+class Statements(Records):
+    """The selected records of the user's statements, also of those that were only timed."""
+
+    def entries_of(self, log: BatchLog) -> tuple[Entry, ...]:
+        return log.statements
+
+    def _positions(self, log: BatchLog, filters: list[tuple[str, Any]]) -> Sequence[int]:
+        return _positions(log, self.entries_of, filters)
+
+
+class Lines(Statements):
+    """Those of them that made or changed a value."""
+
+    def _positions(self, log: BatchLog, filters: list[tuple[str, Any]]) -> Sequence[int]:
+        return [position for position in super()._positions(log, filters) if log.statements[position].summary]
 
 
 def wanted_by(key: str, given: Any) -> Any:
@@ -103,14 +126,16 @@ def _is_any(found: object, wanted: object) -> bool:
     return found in wanted if isinstance(wanted, tuple | range) else found == wanted
 
 
-def _positions(log: BatchLog, filters: list[tuple[str, Any]]) -> list[int]:
+def _positions(
+    log: BatchLog, entries_of: Callable[[BatchLog], tuple[Entry, ...]], filters: list[tuple[str, Any]]
+) -> list[int]:
     """The entries that pass. Indices are tested first, since that needs no unpacking."""
     samples: set[int | None] = {*range(len(log.indices)), None}
     for wanted in (wanted for key, wanted in filters if key == "index"):
         samples = {at for at in samples if _is_any_index(None if at is None else log.indices[at], wanted)}
     return [
         position
-        for position, entry in enumerate(log.entries if samples else ())
+        for position, entry in enumerate(entries_of(log) if samples else ())
         if (entry.sample if (entry.sample or 0) < len(log.indices) else None) in samples
         and all(_passes(entry, key, wanted) for key, wanted in filters if key != "index")
     ]
@@ -139,12 +164,16 @@ def _passes(entry: Entry, key: str, wanted: Any) -> bool:
         return _is_any(entry.stage, wanted)
     if key == "op":
         names = [None] if entry.op is None else [entry.op.label, entry.op.name, *entry.op.name.split(":")]
+        # A statement matches the op whose body it is in, and its own text.
+        names += [entry.line.text] if entry.statement and entry.line else []
         return any(_is_any(name, wanted) for name in names)
     return entry.sample in (wanted, None)
 
 
 class Selection:
     """A store, seen through filters. It follows the store as that grows."""
+
+    _cached_lines: tuple[int, Lines] | None = None
 
     def __init__(self, store: Store, filters: Filters = ()) -> None:
         self.store, self.filters = store, filters
@@ -155,6 +184,16 @@ class Selection:
         if self._cached is None or self._cached[0] != self.store.version:
             self._cached = self.store.version, Records(self.store.logs, self.filters)
         return self._cached[1]
+
+    @property
+    def statements(self) -> Statements:
+        return Statements(self.store.logs, self.filters)
+
+    @property
+    def lines(self) -> Lines:
+        if self._cached_lines is None or self._cached_lines[0] != self.store.version:
+            self._cached_lines = self.store.version, Lines(self.store.logs, self.filters)
+        return self._cached_lines[1]
 
     def _holds_all(self, split: str, loader: int | None) -> bool:
         """Whether every record of a loader passes the filters, so that what is known of it as a whole applies."""
@@ -214,6 +253,10 @@ class Selection:
         if store.values_spent:
             kept = sum(record.kept for record in self.records)
             notes.append(f"{self._budget} held the values of {kept:,} records; the values of the others were dropped.")
+        if (room := store.statement_room).dropped_batches:
+            notes.append(f"{self._budget} had no room for the lines of {room.dropped_batches:,} batches.")
+        elif room.dropped_values and not (store.values_spent or store.run.is_scan):
+            notes.append(f"{self._budget} had no room for the values of some lines.")
         if dropped := store.dropped:
             batches, records = (sum(getattr(one, what) for one in dropped.values()) for what in ("batches", "records"))
             counted = "The table counts them." if self.dropped() else "This selection does not count them."
@@ -240,7 +283,7 @@ class Selection:
 
     def _unseen(self) -> list[str]:
         run = self.store.run
-        notes = [*run.notes, *(note for log, _ in self.records.parts for note in log.notes)]
+        notes = [*run.notes, *(note for log, _ in self.records.parts for note in (*log.notes, *log.untraced))]
         notes += [note for total in self.dropped().values() for note in total.notes]
         if run.every > 1:
             notes.append(

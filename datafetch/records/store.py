@@ -8,11 +8,13 @@ import operator
 import re
 import sys
 from collections import deque
+from functools import cached_property
 
 from datafetch.records.buffer import unpack
 from datafetch.records.identity import Ledger
 from datafetch.records.log import BatchLog, Origin
 from datafetch.records.run import Run
+from datafetch.records.statement_room import StatementRoom
 from datafetch.records.totals import LoaderTotal, Totals
 from datafetch.values.frozen import Frozen
 
@@ -81,6 +83,10 @@ class Store:
         store.dropped_totals.update({key: total for key, total in self.dropped.items() if key[0] != split})
         return store
 
+    @cached_property
+    def statement_room(self) -> StatementRoom:
+        return StatementRoom()
+
     @property
     def room_for_values(self) -> int:
         ceiling = int(self.budget * _VALUE_SHARE) if self.value_ceiling is None else self.value_ceiling
@@ -134,8 +140,10 @@ class Store:
     def _add(self, log: BatchLog, *, with_values: bool) -> BatchLog:
         self.version += 1
         log = BatchLog(*_parts_of(log))
-        values, log.values = log.values, {}
+        values = {slot: frozen for slot, frozen in log.values.items() if slot >= 0}
+        statement_values, log.values = {slot: frozen for slot, frozen in log.values.items() if slot < 0}, {}
         cost = _cost_of(log) + sum(map(sys.getsizeof, filter(None, log.sources))) + self._share_states(log)
+        cost += sum(_SAMPLE_BYTES + len(file) for files in log.files for file in files)
         # A scan marks the first example of a fault, whose values it could not ask for in advance.
         example = _bytes_of(values) if log.suspect and with_values and self.run.is_scan else 0
         example = example if example <= _EXAMPLE_SHARE * self.budget else 0
@@ -155,6 +163,8 @@ class Store:
         self._costs.append(cost)
         self.used += cost
         self._ordinary += 0 if log.faulty else cost
+        self.statement_room.add(log, statement_values if with_values and log.values else {}, _VALUE_BYTES)
+        self.statement_room.shrink_to(self.budget - self.used)
         return log
 
     def _enter_in_ledger(self, log: BatchLog) -> None:
@@ -193,6 +203,7 @@ class Store:
             at -= 1
             if not self.logs[at].faulty:
                 self._enter_in_ledger(self.logs[at])
+                self.statement_room.remove(self.logs[at])
                 self._total(self.logs.pop(at))
                 cost = self._costs.pop(at)
                 self.used -= cost

@@ -129,7 +129,7 @@ class GridBuilder:
             name = words.safe(column.op.name if column.op else column.stage)
             tiles += [Tile(name, column.op is None, absent="did not run")] * (width - len(calls))
         title = f"#{log.indices[sample]}" if sample < len(log.indices) else f"sample {sample}"
-        source = log.sources[sample] if sample < len(log.sources) else None
+        source = log.source_of(sample)
         return Row(words.safe(title)[:80], words.safe(source or ""), tiles)
 
     def _batch_tiles(self, steps: list[_Seen]) -> Iterator[Tile]:

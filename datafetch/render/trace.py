@@ -49,9 +49,7 @@ def _spans(log: BatchLog, positions: Sequence[int]) -> Iterator[Span]:
         entry = log.entries[position]
         if entry.duration:
             known = entry.sample is not None and entry.sample < len(log.indices)
-            sample = (
-                {"index": log.indices[entry.sample or 0], "source": log.sources[entry.sample or 0]} if known else {}
-            )
+            sample = {"index": log.indices[entry.sample or 0], "source": log.source_of(entry.sample)} if known else {}
             yield track, entry.op.label if entry.op else entry.stage, entry.start, ends[position], about | sample
 
 

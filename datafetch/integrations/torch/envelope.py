@@ -75,7 +75,7 @@ def failure_note(log: BatchLog) -> str:
     entry, origin = log.entries[log.failures[-1]], log.origin
     where = f"{entry.op.label} in {entry.stage}" if entry.op else entry.stage
     if entry.sample is not None and entry.sample < len(log.indices):
-        source = log.sources[entry.sample]
+        source = log.source_of(entry.sample)
         what = f"index {log.indices[entry.sample]}" + (f", file {source}" if source else "")
     else:
         shown = ", ".join(map(str, log.indices[:64])) + (", ..." if len(log.indices) > 64 else "")

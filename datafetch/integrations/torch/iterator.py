@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from datafetch.recording.streams import start_stream
 import functools
 import operator
 from collections.abc import Callable, Iterator
@@ -67,7 +68,7 @@ def instrumented_iterator(loader: Any, instrumentation: LoaderInstrumentation, m
             vars(loader)["worker_init_fn"] = own
         iterator.__class__ = _class_with_workers(type(iterator))
     else:
-        iterator = make()
+        iterator = start_stream(loader.dataset, iteration.request(iteration.received), make)
         if not hasattr(iterator, "_dataset_fetcher"):
             return iterator
         iterator.__class__ = _class_without_workers(type(iterator))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from torch.jit import ScriptFunction, ScriptModule
+
 from datafetch.ops.libraries.base import Library
 from datafetch.values.reach import attributes_of
 
@@ -22,3 +24,17 @@ def submodules_of(obj: object) -> dict[str, Any]:
 def is_bookkeeping(attribute: str) -> bool:
     """Whether an attribute is one in which `nn.Module` keeps its children or its hooks."""
     return attribute == "_modules" or "hooks" in attribute
+
+
+def is_compiled(function: object) -> bool:
+    """Whether `torch.compile` or `torch.jit` runs this function or module."""
+    attributes = attributes_of(function)
+    is_dynamos = "_torchdynamo_orig_callable" in attributes and not attributes.get("_torchdynamo_disable")
+    by_dynamo = is_dynamos or attributes.get("_compiled_call_impl") or type(function).__name__ == "OptimizedModule"
+    return bool(by_dynamo) or issubclass(type(function), (ScriptFunction, ScriptModule))
+
+
+def compiled_name(function: object) -> str:
+    inner = submodules_of(function).get("_orig_mod", function)
+    names = (getattr(inner, name, None) for name in ("__name__", "name", "original_name"))
+    return str(next(filter(None, names), type(inner).__name__))

@@ -1,0 +1,68 @@
+"""Tell which files a sample's code reads."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from typing import Any
+
+from datafetch.ops.active import active_recorder
+
+# Code is read as modules are imported and tracebacks are printed, and the system's files for their settings.
+_CODE = (".py", ".pyc", ".pyi", ".so", ".pyd")
+_SYSTEM = ("/proc/", "/sys/", "/dev/null", "/dev/urandom", "/etc/", "/usr/share/zoneinfo/")
+_MOST_FILES_OF_A_SAMPLE = 1024
+_MOST_FRAMES = 64
+
+
+class OpenedFiles:
+    """The files that were read for each sample of a batch, in order. Those under `None` were read for the whole."""
+
+    def __init__(self) -> None:
+        _listen()
+        self.by_sample: dict[int | None, list[str]] = {}
+        self.missing: dict[int | None, str] = {}  # the latest file that was asked for, but is not there
+
+    def add(self, sample: int | None, path: Any) -> str | None:
+        """Take note of an attempt to read `path`. Returns the file's name if it is a file of data."""
+        if not isinstance(path, str | bytes | os.PathLike):
+            return None
+        name, known = os.fsdecode(path), self.by_sample.setdefault(sample, [])
+        if name in known:
+            return name
+        if name.endswith(_CODE) or name.startswith(_SYSTEM) or len(known) >= _MOST_FILES_OF_A_SAMPLE:
+            return None
+        if "-packages" in name and (".dist-info" in name or _is_importing()):
+            return None
+        if not os.path.isfile(name):
+            if os.path.splitext(name)[1] and name.isprintable() and not os.path.isdir(name):
+                self.missing[sample] = name
+            return None
+        # A library may open by its absolute path what it was given by a relative one.
+        twin = next((one for one in known[-1:] if os.path.realpath(one) == os.path.realpath(name)), None)
+        if twin is None:
+            known.append(name)
+        return twin or name
+
+
+@functools.cache
+def _listen() -> None:
+    """Python has no way to remove an audit hook, so ours is added once, with the first recorded batch."""
+    sys.addaudithook(_on_audit_event)
+
+
+def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
+    if event == "open" and (recorder := active_recorder.get()) is not None:
+        path, _, flags = arguments
+        if not flags & (os.O_WRONLY | os.O_CREAT):
+            recorder.reading(path)
+
+
+def _is_importing() -> bool:
+    frame: Any = sys._getframe()
+    for _ in range(_MOST_FRAMES):
+        if frame is None or frame.f_code.co_filename.startswith("<frozen importlib"):
+            break
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_filename.startswith("<frozen importlib")

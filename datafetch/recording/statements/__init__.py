@@ -1,0 +1,1 @@
+"""Turn the reports of rewritten code into a record for each statement."""
