@@ -39,7 +39,7 @@ def peek(
 ) -> Capture:
     """Record the first batches of each split of a datamodule, loader or dataset, with their values.
 
-    `prepare_data`, `setup` and the ops really run. Generators and samplers are put back afterwards.
+    `prepare_data`, `setup` and the ops really run. What the ops, datasets and samplers change is put back afterwards.
 
     Args:
         source: A `LightningDataModule`, a `DataLoader` or a dataset.

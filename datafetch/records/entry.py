@@ -54,8 +54,8 @@ class Statement(NamedTuple):
 class Entry(NamedTuple):
     """One record, without what it shares with the rest of its batch. Times are in seconds.
 
-    The entry of a statement has a `statement`. Its `op` is the op whose body it is in, its `depth` counts statements and
-    ops, its `given` is a dict of the local variables that it read, and it has no `summary` if it changed nothing.
+    The entry of a statement has a `statement`. Its `op` is the op whose body it is in, its `depth` counts statements
+    and ops, its `given` is a dict of the local variables that it read, and it has no `summary` if it changed nothing.
     """
 
     stage: str

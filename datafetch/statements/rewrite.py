@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import ast
 import copy
+import itertools
 from collections.abc import Iterable
 from types import CodeType
 from typing import Any
@@ -26,8 +27,6 @@ _SILENT = (
     ast.Pass,
     ast.Break,
     ast.Continue,
-    ast.Global,
-    ast.Nonlocal,
     ast.FunctionDef,
     ast.AsyncFunctionDef,
     ast.ClassDef,
@@ -80,11 +79,13 @@ class _Rewriter(ast.NodeTransformer):
             body = self._ending(probe, self._begun(probe, node.body), "leave")
             node.body = _at(node.body, ast.BoolOp(ast.Or(), [enter, body]))
             return node
-        docstring = node.body[:1] if ast.get_docstring(node, clean=False) is not None else []
-        # With no line, a trace function gets no event for it, and so coverage sees the same branches.
-        exit_ = _at(None, ast.Expr(self._call(self._function, "exit")))
-        body = self._block(node.body[len(docstring) :]) or [_at(None, ast.Pass())]
-        node.body = [*docstring, _at(None, ast.Expr(enter)), _at(None, ast.Try(body, [], [], [exit_]))]
+        # A docstring must stay first, and such statements have no line that a trace function would see.
+        head = list(itertools.takewhile(_makes_no_code, node.body))
+        if body := node.body[len(head) :]:
+            first = (getattr(body[0], "decorator_list", None) or body)[0]
+            # With no line, a trace function gets no event for it, and so coverage sees the same branches.
+            exit_ = _at(None, ast.Expr(self._call(self._function, "exit")))
+            node.body = [*head, _at(first, ast.Expr(enter)), _at(first, ast.Try(self._block(body), [], [], [exit_]))]
         return node
 
     def _block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
@@ -94,7 +95,7 @@ class _Rewriter(ast.NodeTransformer):
         if isinstance(node, ast.FunctionDef):
             # It may be handed to code that we do not see.
             return [node, _at(node, ast.Expr(self._call(self._function, "function", _loads([node.name]))))]
-        if isinstance(node, _SILENT) or (isinstance(node, ast.AnnAssign | ast.Return) and node.value is None):
+        if isinstance(node, _SILENT) or _makes_no_code(node) or (isinstance(node, ast.Return) and not node.value):
             return [node]
         if isinstance(node, ast.If | ast.While | ast.For | ast.With | ast.Try | ast.TryStar | ast.Match):
             self._compound(node)
@@ -120,8 +121,6 @@ class _Rewriter(ast.NodeTransformer):
         return [_at(node, ast.Expr(self._call(probe, "begin"))), self.generic_visit(node), *end]  # type: ignore[list-item]
 
     def _expression_statement(self, node: Any, text: str) -> ast.stmt:
-        if isinstance(node.value, ast.Constant):
-            return node  # type: ignore[no-any-return]
         is_yield = isinstance(node, ast.Expr) and isinstance(node.value, ast.Yield | ast.YieldFrom)
         holder = node.value if is_yield else node
         value = holder.value or _at(holder, ast.Constant(None))
@@ -207,6 +206,11 @@ class _Rewriter(ast.NodeTransformer):
         placeholder = b"datafetch probe %d" % id(probe)
         self.probes[placeholder] = probe
         return ast.Call(ast.Attribute(ast.Constant(placeholder), method, ast.Load()), list(arguments), [])
+
+
+def _makes_no_code(node: Any) -> bool:
+    is_declaration = isinstance(node, ast.Global | ast.Nonlocal) or (isinstance(node, ast.AnnAssign) and not node.value)
+    return is_declaration or (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant))
 
 
 def _loads(names: Iterable[str]) -> list[ast.expr]:

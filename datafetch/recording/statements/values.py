@@ -18,7 +18,7 @@ from datafetch.values.summary import Field, Summary
 
 # The numbers of a larger value are not read. It is no single sample, and hardly a batch.
 _MOST_BYTES = 1 << 28
-# The limit for what the dataset itself holds, and for a memory map, which would otherwise be read whole for each sample.
+# The limit for what the dataset itself holds, and for a memory map, which else would be read whole for each sample.
 _MOST_STORED_BYTES = 1 << 22
 _MOST_ITEMS = 100_000
 _TOO_LARGE = "too large to read for each statement"
