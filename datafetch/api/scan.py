@@ -100,7 +100,14 @@ def scan(
 
 
 def _scan(
-    source: Any, split: str | None, batches: int | None, model: Any, budget: int, roles: dict[str, str], lines: bool, fabric: Any
+    source: Any,
+    split: str | None,
+    batches: int | None,
+    model: Any,
+    budget: int,
+    roles: dict[str, str],
+    lines: bool,
+    fabric: Any,
 ) -> Capture:
     budget //= fabric.world_size if fabric else 1
     session, taken = _ScanSession(budget, roles, lines), Counter[str]()

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from types import FunctionType, MethodType
 import functools
 import inspect
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
+from types import FunctionType, MethodType
 from typing import Any
 
 from torch import nn

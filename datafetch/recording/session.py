@@ -25,6 +25,8 @@ DEFAULT_BUDGET = "256MiB"
 _DEPTHS = {"light": LIGHT, "stats": STATS, "values": STATS}
 # A batch under a Trainer has two or three logs, so these cover the last dozen batches or so.
 _RECENT_LOGS = 32
+# They are held beside the budget, so of very large batches there are fewer.
+_RECENT_BYTES, _FEWEST_RECENT_LOGS = 1 << 20, 4
 
 
 class Settings(NamedTuple):
@@ -114,6 +116,8 @@ class Session:
         self.store.set_budget(self.settings.budget)
         log = self.store.add(log, with_values=self.settings.level == "values")
         self.recent.append(dataclasses.replace(log, values={}) if log.values else log)
+        while len(self.recent) > _FEWEST_RECENT_LOGS and sum(len(one.packed) for one in self.recent) > _RECENT_BYTES:
+            self.recent.popleft()
         if self.settings.to:
             self._file(self.settings.to).write(log, self.store)
 

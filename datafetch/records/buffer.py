@@ -6,12 +6,14 @@ import pickle
 import struct
 import zlib
 from array import array
+from itertools import repeat
 from typing import Any
 
 from datafetch.records.entry import Entry
 
 # float32 is precise enough for a duration, but not for an instant.
 _ARRAY_TYPES = {"start": "d", "stop": "d", "duration": "f", "own": "f", "decode": "f"}
+_DEFAULTS = Entry._field_defaults
 # Past this size most of the bytes are summaries, which compress well. Times do not.
 _COMPRESSED_FROM_BYTES_PER_ENTRY = 64
 
@@ -20,20 +22,24 @@ class EntryBuffer(list[Entry]):
     """A list of entries that can be packed."""
 
     def pack(self) -> bytes:
-        """The entries as columns: a fraction of their size as objects, and a size that is known exactly.
+        """The columns that hold more than their default: a fraction of the entries' size, and one that is known.
 
         These bytes are a pickle that stays within one run of one program. They are never written to a capture file.
         """
-        columns = [
-            array(_ARRAY_TYPES[name], column) if name in _ARRAY_TYPES else column
+        columns = {
+            name: array(_ARRAY_TYPES[name], column) if name in _ARRAY_TYPES else column
             for name, column in zip(Entry._fields, zip(*self, strict=True), strict=False)
-        ]
+            if name not in _DEFAULTS or column.count(_DEFAULTS[name]) < len(column)
+        }
         packed = pickle.dumps(columns, protocol=5)
         return zlib.compress(packed, 1) if len(packed) > _COMPRESSED_FROM_BYTES_PER_ENTRY * len(self) else packed
 
 
 def unpack(packed: bytes) -> tuple[Entry, ...]:
-    return tuple(map(Entry._make, zip(*_unpickled(packed), strict=True))) if packed else ()
+    if not (columns := _unpickled(packed) if packed else None):
+        return ()
+    every = (columns[name] if name in columns else repeat(_DEFAULTS[name]) for name in Entry._fields)
+    return tuple(map(Entry._make, zip(*every, strict=False)))
 
 
 def upgrade(packed: bytes) -> bytes:
@@ -42,7 +48,8 @@ def upgrade(packed: bytes) -> bytes:
     for (stage, op, depth, given, output, rare), row in zip(shared, struct.iter_unpack("=idfff", rows), strict=True):
         (sample, *times, decode), (params, error, draws, wrote) = row, rare or (None, None, None, False)
         values = given[0], output[0], given[1], output[1], params, error, output[2], draws, decode, wrote
-        entries.append(Entry(stage, op, None if sample < 0 else sample, depth, *times, *values))  # type: ignore[arg-type]
+        fields: Any = stage, op, None if sample < 0 else sample, depth, *times, *values
+        entries.append(Entry(*fields))
     return entries.pack()
 
 

@@ -163,7 +163,9 @@ def _passes(entry: Entry, key: str, wanted: Any) -> bool:
     if key == "stage":
         return _is_any(entry.stage, wanted)
     if key == "op":
-        names = [None] if entry.op is None else [entry.op.label, entry.op.name, *entry.op.name.split(":")]
+        names: list[str | None] = (
+            [None] if entry.op is None else [entry.op.label, entry.op.name, *entry.op.name.split(":")]
+        )
         # A statement matches the op whose body it is in, and its own text.
         names += [entry.line.text] if entry.statement and entry.line else []
         return any(_is_any(name, wanted) for name in names)

@@ -103,7 +103,8 @@ class _Rewriter(ast.NodeTransformer):
         text, scope = self._definition.text_of(node), self._scope
         if isinstance(node, ast.Expr | ast.Return):
             return [self._expression_statement(node, text)]
-        if isinstance(node, ast.Assign | ast.AnnAssign):
+        is_assignment = type(node).__name__ in ("Assign", "AnnAssign")
+        if is_assignment:
             effects = scope.effects([node.value], getattr(node, "targets", None) or [node.target])
         elif isinstance(node, ast.AugAssign):
             effects = scope.effects([node.value], [node.target])
@@ -115,7 +116,7 @@ class _Rewriter(ast.NodeTransformer):
             effects = Effects()
         probe = self._probe(node, text, effects)
         end = [] if isinstance(node, ast.Raise) else [self._end(probe)]
-        if isinstance(node, ast.Assign | ast.AnnAssign):
+        if is_assignment:
             node.value = self._begun(probe, node.value)
             return [node, *end]
         return [_at(node, ast.Expr(self._call(probe, "begin"))), self.generic_visit(node), *end]  # type: ignore[list-item]

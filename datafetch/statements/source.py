@@ -53,7 +53,7 @@ class Definition(NamedTuple):
     def text_of(self, node: Any) -> str:
         """The code of a statement or an expression, on one line."""
         if node.lineno == node.end_lineno:
-            text = self.lines[node.lineno - 1].encode()[node.col_offset : node.end_col_offset].decode()
+            text: str = self.lines[node.lineno - 1].encode()[node.col_offset : node.end_col_offset].decode()
         else:
             text = ast.unparse(node)
         return text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + "..."

@@ -103,7 +103,12 @@ class Tracer:
     def check_stream(self, stream: object) -> None:
         """Take note if a stream is a generator of the user's that was made from the plain code."""
         code = getattr(stream, "gi_code", None) if type(stream) is GeneratorType else None
-        if code is not None and is_users_file(code.co_filename) and not _is_traced(code) and code.co_name != "<genexpr>":
+        if (
+            code is not None
+            and is_users_file(code.co_filename)
+            and not _is_traced(code)
+            and code.co_name != "<genexpr>"
+        ):
             reason = _twin_of(code)
             self._note(code.co_qualname, reason if isinstance(reason, str) else "it began before lines were recorded")
 
@@ -129,8 +134,8 @@ class Tracer:
                 self._trace_function(function, quietly=function.__name__ not in (*_WORKING_METHODS, "forward"))
         for name in ("__init__", "__post_init__") if constructor else ():
             # A dataclass's or a named tuple's has no source, and nobody would miss it.
-            if type(function := getattr(cls, name, None)) is FunctionType:
-                self._trace_function(function, quietly=True)
+            if type(method := getattr(cls, name, None)) is FunctionType:
+                self._trace_function(method, quietly=True)
 
     def _trace_function(self, function: FunctionType, *, quietly: bool = False) -> None:
         code = function.__code__

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from datafetch.recording.streams import start_stream
 import functools
 import operator
 from collections.abc import Callable, Iterator
@@ -17,6 +16,7 @@ from datafetch.integrations.torch.iteration import LoaderInstrumentation, Loader
 from datafetch.integrations.torch.worker import WorkerInit
 from datafetch.ops.subclass import per_class
 from datafetch.recording.request import starting_workers
+from datafetch.recording.streams import start_stream
 
 _PRIVATE_NAMES = (
     "DataLoader._get_iterator",

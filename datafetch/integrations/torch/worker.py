@@ -12,6 +12,7 @@ from datafetch.integrations.torch.envelope import RequestedIndices
 from datafetch.integrations.torch.fetch import fetch_recorded
 from datafetch.ops.subclass import per_class
 from datafetch.recording.request import RecordRequest
+from datafetch.recording.streams import start_stream
 
 
 @per_class
@@ -58,7 +59,8 @@ class WorkerInit:
         create, waiting = kinds.create_fetcher, self.first_requests[worker_id :: info.num_workers]
 
         def create_instrumented(kind: Any, dataset: Any, *args: Any, **kwargs: Any) -> Any:
-            fetcher = create(kind, dataset, *args, **kwargs)
+            request = next(filter(None, self.first_requests), None)
+            fetcher = start_stream(dataset, request, lambda: create(kind, dataset, *args, **kwargs))
             if dataset is not info.dataset:
                 return fetcher
             requests, waiting[:] = list(waiting), []
