@@ -90,3 +90,50 @@ def module_of(**loaders):
     for split, loader in loaders.items():
         setattr(datamodule, f"{split}_dataloader", lambda loader=loader: loader)
     return datamodule
+
+
+BAD_BATCH = 20
+
+
+class Costs(torch.utils.data.Dataset):
+    """Each sample is features and a cost. The mean cost of four is about 1, but 101 in batch `BAD_BATCH`."""
+
+    def __init__(self, bad=4 * BAD_BATCH + 1):
+        generator = torch.Generator().manual_seed(0)
+        self.features, self.costs = torch.randn(120, 4, generator=generator), 1 + torch.arange(120.0) % 7 / 70
+        if bad is None:
+            self.features, self.costs = -self.features, self.costs + 0.01
+        else:
+            self.costs[bad] = 400
+
+    def __len__(self):
+        return len(self.costs)
+
+    def __getitem__(self, index):
+        return self.features[index], self.costs[index]
+
+
+class Paying(pl.LightningModule):
+    """Its loss is a batch's mean cost."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.seen = torch.nn.Parameter(torch.zeros(())), []
+
+    def forward(self, batch):
+        return batch[1].mean() + 0 * self.weight
+
+    def training_step(self, batch, batch_idx):
+        self.seen.append((self.current_epoch, batch_idx))
+        self.log("loss", loss := self(batch))
+        return loss
+
+    def test_step(self, batch):
+        pass
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def spikes(capture):
+    return [finding for finding in capture.check() if finding.code == "loss-spike"]

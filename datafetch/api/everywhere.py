@@ -49,14 +49,14 @@ class _Loaders:
     def instrumentation_for(self, loader: Any) -> LoaderInstrumentation | None:
         if instrumentation_of(loader) or get_worker_info() is not None or not hasattr(loader, "dataset"):
             return None
-        sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", getattr(loader, "sampler", None))
+        samplers = accelerate.samplers_of(loader)
+        sampler = samplers[-1] if samplers else None
         in_order = isinstance(sampler, SequentialSampler) or getattr(sampler, "shuffle", True) is False
+        in_order &= not any(getattr(one, "shuffle", False) is True for one in samplers)
         # Nobody says which loader is which: evaluation runs without gradients, or in order after shuffled training.
         split = "val" if not torch.is_grad_enabled() or (in_order and self._has_shuffled) else "train"
         self._has_shuffled |= not in_order
-        instrumentation = self._for_dataset(loader.dataset, type(sampler), split)
-        instrumentation.batches_ahead = accelerate.BATCHES_AHEAD if accelerate.is_iterating() else 0
-        return instrumentation
+        return self._for_dataset(loader.dataset, type(sampler), split)
 
     def _for_dataset(self, dataset: Any, sampler: type, split: str) -> LoaderInstrumentation:
         """Some programs make a new loader for each epoch, or even a new dataset. It carries on the old one's count."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from typing import Any
 
 from datafetch.analysis.profile import profile_of
 from datafetch.capture import Capture
@@ -14,8 +14,10 @@ from datafetch.hooks.fetcher import BaseDataFetcher
 from datafetch.hooks.names import Event, checked_callbacks
 from datafetch.hooks.observers import Observers
 from datafetch.hooks.supervisor import Supervisor
+from datafetch.integrations.lightning import loops
 from datafetch.integrations.lightning.datamodule import DataModuleInstrumentation
 from datafetch.integrations.lightning.packages import callback_class
+from datafetch.integrations.lightning.pulling import PulledBatches
 from datafetch.integrations.lightning.trainer import instrumented_trainer
 from datafetch.recording.session import DEFAULT_BUDGET, checked_settings
 from datafetch.records.selection import Selection
@@ -38,10 +40,6 @@ class DataMonitor(FlashCallback):
     _reports = True
     _is_running = False
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        monitor: Self = object.__new__(callback_class(cls))
-        return monitor
-
     def __init__(
         self,
         level: str = "light",
@@ -51,6 +49,8 @@ class DataMonitor(FlashCallback):
         to: str | os.PathLike[str] | None = None,
         callbacks: Iterable[Any] = (),
     ) -> None:
+        # Not in __new__, whose signature LightningCLI would take for that of the options.
+        self.__class__ = callback_class(type(self))
         self.data_fetcher, self._observers = BaseDataFetcher(), checked_callbacks(callbacks)
         self._options: dict[str, Any] = {"level": level, "budget": budget, "every": every, "to": to}
         checked_settings(**self._options)  # to refuse bad options now
@@ -61,21 +61,25 @@ class DataMonitor(FlashCallback):
         return self.data_fetcher.capture
 
     def __getstate__(self) -> dict[str, Any]:
-        of_the_run = ("_instrumentation", "_supervisor", "_is_running")
+        of_the_run = ("_instrumentation", "_supervisor", "_is_running", "_pulled", "_backpropagated")
         return {name: item for name, item in vars(self).items() if name not in of_the_run}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         # Lightning may make its iterators before any later hook.
         self._stop()
         supervisor = self._supervisor = Supervisor(self.data_fetcher, checked_settings(**self._options))
-        self._is_running, self._stage, self._logged = True, getattr(stage, "value", stage), -1
+        self._is_running, self._stage = True, getattr(stage, "value", stage)
+        self._logged: dict[str, int] = {}  # the latest step of each split
         guests = [self.data_fetcher, self, *self._observers]
-        if instrumentation := getattr(trainer.datamodule, "_datafetch_instrumentation", None):
+        if instrumentation := getattr(loops.active_datamodule(trainer), "_datafetch_instrumentation", None):
             supervisor.enter_context(instrumentation.sink.hosting(guests))
         else:
             instrumentation = DataModuleInstrumentation(Observers(self.data_fetcher, guests))
             supervisor.guarded(supervisor.enter_context, instrumented_trainer(trainer, pl_module, instrumentation))
-        self._instrumentation = instrumentation
+        self._instrumentation, self._pulled = instrumentation, PulledBatches(instrumentation.transfers)
+        self._backpropagated: tuple[Any, int] | None = None
+        if not pl_module.automatic_optimization:
+            supervisor.enter_context(supervisor.scaling.watching())
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._end(trainer)
@@ -104,24 +108,38 @@ class DataMonitor(FlashCallback):
         self._emit("on_epoch_start", trainer)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self._log(trainer, "train")
+        # The Trainer has already counted the last step, at which it logs the metrics of the epoch.
+        self._log(trainer, "train", steps_back=1)
         self._emit("on_epoch_end", trainer)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        self._batch, self._loss = batch_idx, None
-        self._supervisor.warn_if_not_finite(self._instrumentation.transfers.current)
+        self._batch, self._backpropagated = batch_idx, None
+        if not self._pulled.begin_step(trainer):
+            self._supervisor.warn_if_not_finite(self._instrumentation.transfers.current)
         self._emit("on_train_step_start", trainer, batch_idx)
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
-        self._loss = loss.detach() if getattr(self, "_loss", None) is None else self._loss
+        if self._backpropagated is None and not pl_module.automatic_optimization:
+            self._backpropagated = self._supervisor.scaling.unscaled(loss)
+            self._supervisor.scaling.count_batch()
         self._emit("before_backward_pass", trainer, getattr(self, "_batch", None), loss)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        supervisor, origins = self._supervisor, self._pulled.end_step(trainer)
+        if origins is None:
+            origins = self._instrumentation.transfers.current
+        else:
+            supervisor.warn_if_not_finite(origins)
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-        loss = self._loss if loss is None else loss
-        self._supervisor.add_loss(self._instrumentation.transfers.current, loss)
+        if loss is None and self._backpropagated is not None:
+            supervisor.scaling.add(origins, *self._backpropagated)
+            loss = supervisor.scaling.undivided(*self._backpropagated)
+        else:
+            if loss is not None and pl_module.automatic_optimization and trainer.accumulate_grad_batches > 1:
+                loss = loss * trainer.accumulate_grad_batches  # Lightning hands on the loss that it has divided
+            supervisor.add_loss(origins, loss)
         self._emit("on_train_step_end", trainer, batch_idx, loss)
-        if trainer.log_every_n_steps and (batch_idx + 1) % trainer.log_every_n_steps == 0:
+        if loops.logs_this_step(trainer):
             self._log(trainer, "train")
 
     def on_validation_batch_start(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
@@ -139,23 +157,23 @@ class DataMonitor(FlashCallback):
     def on_predict_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._log(trainer, "predict")
 
-    def _log(self, trainer: Any, split: str) -> None:
-        version = self._supervisor.session.store.version
+    def _log(self, trainer: Any, split: str, steps_back: int = 0) -> None:
+        step = max(0, loops.logger_step(trainer) - steps_back)
         # An epoch may end on the step that was just logged.
-        if trainer.loggers and trainer.is_global_zero and self._reports and self._logged != version:
-            self._logged = version
-            self._supervisor.guarded(self._log_recent, trainer, split)
+        if trainer.loggers and trainer.is_global_zero and self._reports and self._logged.get(split) != step:
+            self._logged[split] = step
+            self._supervisor.guarded(self._log_recent, trainer, split, step)
 
-    def _log_recent(self, trainer: Any, split: str) -> None:
+    def _log_recent(self, trainer: Any, split: str, step: int) -> None:
         session = self._supervisor.session
-        store = session.recent_store([log for log in session.recent if log.origin.split == split])
+        store = session.recent_store([log for log in list(session.recent) if log.origin.split == split])
         profile = profile_of(Selection(store))
         if profile.ops:
             prefix = "data" if split == "train" else f"data/{split}"
             metrics = {f"{prefix}/share/{_metric_name(row.op)}": row.share for row in profile.ops[:_TOP_OPS]}
             # Straight to the loggers: self.log would add to the metrics that checkpoints and callbacks see.
             for logger in trainer.loggers:
-                logger.log_metrics({f"{prefix}/wait_share": profile.wait_share, **metrics}, step=trainer.global_step)
+                logger.log_metrics({f"{prefix}/wait_share": profile.wait_share, **metrics}, step=step)
 
 
 def _metric_name(op: str) -> str:

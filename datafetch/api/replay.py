@@ -131,10 +131,13 @@ def _prepare_loader(loader: Any, session: _ReplaySession, capture: Capture) -> N
     driving.use_worker(loader, log.worker)
     if driving.is_stream(loader):
         # A stream can only be read from its start.
-        session.at = log.origin.batch
+        # After a resume, the trainer's numbers go on where the stream starts again.
+        offsets = capture._selection.store.run.facts.get(log.origin[:2], {}).get("offsets", ())
+        first = max((at for epoch, at in offsets if epoch == log.origin.epoch and at <= log.origin.batch), default=0)
+        session.at = log.origin.batch - first
         for earlier, _ in capture._selection.records.parts:
             if not earlier.follows and earlier.origin._replace(batch=0) == log.origin._replace(batch=0):
-                session.earlier[earlier.origin.batch] = earlier.generators
+                session.earlier[earlier.origin.batch - first] = earlier.generators
     else:
         # Batches go to the workers in turn, so the workers before ours each get one too.
         session.at = log.worker or 0

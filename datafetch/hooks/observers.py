@@ -11,6 +11,7 @@ from datafetch.hooks.control_flow import ControlFlow, flattened
 from datafetch.hooks.fetcher import BaseDataFetcher, dispatching
 from datafetch.hooks.group import CallbackGroup, phase
 from datafetch.hooks.names import STAGE_HOOKS, hook_of, without_repeats
+from datafetch.recording.arrivals import Arrival
 from datafetch.recording.request import RecordRequest
 from datafetch.records.alerts import reason_for, warn
 from datafetch.records.entry import Entry
@@ -73,13 +74,14 @@ class Observers(ControlFlow):
         )
         self._for_hooks = RecordRequest(hooks=hooks) if hooks else None
 
-    def request(self, batch: int) -> RecordRequest | None:
+    def request(self, batch: int, workers: int = 0) -> RecordRequest | None:
         if self._transform and len(self._transform.callbacks) != len(self._attached):
             self.refresh()
         request = self._for_hooks
         for fetcher in self._fetchers:
             if fetcher.enabled:
-                wanted = fetcher._session.request(batch)
+                session = fetcher._session
+                wanted = session.request(batch) if session.is_sampled(batch, workers) else RecordRequest()
                 request = wanted if request is None else request.merged(wanted)
         return None if self._failed else request
 
@@ -109,17 +111,21 @@ class Observers(ControlFlow):
         self.refresh()
         return phase(name, subject, self._callbacks)
 
-    def arrived(self, origin: Origin, ahead: int) -> None:
+    @property
+    def is_followed(self) -> bool:
+        return any(fetcher._session.loop is not None for fetcher in self._fetchers)
+
+    def arrived(self, arrival: Arrival) -> None:
         for fetcher in self._fetchers:
             if fetcher._session.loop is not None:
-                fetcher._session.loop.arrived(origin, ahead)
+                fetcher._session.loop.arrived(arrival)
 
-    def ended(self, origin: Origin) -> None:
+    def ended(self, origin: Origin, *, is_ahead: bool) -> None:
         for fetcher in self._fetchers:
             if fetcher.enabled:
                 fetcher._session.end_epoch(origin)
             if fetcher._session.loop is not None:
-                fetcher._session.loop.ended(origin)
+                fetcher._session.loop.ended(origin, is_ahead=is_ahead)
 
     def note(self, note: str) -> None:
         for fetcher in self._fetchers:

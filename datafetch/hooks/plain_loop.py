@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -12,7 +13,11 @@ import torch
 from datafetch.capture import Capture
 from datafetch.hooks.names import Event
 from datafetch.hooks.supervisor import Fetcher, Supervisor
+from datafetch.integrations import frames, transformers
+from datafetch.integrations.torch.model_inputs import ModelInputs
 from datafetch.integrations.wrappers import plain_model
+from datafetch.recording.arrivals import MOST_WAITING, Arrival, Signature
+from datafetch.recording.batch_queue import BatchQueue
 from datafetch.recording.session import Settings
 from datafetch.records.log import Origin
 
@@ -24,68 +29,131 @@ class PlainLoop:
 
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
+        self._thread = threading.current_thread()
+        self._lock = threading.RLock()  # a prefetching thread adds to the queues
+        self._queues: dict[tuple[str, int | None], BatchQueue] = {}  # by split and loader
+        self._inputs = ModelInputs(self._recognise)
         self._epoch: Origin | None = None
         self._step: Origin | None = None  # the training batch in hand, until its step ends
         self._batch: Origin | None = None  # and until the next one comes
-        self._early: Origin | None = None  # one that a wrapper fetched ahead
+        self._begun: set[Origin] = set()  # batches whose step has been announced, and whose loss is still to come
         self._loss: Any = None
-        self._is_judged = self._in_backward = False
+        self._has_criterion_loss = False  # whether the next backward pass is of a loss that was already taken
+        self._in_backward = False
 
-    def arrived(self, origin: Origin, ahead: int) -> None:
-        in_hand = (self._early if origin.batch else None) if ahead else origin
-        self._early = origin if ahead else None
-        if in_hand is not None:
-            self._begin(in_hand)
-
-    def _begin(self, origin: Origin) -> None:
+    def arrived(self, arrival: Arrival) -> None:
+        origin = arrival.origin
         self._supervisor.warn_if_not_finite([origin])
         # A loop that runs without gradients is not training, whatever its loader is called.
         if origin.split != "train" or not torch.is_grad_enabled():
             return
+        with self._lock:
+            queue = self._queues.setdefault(origin[:2], BatchQueue())
+            if arrival.is_for_this_rank:
+                queue.add(arrival)
+            is_open = len(queue.waiting) > 1 or len(self._queues) > 1
+            # Once the steps have begun, each of them starts looking for the next one's batch from a thread.
+            if is_open if arrival.thread is self._thread else queue.taken is None:
+                self._inputs.start()
+        if arrival.thread is self._thread:
+            self._has_criterion_loss = False
+            # A batch that was fetched ahead has its step only once its loss is seen.
+            if len(queue.waiting) <= 1 or (not queue.looks_ahead and frames.is_running(arrival.caller)):
+                self._begin(origin)
+
+    def _begin(self, origin: Origin) -> None:
         self.end_step()
         if self._epoch is None or self._epoch[:3] != origin[:3]:
             self.end_epoch()
             self._epoch = origin
             self._emit("on_epoch_start", origin._replace(batch=-1))
         self._step = self._batch = origin
-        self._loss, self._is_judged = None, False
+        self._loss = None
+        if len(self._begun) < MOST_WAITING:
+            self._begun.add(origin)
         self._emit("on_train_step_start", origin)
 
-    def ended(self, origin: Origin) -> None:
-        early, self._early = self._early, None
-        if early is not None:
-            self._begin(early)
-        elif self._epoch is not None and self._epoch[:3] == origin[:3]:
+    def ended(self, origin: Origin, *, is_ahead: bool) -> None:
+        queue = self._queues.get(origin[:2])
+        if queue is None:
+            return
+        queue.has_ended = True
+        has_steps_left = is_ahead or threading.current_thread() is not self._thread or queue.looks_ahead
+        if not has_steps_left and self._epoch is not None and self._epoch[:3] == origin[:3]:
             self.end_epoch()
 
+    def _recognise(self, inputs: Any) -> bool:
+        """Find the batch that a model is being called with, and say whether there is one."""
+        try:
+            signature = Signature(inputs)
+        except Exception:
+            return False  # a model may take anything, and the order of the batches still tells
+        with self._lock:
+            known = [queue for queue in self._queues.values() if queue.recognise(signature)]
+            self._has_criterion_loss &= all(queue.received is queue.taken for queue in known)
+            return bool(known)
+
+    def _take_batches(self) -> list[Origin]:
+        """The batches of the step that has just computed a loss. There are none for a further loss of the same."""
+        with self._lock:
+            queues = list(self._queues.values())
+            # Of several loaders, those take part that the model was seen to read, or that the loop has just read.
+            seen = [queue for queue in queues if queue.received]
+            queues = [queue for queue in queues if queue in seen or queue.was_read(is_other_seen=bool(seen))] or queues
+            origins = [arrival.origin for queue in queues if (arrival := queue.take(frames.is_running))]
+            if len(self._queues) > 1 or any(queue.waiting or queue.is_threaded for queue in self._queues.values()):
+                self._inputs.start()
+            else:
+                self._inputs.stop()
+        if origins and self._begun.isdisjoint(origins):
+            self._begin(origins[-1])
+        self._begun.clear()
+        return origins
+
     def saw_loss(self, module: Any, inputs: Any, loss: Any) -> None:
-        if isinstance(loss, torch.Tensor) and loss.requires_grad and self._loss is None:
-            self._loss = loss.detach().clone()
+        if isinstance(loss, torch.Tensor) and loss.requires_grad and not self._has_criterion_loss:
+            self._has_criterion_loss = True
+            if origins := self._take_batches():
+                self._loss = loss.detach().clone()
+                self._supervisor.add_loss(origins, self._loss)
 
     def backward(self, original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        # Checkpointed blocks call backward again from inside.
-        if self._in_backward or self._batch is None or not isinstance(tensors, torch.Tensor) or tensors.numel() != 1:
+        # Checkpointed blocks call backward again from inside, and a Lightning Trainer's steps have their own follower.
+        is_step = not self._in_backward and self._supervisor.session.loop is self and self._queues
+        if not is_step or not isinstance(tensors, torch.Tensor) or tensors.numel() != 1:
             return original(tensors, *args, **kwargs)
-        self._emit("before_backward_pass", self._batch, tensors)
-        # The criterion's own number is the better one: a gradient scaler multiplies what is backpropagated.
-        self._loss = tensors.detach() if self._loss is None else self._loss
-        self._judge()
+        if not self._has_criterion_loss and (origins := self._take_batches()):
+            self._supervisor.guarded(self._add_backpropagated, origins, tensors)
+        self._has_criterion_loss = False
+        if self._batch is not None:
+            self._emit("before_backward_pass", self._batch, tensors)
         self._in_backward = True
         try:
             return original(tensors, *args, **kwargs)
         finally:
             self._in_backward = False
 
-    def _judge(self) -> None:
-        if self._batch is not None and self._loss is not None and not self._is_judged:
-            self._is_judged = True
-            self._supervisor.add_loss([self._batch], self._loss)
+    def _add_backpropagated(self, origins: list[Origin], backpropagated: torch.Tensor) -> None:
+        scaling = self._supervisor.scaling
+        loss, divisor = scaling.unscaled(backpropagated)
+        if accumulation := transformers.running_accumulation():
+            loss, divisor = loss * accumulation, 1
+        self._loss = scaling.undivided(loss, divisor)
+        scaling.count_batch()
+        scaling.add(origins, loss, divisor)
 
     def end_step(self, *_: Any) -> None:
-        self._judge()
         step, self._step = self._step, None
         if step is not None:
             self._emit("on_train_step_end", step, self._loss)
+
+    def close(self) -> None:
+        """Stop looking at models, and take back the blame wherever the batches and the losses do not add up."""
+        with self._lock:
+            self._inputs.stop()
+            for (split, loader), queue in self._queues.items():
+                if queue.has_guessed and not queue.adds_up:
+                    self._supervisor.disown_losses(split, loader)
 
     def end_epoch(self) -> None:
         self.end_step()
@@ -112,13 +180,15 @@ def following(supervisor: Supervisor) -> Iterator[PlainLoop]:
 
     try:
         session.loop, torch.autograd.backward = loop, backward
-        yield loop
+        with supervisor.scaling.watching():
+            yield loop
         loop.end_epoch()
     except KeyboardInterrupt:
         loop.interrupted()
         raise
     finally:
         session.loop, torch.autograd.backward = outer, original
+        loop.close()
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from datafetch.analysis.checking import CODES, run_checks
 from datafetch.capture import Capture
 from datafetch.hooks.control_flow import emit
 from datafetch.hooks.names import Event
+from datafetch.recording.loss_scaling import LossScaling
 from datafetch.recording.losses import LossTracker
 from datafetch.recording.session import Session, Settings
 from datafetch.records.alerts import reason_for, warn
@@ -44,6 +45,7 @@ class Supervisor(ExitStack):
         self._losses, self._warnings = LossTracker(self.session), 0
         if settings is not None:
             self.enter_context(fetcher._enabled(settings))
+        self.scaling = LossScaling(self.add_loss)
         self.callback(self.guarded, lambda: self._losses.read(wait=True))
 
     def emit(self, event: Event) -> None:
@@ -61,9 +63,13 @@ class Supervisor(ExitStack):
         """Take the loss of a step that got these batches."""
         self.guarded(self._losses.add, origins, loss)
 
+    def disown_losses(self, split: str, loader: int | None) -> None:
+        """Take back the blame for a loader's spikes, and say that their batches could not be told."""
+        self.guarded(self._losses.disown, split, loader)
+
     def warn_if_not_finite(self, origins: Sequence[Origin]) -> None:
         """Warn if the batch that the model is about to get holds NaN or inf."""
-        if self._warnings < _MOST_WARNINGS and any(log.finite is False for log in self.session.recent):
+        if self._warnings < _MOST_WARNINGS and any(log.finite is False for log in list(self.session.recent)):
             self.guarded(self._warn, origins)
 
     def report(self, capture: Capture, *, only_alarms: bool = False, stderr: bool = False) -> None:
@@ -71,7 +77,7 @@ class Supervisor(ExitStack):
         self.guarded(_report, capture, only_alarms, stderr)
 
     def _warn(self, origins: Sequence[Origin]) -> None:
-        store = self.session.recent_store([log for log in self.session.recent if log.origin in origins])
+        store = self.session.recent_store([log for log in list(self.session.recent) if log.origin in origins])
         for finding in run_checks(Selection(store), set(CODES) - {"non-finite"}).alarms:
             self._warnings += 1
             more = " Later ones are only in the report." if self._warnings == _MOST_WARNINGS else ""

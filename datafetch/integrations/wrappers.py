@@ -6,15 +6,12 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
-from datafetch.integrations import accelerate
-
 
 class LoaderWrapper(NamedTuple):
     """Where a wrapper keeps the loader that does the work."""
 
     attribute: str
     is_first_of_list: bool = False
-    batches_ahead: int = 0  # how many batches it fetches before it yields one
 
     def inner(self, wrapper: Any) -> Any:
         held = vars(wrapper)[self.attribute]
@@ -27,7 +24,7 @@ class LoaderWrapper(NamedTuple):
 
 _LOADER_WRAPPERS = {
     "_FabricDataLoader": LoaderWrapper("_dataloader"),
-    "DataLoaderAdapter": LoaderWrapper("base_dataloader", batches_ahead=accelerate.BATCHES_AHEAD),
+    "DataLoaderAdapter": LoaderWrapper("base_dataloader"),
     "WebLoader": LoaderWrapper("pipeline", is_first_of_list=True),
 }
 _MODEL_WRAPPERS = {

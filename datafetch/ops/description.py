@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
@@ -50,9 +51,9 @@ def live_settings(op: Any) -> dict[str, Any]:
     }
 
 
-def plain_settings(live: dict[str, Any]) -> dict[str, Any]:
-    """A copy of `live_settings` in built-in types, for a record to keep."""
-    return {name: plain(value) for name, value in islice(live.items(), _MOST_SETTINGS)}
+def plain_settings(live: dict[str, Any], may_read: Callable[[Any], bool]) -> dict[str, Any]:
+    """A copy of `live_settings` in built-in types, for a record to keep. `may_read` says which tensors to read."""
+    return {name: plain(value, may_read=may_read) for name, value in islice(live.items(), _MOST_SETTINGS)}
 
 
 def params_of(op: Any, drawn: Any, returned_its_input: bool, ran_inner_op: bool | None) -> dict[str, Any] | None:

@@ -200,7 +200,7 @@ class OpFinder:
             parent.is_container = True
         # torchvision's datasets hold their transform twice, under one name.
         if not self._graph.has(target, place or self._stage, self._stage, self._dataset):
-            node = OpNode(target, place or self._stage, parent, self._stage, self._dataset)
+            node = OpNode(target, place or self._stage, parent, self._stage, self._dataset, self._graph.may_read)
             self._graph.add(node)
             with self._inside(op):
                 self._in_callable(op, place, node)

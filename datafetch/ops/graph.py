@@ -18,11 +18,22 @@ from datafetch.values.reach import attributes_of
 _MOST_COLUMNS = 8
 
 
+def is_on_host(tensor: Any) -> bool:
+    """Whether a tensor can be read without waiting for a device."""
+    return bool(tensor.is_cpu)
+
+
 class OpNode:
     """One op in one place. An object that stands in two places has two nodes."""
 
     def __init__(
-        self, op: Any, place: str, parent: OpNode | None = None, stage: str = "", dataset: int | None = None
+        self,
+        op: Any,
+        place: str,
+        parent: OpNode | None = None,
+        stage: str = "",
+        dataset: int | None = None,
+        may_read: Callable[[Any], bool] = is_on_host,
     ) -> None:
         self.op, self.parent = op, parent
         self.stage = stage  # the stage that holds it
@@ -33,8 +44,9 @@ class OpNode:
         self.passes_values_directly = library_of(type(op)).passes_values_directly(op)
         self.maps_over_lists = conventions_of(type(op)).maps_over_lists
         self.is_loading = bool((mark := mark_of(op)) and mark.is_loading)
+        self._may_read = may_read
         self._live_settings = live_settings(op)
-        self.info = OpInfo(name_of(op), place, plain_settings(self._live_settings))
+        self.info = OpInfo(name_of(op), place, plain_settings(self._live_settings, may_read))
 
     def is_inside(self, other: OpNode | None) -> bool:
         return self.parent is other or (self.parent is not None and self.parent.is_inside(other))
@@ -43,13 +55,14 @@ class OpNode:
         if self._live_settings:
             live = live_settings(self.op)
             if not _identical(list(live.values()), list(self._live_settings.values())):
-                self._live_settings, self.info = live, self.info._replace(settings=plain_settings(live))
+                self._live_settings, self.info = live, self.info._replace(settings=plain_settings(live, self._may_read))
 
 
 class OpGraph:
     """The ops that were found in a dataset, a collate function or a hook."""
 
-    def __init__(self) -> None:
+    def __init__(self, may_read: Callable[[Any], bool] = is_on_host) -> None:
+        self.may_read = may_read  # which of the tensors among an op's settings may be read
         self.nodes: list[OpNode] = []
         self.swaps: dict[object, Swap] = {}
         self.datasets: list[Any] = []

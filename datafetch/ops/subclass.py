@@ -73,7 +73,12 @@ def _alias_type(base: type) -> type:
 def twin_of(original: Any, cls: type) -> Any:
     """Make an object of class `cls` that shares the original's `__dict__`."""
     twin: Any = object.__new__(cls)
-    object.__setattr__(twin, "__dict__", vars(original))
+    shared = vars(original)
+    # Python 3.13 keeps a dict's values inside its first owner, and its early releases clear them when they collect that
+    # owner (see python/cpython#130327). Taking the dict from the original for a moment makes it hold its own values.
+    object.__setattr__(original, "__dict__", dict(shared))
+    object.__setattr__(original, "__dict__", shared)
+    object.__setattr__(twin, "__dict__", shared)
     if hasattr(cls, "__del__"):
         _ORIGINALS[id(twin)] = original
     return twin

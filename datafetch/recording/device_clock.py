@@ -12,6 +12,11 @@ from datafetch.records.log import BatchLog
 from datafetch.values.arrays import is_tensor
 from datafetch.values.walk import leaves
 
+HOST_TIMED = (
+    "On-device ops were timed on the host, which sees only how long they take to launch. "
+    "Only CUDA devices are timed with events."
+)
+
 
 class DeviceClock:
     """Records CUDA events, and fills in a log's times once the device has passed them."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
 import secrets
 import time
@@ -15,6 +16,7 @@ from weakref import WeakSet
 
 from datafetch.files.live import LiveFile
 from datafetch.files.writing import checked_target
+from datafetch.recording.arrivals import Arrival
 from datafetch.recording.request import RecordRequest
 from datafetch.records.log import LIGHT, STATS, BatchLog, Origin
 from datafetch.records.run import Spike
@@ -57,9 +59,9 @@ def checked_settings(
 class LoopFollower(Protocol):
     """Follows a plain training loop, by the batches that it gets."""
 
-    def arrived(self, origin: Origin, ahead: int) -> None: ...
+    def arrived(self, arrival: Arrival) -> None: ...
 
-    def ended(self, origin: Origin) -> None: ...
+    def ended(self, origin: Origin, *, is_ahead: bool) -> None: ...
 
 
 class Session:
@@ -101,12 +103,22 @@ class Session:
             if settings.to and settings.to != outer.to:
                 self._file(settings.to).close(self.store, began)
 
+    def is_sampled(self, batch: int, workers: int) -> bool:
+        """Whether a batch is the one in `every` that is recorded.
+
+        Batches go to the workers in turn, so multiples of `every` reach only some workers if the two numbers share a
+        factor. The choice then moves on by one batch each time that it has been round those workers.
+        """
+        every, workers = self.settings.every, max(workers, 1)
+        shared = math.gcd(every, workers)
+        if batch <= 0 or batch % every == batch // math.lcm(every, workers) % shared:
+            return True
+        self.store.run.every = every
+        return False
+
     def request(self, batch: int) -> RecordRequest:
         """What to record of the batch with this number."""
         settings = self.settings
-        if batch > 0 and batch % settings.every:
-            self.store.run.every = settings.every
-            return RecordRequest()
         self.store.set_budget(settings.budget)
         room = self.store.room_for_values if settings.level == "values" else 0
         return RecordRequest(_DEPTHS[settings.level], room, lines=settings.lines)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
+from datafetch.recording.arrivals import Arrival
 from datafetch.recording.request import RecordRequest
 from datafetch.records.log import BatchLog, Origin
 
@@ -25,7 +26,7 @@ class Sink(Protocol):
     def refresh(self) -> None:
         """Look again at who is listening, as a loader is about to be iterated."""
 
-    def request(self, batch: int) -> RecordRequest | None:
+    def request(self, batch: int, workers: int = 0) -> RecordRequest | None:
         """What to record for a batch: `None` while nobody listens, an empty request if `every=` passes it over."""
 
     def deliver(self, log: BatchLog) -> None:
@@ -37,11 +38,15 @@ class Sink(Protocol):
     def phase(self, name: str, subject: object) -> AbstractContextManager[None]:
         """A block around one step of starting up, such as "setup"."""
 
-    def arrived(self, origin: Origin, ahead: int) -> None:
-        """The loop got a batch, from a loader that fetches so many `ahead`."""
+    @property
+    def is_followed(self) -> bool:
+        """Whether anyone follows a plain loop, and so needs to be told of each batch."""
 
-    def ended(self, origin: Origin) -> None:
-        """A loader ran out after `origin.batch` batches."""
+    def arrived(self, arrival: Arrival) -> None:
+        """A loader has handed over a batch. This may run in a prefetching thread."""
+
+    def ended(self, origin: Origin, *, is_ahead: bool) -> None:
+        """A loader ran out after `origin.batch` batches. If it `is_ahead`, the last one's step is still to come."""
 
     def note(self, note: str) -> None:
         """Say in the capture what cannot be seen."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,8 +17,11 @@ _MAX_ITEMS = 64
 _MAX_TEXT = 200
 
 
-def plain(value: Any, depth: int = 3) -> Any:
-    """A copy made of numbers, strings, tuples, lists and dicts. Anything else becomes its name."""
+def plain(value: Any, depth: int = 3, *, may_read: Callable[[Any], bool] | None = None) -> Any:
+    """A copy made of numbers, strings, tuples, lists and dicts. Anything else becomes its name.
+
+    A tensor for which `may_read` is false is given by its shape alone.
+    """
     kind = type(value)
     if value is None or kind is int or kind is float or kind is bool:
         return value
@@ -29,9 +32,9 @@ def plain(value: Any, depth: int = 3) -> Any:
         return text if len(text) <= _MAX_TEXT else text[:_MAX_TEXT] + "..."
     if isinstance(value, np.ndarray | np.generic) or is_tensor(value):
         try:
-            if math.prod(value.shape) <= _MAX_ITEMS:
+            if math.prod(value.shape) <= _MAX_ITEMS and (may_read is None or not is_tensor(value) or may_read(value)):
                 return plain(numbers_of(value).tolist(), depth + len(value.shape))
-            return f"<{kind.__name__} {'x'.join(map(str, value.shape))}>"
+            return f"<{kind.__name__} {'x'.join(map(str, value.shape)) or 'scalar'}>"
         except Exception:
             return f"<{kind.__name__}>"
     if isinstance(value, Mapping | list | tuple):
@@ -44,8 +47,8 @@ def plain(value: Any, depth: int = 3) -> Any:
         if not depth or found[0] > _MAX_ITEMS:
             return f"<{kind.__name__} of {found[0]}>"
         if isinstance(value, Mapping):
-            return {str(plain(key)): plain(item, depth - 1) for key, item in found[1]}
-        items = [plain(item, depth - 1) for _, item in found[1]]
+            return {str(plain(key)): plain(item, depth - 1, may_read=may_read) for key, item in found[1]}
+        items = [plain(item, depth - 1, may_read=may_read) for _, item in found[1]]
         return tuple(items) if isinstance(value, tuple) else items
     if isinstance(value, int | float):
         return int(value) if isinstance(value, int) else float(value)

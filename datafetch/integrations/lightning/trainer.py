@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from datafetch.integrations.lightning.datamodule import DataModuleInstrumentation
+from datafetch.integrations.lightning.loops import active_datamodule
 from datafetch.integrations.lightning.transfer import BEFORE, is_default
 
 
@@ -20,7 +21,7 @@ def instrumented_trainer(trainer: Any, model: Any, instrumentation: DataModuleIn
         trainer.test_loop,
         trainer.predict_loop,
     )
-    instrumentation.transfers.own_before = not is_default(getattr(trainer.datamodule, BEFORE, None))
+    instrumentation.transfers.own_before = not is_default(getattr(active_datamodule(trainer), BEFORE, None))
     with ExitStack() as stack:
         stack.callback(instrumentation.transfers.end)
         for loop, split in zip(loops, ("train", "val", "val", "test", "predict"), strict=True):
@@ -58,7 +59,8 @@ def _loaders(instrumentation: DataModuleInstrumentation, split: str, plain: Any)
 def _batch_hook(
     instrumentation: DataModuleInstrumentation, trainer: Any, model: Any, plain: Any, name: str, *args: Any
 ) -> Any:
-    owner = model if is_default(getattr(trainer.datamodule, name, None)) else trainer.datamodule
+    datamodule = active_datamodule(trainer)
+    owner = model if is_default(getattr(datamodule, name, None)) else datamodule
     hook = getattr(owner, name)
     # Through Lightning, for its profiler and its warnings; a default is told from an override by the hook itself.
     call = hook if is_default(hook) else functools.partial(plain, name)

@@ -9,13 +9,16 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any, NamedTuple
 
+import torch
+
 from datafetch.integrations.lightning.loops import running_split
 from datafetch.integrations.torch.envelope import failure_note
 from datafetch.ops.declared import Stages
 from datafetch.ops.discovery import OpFinder
 from datafetch.ops.graph import OpGraph
 from datafetch.ops.marking import Mark, marked
-from datafetch.recording.device_clock import DeviceClock
+from datafetch.recording.arrivals import MOST_WAITING, Arrival, Signature, best_matches
+from datafetch.recording.device_clock import HOST_TIMED, DeviceClock
 from datafetch.recording.probes import Draws
 from datafetch.recording.recorder import Recorder
 from datafetch.recording.request import RecordRequest
@@ -43,11 +46,10 @@ def is_default(hook: Any) -> bool:
     return hook is None or getattr(hook, "__qualname__", "").startswith("DataHooks.")
 
 
-class _Arrival(NamedTuple):
-    """A batch that a loader has delivered, and that the transfer hooks have yet to get."""
+class _Claim(NamedTuple):
+    """One loader's part of the batch that the transfer hooks have got."""
 
     origin: Origin
-    batch: Any
     log: BatchLog | None
     path: tuple[Any, ...] = ()  # to this loader's part of a combined batch
 
@@ -59,11 +61,12 @@ class Transfers:
         self.sink = sink
         self.own_before = False  # whether the datamodule defines on_before_batch_transfer
         self.paths: dict[str, list[tuple[Any, ...]]] = {}  # by split, where a batch combines several loaders
-        self._waiting: dict[tuple[str, int | None], deque[_Arrival]] = {}
+        self._waiting: dict[tuple[str, int | None], deque[Arrival]] = {}
+        self._latest: dict[tuple[str, int | None], Arrival] = {}  # the one that was claimed last
         self.current: list[Origin] = []  # what the batch that the model has now is made of
-        self._claimed: list[_Arrival] = []
+        self._claimed: list[_Claim] = []
         self._moved, self._clock = 0.0, DeviceClock()
-        self._graphs: dict[tuple[str, str], OpGraph] = {}  # by hook and split
+        self._graphs: dict[tuple[str, str, bool], OpGraph] = {}  # by hook, split and whether it may read tensors
         self._generators: dict[tuple[str, str], dict[str, Any]] = {}
 
     def has_per_batch_hook(self, trainer: Any) -> bool:
@@ -75,32 +78,52 @@ class Transfers:
         # A combined loader restarts its shorter parts while their last batch still waits.
         if origin.split not in self.paths:
             self._waiting.pop((origin.split, origin.loader), None)
+            self._latest.pop((origin.split, origin.loader), None)
 
     def end(self) -> None:
         self._clock.read(wait=True)
         self._waiting.clear()
+        self._latest.clear()
         self._graphs.clear()
         self._generators.clear()
 
-    def arrived(self, origin: Origin, batch: Any, log: BatchLog | None) -> None:
-        about = log and BatchLog(b"", 0, worker=log.worker, indices=log.indices, sources=log.sources)
-        # Lightning fetches at most one batch ahead.
-        self._waiting.setdefault((origin.split, origin.loader), deque(maxlen=2)).append(_Arrival(origin, batch, about))
+    def arrived(self, arrival: Arrival) -> None:
+        self._waiting.setdefault(arrival.origin[:2], deque(maxlen=MOST_WAITING)).append(arrival)
 
-    def _claim(self, trainer: Any, batch: Any, loader: int) -> list[_Arrival]:
+    def claim_next(self, split: str) -> list[Origin]:
+        """Take each loader's oldest batch, for a step that pulled it from the iterator past the transfer hooks."""
+        return [waiting.popleft().origin for key, waiting in list(self._waiting.items()) if waiting and key[0] == split]
+
+    def _claim(self, trainer: Any, batch: Any, loader: int) -> list[_Claim]:
         """Take the arrivals that a batch is made of out of those that wait."""
         split = running_split(trainer)
-        if split is None or batch is getattr(trainer.lightning_module, "example_input_array", None):
+        is_example = batch is not None and batch is getattr(trainer.lightning_module, "example_input_array", None)
+        if split is None or is_example:
             return []
         claimed = []
         for number, path in enumerate(self.paths[split]) if split in self.paths else [(loader, ())]:
-            waiting, part = self._waiting.get((split, number)), _part_at(batch, path)
-            if waiting and part is not None:
-                # A precision plugin hands on a converted copy, and then the oldest is the one.
-                for _ in range(next((at for at, one in enumerate(waiting) if one.batch is part), 0)):
-                    waiting.popleft()
-                claimed.append(waiting.popleft()._replace(batch=None, path=path))
+            part = _part_at(batch, path)
+            # A collate function may give None for a step to be skipped, and that batch is used up too.
+            arrival = self._take((split, number), part) if part is not None or not path else None
+            if arrival and part is not None:
+                claimed.append(_Claim(arrival.origin, arrival.log, path))
         return claimed
+
+    def _take(self, key: tuple[str, int], batch: Any) -> Arrival | None:
+        """The arrival that a batch is or was copied from, or else the oldest. Any before it were skipped."""
+        waiting, latest = self._waiting.get(key, deque()), self._latest.get(key)
+        # A thread may add to the queue meanwhile.
+        candidates = list(waiting)
+        if len(candidates) != 1 or (latest and latest.signature.is_alive):
+            matches = best_matches([*candidates, *filter(None, [latest])], Signature(batch))
+            if matches and matches[0] is latest:
+                return latest  # the loader repeats its batches
+            for _ in range(candidates.index(matches[0]) if matches else 0):
+                waiting.popleft()
+        if not candidates:
+            return None
+        self._latest[key] = waiting.popleft()
+        return self._latest[key]
 
     def run(
         self, trainer: Any, name: str, owner: Any, hook: Hook, declare: Any, batch: Any, *args: Any, **kwargs: Any
@@ -112,7 +135,11 @@ class Transfers:
             self._moved = perf_counter() - began
             return batch
         if name == BEFORE:
-            self._claimed = self._claim(trainer, batch, args[0] if args else kwargs.get("dataloader_idx", 0))
+            try:
+                self._claimed = self._claim(trainer, batch, args[0] if args else kwargs.get("dataloader_idx", 0))
+            except Exception as error:
+                self._claimed = []
+                self.sink.fail(reason_for(error))
             self.current = [arrival.origin for arrival in self._claimed]
         claimed, split = self._claimed, running_split(trainer)
         if name == AFTER:
@@ -124,27 +151,40 @@ class Transfers:
         )
         seen = claimed and claimed[0].log is not None and (name == AFTER or step.hook)
         request = self.sink.request(FOLLOW_UP) if seen else None
-        graph = self._graph(name, split or "", owner, hook, step) if request else None
+        graph = self._graph(trainer, request, owner, step) if request else None
+        if (
+            graph
+            and name == AFTER
+            and (step.hook or stages)
+            and trainer.strategy.root_device.type not in ("cpu", "cuda")
+        ):
+            self.sink.note(HOST_TIMED)
         return self._record(request, graph, claimed, step, batch) if request and graph else step(batch)
 
-    def _graph(self, name: str, split: str, owner: object, hook: Hook, step: _Step) -> OpGraph | None:
+    def _graph(self, trainer: Any, request: RecordRequest, owner: object, step: _Step) -> OpGraph | None:
+        name, split, is_close = step.name, running_split(trainer) or "", request.depth >= STATS
         try:
-            graph = self._graphs.get((name, split))
+            graph = self._graphs.get((name, split, is_close))
             if graph is None or not graph.refresh():
-                graph = self._graphs[name, split] = OpGraph()
+                # A model's modules hold weights and metrics, which change at each step and may be on a device.
+                is_model = isinstance(owner, torch.nn.Module)
+                graph = OpGraph(lambda tensor: is_close or (tensor.is_cpu and not is_model))
+                self._graphs[name, split, is_close] = graph
                 if step.stages:
                     step.stages.find_ops(graph, PER_SAMPLE_ON_DEVICE, PER_BATCH_ON_DEVICE)
                 if step.hook:
                     OpFinder(graph, step.stage).in_owner(owner)
                 if step.hook or step.stages:
-                    self._generators[name, split] = _generators(graph, owner if step.hook else None, _device_of(owner))
+                    self._generators[name, split] = _generators(
+                        graph, owner if step.hook else None, trainer.strategy.root_device
+                    )
             step.generators = self._generators.get((name, split), {})
         except Exception as error:
             self.sink.fail(reason_for(error))
             return None
         return graph
 
-    def _record(self, request: RecordRequest, graph: OpGraph, claimed: list[_Arrival], step: _Step, batch: Any) -> Any:
+    def _record(self, request: RecordRequest, graph: OpGraph, claimed: list[_Claim], step: _Step, batch: Any) -> Any:
         recorder = Recorder(request, graph)
         recorder.guard(_prepare, recorder, step)
         if step.hook or step.stages:
@@ -159,7 +199,7 @@ class Transfers:
         self._deliver(recorder, claimed, step, batch)
         return batch
 
-    def _deliver(self, recorder: Recorder, claimed: list[_Arrival], step: _Step, batch: Any) -> list[BatchLog]:
+    def _deliver(self, recorder: Recorder, claimed: list[_Claim], step: _Step, batch: Any) -> list[BatchLog]:
         logs: list[BatchLog] = recorder.guard(_logs, recorder, claimed, step, batch) or []
         if logs and recorder.events:
             recorder.guard(self._clock.read_later, logs[0], recorder.events, recorder.request.depth >= STATS)
@@ -219,13 +259,7 @@ def _as_op(name: str, owner: str) -> Hook:
     return marked(lambda batch, hook: hook(batch), Mark(name, owner))
 
 
-def _device_of(owner: object) -> Any:
-    """The device to which the Trainer of a model or datamodule moves its batches, if it has a Trainer."""
-    trainer = attributes_of(owner).get("trainer") or attributes_of(owner).get("_trainer")
-    return getattr(getattr(trainer, "strategy", None), "root_device", None)
-
-
-def _generators(graph: OpGraph, owner: object, device: Any) -> dict[str, Any]:
+def _generators(graph: OpGraph, owner: object, device: torch.device) -> dict[str, Any]:
     held = {
         name: item
         for name, item in attributes_of(owner).items()
@@ -243,12 +277,12 @@ def _prepare(recorder: Recorder, step: _Step) -> None:
         recorder.draws = Draws(generators)
 
 
-def _logs(recorder: Recorder, claimed: list[_Arrival], step: _Step, batch: Any) -> list[BatchLog]:
+def _logs(recorder: Recorder, claimed: list[_Claim], step: _Step, batch: Any) -> list[BatchLog]:
     """The outputs of a combined batch go to their own loaders; ops that saw all of it belong to none."""
     parts = [_part_at(batch, arrival.path) for arrival in claimed]
     if not claimed[0].path:
         return [_log(recorder, claimed[0], step, batch)]
-    whole = _Arrival(claimed[0].origin._replace(loader=None), None, None)
+    whole = _Claim(claimed[0].origin._replace(loader=None), None)
     if any(part is None for part in parts) or not recorder.entries or recorder.entries[-1].op:
         return [_log(recorder, whole, step, batch)]
     recorder.entries.pop()
@@ -260,7 +294,7 @@ def _logs(recorder: Recorder, claimed: list[_Arrival], step: _Step, batch: Any) 
     return logs
 
 
-def _log(recorder: Recorder, arrival: _Arrival, step: _Step, batch: Any) -> BatchLog:
+def _log(recorder: Recorder, arrival: _Claim, step: _Step, batch: Any) -> BatchLog:
     seen = arrival.log or BatchLog(b"", 0)
     changed = batch is not None and (step.hook or step.stages) and recorder.request.depth
     finite = is_finite(batch) if changed else None

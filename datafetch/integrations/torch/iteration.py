@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Callable
 from time import perf_counter, process_time
@@ -10,13 +11,16 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from datafetch.integrations.lightning.loops import driving_trainer, running_split
+from datafetch.integrations import accelerate
+from datafetch.integrations.frames import iterating_frame
+from datafetch.integrations.lightning.loops import driving_trainer, next_position, running_split
 from datafetch.integrations.lightning.transfer import Transfers
 from datafetch.integrations.torch.distributed import global_rank
 from datafetch.integrations.torch.envelope import Envelope, failure_note
 from datafetch.integrations.torch.facts import facts_of
 from datafetch.ops.declared import Stages
 from datafetch.ops.graph import OpGraph
+from datafetch.recording.arrivals import Arrival, Signature
 from datafetch.recording.loading import NoBatch
 from datafetch.recording.recorder import Recorder
 from datafetch.recording.request import RecordRequest
@@ -47,11 +51,26 @@ class LoaderInstrumentation:
         self.epochs = 0
         self.delivered = 0  # batches, over all epochs
         self.is_automatic = False  # whether `datafetch run` made it, for a loader that nobody wrapped
-        self.batches_ahead = 0  # how many batches a wrapper fetches before it yields one
+        self.ran_out_at: Origin | None = None  # where the latest iteration ended, under a Trainer
+        self.offsets: dict[int, list[int]] = {}  # by epoch, the numbers other than 0 at which an iteration began
+        self._driver: tuple[int, Callable[[], Any]] | None = None
         self.classes: dict[type, type] = {}
 
     def __reduce__(self) -> Any:
         return LoaderInstrumentation, (self.sink, self.split, self.number)
+
+    def note_driver(self) -> None:
+        """Remember the Trainer that asks for an iterator, in case the loader makes torch's in another thread."""
+        trainer, _ = driving_trainer()
+        self._driver = (threading.get_ident(), weakref.ref(trainer)) if trainer else None
+
+    def driver(self) -> tuple[Any, list[Any]]:
+        """The Trainer that iterates the loader, if any, with the loaders of its loop where they are known."""
+        if self.stand_in_trainer:
+            return self.stand_in_trainer, []
+        if self._driver and self._driver[0] != threading.get_ident():
+            return self._driver[1](), []
+        return driving_trainer()
 
 
 class LoaderIteration:
@@ -71,9 +90,12 @@ class LoaderIteration:
         self._hides_failures = not next(own_iters, DataLoader).__module__.startswith("torch")
         self._epoch: int | None = None
         self.returned: tuple[float, float, float] | None = None  # when, the CPU clock then, and our time before
-        trainer, loaders = (
-            (instrumentation.stand_in_trainer, []) if instrumentation.stand_in_trainer else driving_trainer()
-        )
+        self._workers = getattr(loader, "num_workers", 0)
+        self._wrapping = accelerate.wrapping_of(loader)
+        self._offset = accelerate.skipped_batches(loader)  # from our count of batches to the trainer's
+        self._ahead: Arrival | None = None  # a batch that Accelerate has fetched, and not yet yielded
+        self._has_announced = False
+        trainer, loaders = instrumentation.driver()
         self._trainer = weakref.ref(trainer) if trainer else lambda: None
         self._transfers = instrumentation.transfers if trainer else None
         self._hook_follows = bool(self._transfers and self._transfers.has_per_batch_hook(trainer))
@@ -90,11 +112,11 @@ class LoaderIteration:
             self._facts, self.start = facts_of(loader, trainer), get_states(seeding_generators(loader), START)
         except Exception as error:
             self.sink.fail(reason_for(error))
-        if self._transfers:
-            self._transfers.begin(self._origin)
+        if self._wrapping.is_dispatched:
+            self.sink.note(accelerate.DISPATCHED)
 
     def request(self, batch: int) -> RecordRequest | None:
-        request = self.sink.request(batch)
+        request = self.sink.request(batch, self._workers)
         return request._replace(hook_follows=True) if request and self._hook_follows else request
 
     def next(self, fetch: Callable[[Any], Any], iterator: Any, unseen: str = PREFETCHED) -> Any:
@@ -103,14 +125,14 @@ class LoaderIteration:
         try:
             data = self._first(fetch, iterator) if self._epoch is None else fetch(iterator)
         except StopIteration:
-            self.sink.ended(self._origin_of(self.received))
+            self._end()
             raise
         number = self.received
         self.received += 1
         self.instrumentation.delivered += 1
         if type(data) is Envelope:
             return self._open(data, number, asked)
-        request = self.sink.request(number)
+        request = self.sink.request(number, self._workers)
         if request is None and self._transfers is None:
             self.returned = None
             return data
@@ -123,11 +145,59 @@ class LoaderIteration:
         return batch
 
     def _first(self, fetch: Callable[[Any], Any], iterator: Any) -> Any:
-        self._epoch = self.instrumentation.epochs
-        self.instrumentation.epochs += 1
+        self._begin()
         self.may_idle = self._transfers is None
         with self.sink.phase("first_batch", None):
             return fetch(iterator)
+
+    def _begin(self) -> None:
+        """Find the epoch and the batch number at which this iteration starts, as the trainer counts them."""
+        instrumentation, trainer = self.instrumentation, self._trainer()
+        self._epoch = max(instrumentation.epochs, self._wrapping.epoch)
+        instrumentation.epochs = self._epoch + 1
+        if trainer is not None:
+            self._epoch = trainer.current_epoch
+        if trainer is not None and not instrumentation.stand_in_trainer and self._origin.split == "train":
+            self._epoch, batch = next_position(trainer)
+            # A combined loader starts its shorter parts again within the epoch, perhaps a batch ahead of the step.
+            if batch and (ended := instrumentation.ran_out_at) and ended.epoch == self._epoch:
+                batch = ended.batch
+            self._offset = max(self._offset, batch - self.received)
+        if self._offset:
+            instrumentation.offsets.setdefault(self._epoch, []).append(self._offset)
+        if instrumentation.offsets and self._facts.get("stream"):
+            self._facts["offsets"] = [[epoch, one] for epoch, some in instrumentation.offsets.items() for one in some]
+        instrumentation.ran_out_at = None
+        if self._transfers:
+            self._transfers.begin(self._origin)
+
+    def _end(self) -> None:
+        ahead, self._ahead = self._ahead, None
+        if ahead is not None:
+            self.sink.arrived(ahead)
+        self.instrumentation.ran_out_at = self._origin_of(self.received)
+        self.sink.ended(self.instrumentation.ran_out_at, is_ahead=ahead is not None)
+
+    def _announce(self, origin: Origin, batch: Any, log: BatchLog | None) -> None:
+        """Tell those who follow the steps that a batch is on its way to one."""
+        is_followed = self.sink.is_followed and self.received > self._wrapping.discarded
+        if self._transfers is None and not is_followed:
+            return
+        try:
+            arrival = Arrival(origin, Signature(batch), is_first=not self._has_announced)
+        except Exception as error:
+            self.sink.fail(reason_for(error))
+            return
+        self._has_announced = True
+        if self._transfers is not None:
+            arrival.log = log and BatchLog(b"", 0, worker=log.worker, indices=log.indices, sources=log.sources)
+            self._transfers.arrived(arrival)
+        if is_followed:
+            arrival.thread, arrival.caller = threading.current_thread(), iterating_frame()
+            arrival.is_for_this_rank = not self._wrapping.is_dispatched
+            yielded, self._ahead = (self._ahead, arrival) if self._wrapping.looks_ahead else (arrival, None)
+            if yielded is not None:
+                self.sink.arrived(yielded)
 
     def _open(self, envelope: Envelope, number: int, asked: float) -> Any:
         got, origin, log = perf_counter(), self._origin_of(number), envelope.log
@@ -146,16 +216,15 @@ class LoaderIteration:
             self.sink.deliver(log)
         if envelope.error is not None:
             _raise(envelope, log)
-        if self._transfers is not None:
-            self._transfers.arrived(origin, envelope.batch, log)
-        self.sink.arrived(origin, self.instrumentation.batches_ahead)
+        self._announce(origin, envelope.batch, log)
         now = perf_counter()
         self.returned = now, process_time(), now - got
         return envelope.batch
 
     def _origin_of(self, batch: int) -> Origin:
         trainer, (split, loader, _, _, sanity, rank) = self._trainer(), self._origin
-        return Origin(split, loader, trainer.current_epoch if trainer else self._epoch or 0, batch, sanity, rank)
+        epoch = max(trainer.current_epoch if trainer else 0, self._epoch or 0)
+        return Origin(split, loader, epoch, batch + self._offset, sanity, rank)
 
     def _record_final_value(self, batch: Any, request: RecordRequest | None, note: str) -> Envelope:
         """Record only the final value of a batch whose making was not seen, as when it was prefetched."""

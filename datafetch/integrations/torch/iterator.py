@@ -59,7 +59,7 @@ def instrumented_iterator(loader: Any, instrumentation: LoaderInstrumentation, m
         iteration.sent += loader.prefetch_factor * loader.num_workers
         # Only for now, and past __setattr__: Lightning seeds workers where this is None, and replays assignments.
         vars(loader)["worker_init_fn"] = WorkerInit(
-            own, [iteration.request(batch) for batch in range(iteration.received, iteration.sent)]
+            own, loader.num_workers, [iteration.request(batch) for batch in range(iteration.received, iteration.sent)]
         )
         try:
             with instrumentation.sink.phase("worker_init", loader):

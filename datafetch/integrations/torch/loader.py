@@ -14,7 +14,7 @@ from datafetch.integrations.torch.iterator import (
     instrumented_iterator,
     is_instrumented,
 )
-from datafetch.integrations.wrappers import wrapper_of
+from datafetch.integrations.wrappers import torch_loader, wrapper_of
 from datafetch.ops.subclass import base_of, lookalike, reduced_as, same, twin_namespace, twin_of
 from datafetch.recording.request import starting_workers
 
@@ -22,7 +22,7 @@ from datafetch.recording.request import starting_workers
 def instrument_loader(loader: Any, instrumentation: LoaderInstrumentation, *, detached: bool = False) -> Any:
     """An instrumented loader over the same attributes or, if `detached`, over a copy with no workers running."""
     if wrapper := wrapper_of(loader):
-        instrumentation.batches_ahead = wrapper.batches_ahead
+        accelerate.follow_skipping(_instrument_rebuilt)
         inner = instrument_loader(wrapper.inner(loader), instrumentation, detached=detached)
         outer = object.__new__(type(loader))
         vars(outer).update(vars(loader), data_fetcher=inner.data_fetcher)
@@ -52,6 +52,7 @@ def _make_class(base: Any, instrumentation: LoaderInstrumentation) -> type:
 
     def __iter__(self: Any) -> Any:
         delivered = instrumentation.delivered
+        instrumentation.note_driver()
         iterator = super(cls, self).__iter__()
         return iterator if is_instrumented(iterator) else YieldRecorder(iterator, self, instrumentation, delivered)
 
@@ -63,7 +64,7 @@ def _make_class(base: Any, instrumentation: LoaderInstrumentation) -> type:
         "__iter__": __iter__,
         "__reduce_ex__": __reduce_ex__,
         "_datafetch_instrumentation": instrumentation,
-        accelerate.PrepareProbe.NAME: accelerate.PrepareProbe(_instrument_prepared),
+        accelerate.PrepareProbe.NAME: accelerate.PrepareProbe(_instrument_rebuilt),
         "data_fetcher": property(lambda self: instrumentation.sink.fetcher),
     }
     # Ours goes right above the library's `_get_iterator`, so that a subclass's own never sees an envelope.
@@ -74,8 +75,9 @@ def _make_class(base: Any, instrumentation: LoaderInstrumentation) -> type:
     return made
 
 
-def _instrument_prepared(loader: Any, prepared: Any) -> None:
-    instrumentation, wrapper = instrumentation_of(loader), wrapper_of(prepared)
+def _instrument_rebuilt(loader: Any, rebuilt: Any) -> None:
+    """Carry a loader's instrumentation over to the one that Accelerate has built from it."""
+    instrumentation, wrapper = instrumentation_of(torch_loader(loader)), wrapper_of(rebuilt)
     if instrumentation and wrapper:
-        instrumentation.batches_ahead = wrapper.batches_ahead
-        wrapper.replace_inner(prepared, instrument_loader(wrapper.inner(prepared), instrumentation))
+        accelerate.follow_skipping(_instrument_rebuilt)
+        wrapper.replace_inner(rebuilt, instrument_loader(wrapper.inner(rebuilt), instrumentation))

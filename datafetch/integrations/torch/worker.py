@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+import os
+import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import dataloader, get_worker_info
+from torch.utils.data import dataloader
 
 from datafetch.integrations.torch.envelope import RequestedIndices
 from datafetch.integrations.torch.fetch import fetch_recorded
@@ -28,18 +32,76 @@ def _instrumented_class(base: Any) -> type:
             self._position += len(indices) if self.auto_collation else 1
         if request is None:
             return base.fetch(self, indices)
-        return fetch_recorded(self, super(cls, self).fetch, request, position, indices)
+        envelope = fetch_recorded(self, super(cls, self).fetch, request, position, indices)
+        if envelope.log is not None:
+            # Workers that are threads overwrite each other's `get_worker_info()`.
+            envelope.log.worker = self._worker_id
+        return envelope
 
     cls: Any = type(base.__name__, (base,), {"fetch": fetch})
     instrumented: type = cls
     return instrumented
 
 
-def _instrument_fetcher(fetcher: Any, first_requests: list[RecordRequest | None]) -> Any:
-    fetcher.__class__ = _instrumented_class(type(fetcher))
-    fetcher._first_requests, fetcher._position = first_requests, 0
-    fetcher._is_stream = hasattr(fetcher, "dataset_iter")
-    return fetcher
+@dataclass
+class _Worker:
+    """What the thread of one worker needs to instrument its fetchers. A persistent worker makes one for each epoch."""
+
+    id: int
+    first_requests: list[RecordRequest | None]
+    stream_request: RecordRequest | None  # decides whether a stream's statements are traced
+    dataset: Any = None
+
+    def instrument(self, fetcher: Any) -> None:
+        fetcher.__class__ = _instrumented_class(type(fetcher))
+        fetcher._first_requests, self.first_requests = self.first_requests, []
+        fetcher._worker_id, fetcher._position = self.id, 0
+        fetcher._is_stream = hasattr(fetcher, "dataset_iter")
+
+
+class _FetcherPatch:
+    """Wraps torch's `create_fetcher` for as long as a worker lives in this process, and only for workers' threads.
+
+    Workers are processes as a rule, but MONAI's can be threads of the consuming process.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._local = threading.RLock(), threading.local()
+        self._workers = 0
+        self._plain: Any = None
+
+    def join(self, worker: _Worker) -> None:
+        """Make the calling thread a worker, until it ends."""
+        kinds: Any = dataloader._DatasetKind
+        with self._lock:
+            if not self._workers:
+                self._plain, kinds.create_fetcher = kinds.create_fetcher, staticmethod(self._create_fetcher)
+            self._workers += 1
+        self._local.worker = worker
+        weakref.finalize(worker, self._leave)
+
+    def _leave(self) -> None:
+        kinds: Any = dataloader._DatasetKind
+        with self._lock:
+            self._workers -= 1
+            if not self._workers:
+                kinds.create_fetcher = staticmethod(self._plain)
+
+    def _create_fetcher(self, kind: Any, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        worker = getattr(self._local, "worker", None)
+        create = functools.partial(self._plain, kind, dataset, *args, **kwargs)
+        if worker is not None and worker.dataset is None:
+            worker.dataset = dataset
+        # A dataset may run a loader of its own.
+        if worker is None or dataset is not worker.dataset:
+            return create()
+        fetcher = start_stream(dataset, worker.stream_request, create)
+        worker.instrument(fetcher)
+        return fetcher
+
+
+# By process, since a forked worker must not use a lock that its parent may have held.
+_patches: dict[int, _FetcherPatch] = {}
 
 
 @dataclass
@@ -47,24 +109,13 @@ class WorkerInit:
     """Stands for the loader's `worker_init_fn`: it calls that, and then instruments the worker."""
 
     own: Callable[[int], None] | None
+    workers: int
     # The iterator sends its first indices before we can reach it, so their requests come this way.
     first_requests: list[RecordRequest | None]
 
     def __call__(self, worker_id: int) -> None:
         if self.own is not None:
             self.own(worker_id)
-        info = get_worker_info()
-        assert info is not None
-        kinds: Any = dataloader._DatasetKind
-        create, waiting = kinds.create_fetcher, self.first_requests[worker_id :: info.num_workers]
-
-        def create_instrumented(kind: Any, dataset: Any, *args: Any, **kwargs: Any) -> Any:
-            request = next(filter(None, self.first_requests), None)
-            fetcher = start_stream(dataset, request, lambda: create(kind, dataset, *args, **kwargs))
-            if dataset is not info.dataset:
-                return fetcher
-            requests, waiting[:] = list(waiting), []
-            return _instrument_fetcher(fetcher, requests)
-
-        # This process is the worker's alone, so the patch needs no undoing.
-        kinds.create_fetcher = staticmethod(create_instrumented)
+        patch = _patches.setdefault(os.getpid(), _FetcherPatch())
+        requests = self.first_requests
+        patch.join(_Worker(worker_id, requests[worker_id :: self.workers], next(filter(None, requests), None)))

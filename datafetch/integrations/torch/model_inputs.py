@@ -1,0 +1,67 @@
+"""See what a model is called with, without putting a hook on it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+# A step may call several modules before one gets the batch. After so many, the batch was changed on its way.
+_MOST_CALLS = 4
+
+
+class ModelInputs:
+    """Shows `recognise` the arguments of outermost calls of modules with parameters, until it says no too often.
+
+    A forward hook would be pickled with its model, and turns off the fast path of torch's transformer layers. So
+    `nn.Module.__call__` is wrapped instead, only between `start` and such a call, and never while that call runs.
+    """
+
+    def __init__(self, recognise: Callable[[Any], bool]) -> None:
+        self._recognise = recognise
+        self._thread = threading.current_thread()
+        self._lock = threading.Lock()  # a prefetching thread may call `start`
+        self._calls_left = 0
+        self._plain: Any = None
+        self._wrapper: Any = None
+
+    def start(self) -> None:
+        self._calls_left = _MOST_CALLS
+        self._install()
+
+    def stop(self) -> None:
+        self._calls_left = 0
+        self._remove()
+
+    def _install(self) -> None:
+        with self._lock:
+            if self._wrapper is None and self._calls_left > 0:
+                self._plain = vars(nn.Module)["__call__"]
+                self._wrapper = self._wrapped(self._plain)
+                type.__setattr__(nn.Module, "__call__", self._wrapper)
+
+    def _wrapped(self, plain: Callable[..., Any]) -> Callable[..., Any]:
+        def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or not self._is_a_step(module):
+                return plain(module, *args, **kwargs)
+            self._remove()
+            self._calls_left = _MOST_CALLS if self._recognise([args, kwargs]) else self._calls_left - 1
+            output = plain(module, *args, **kwargs)
+            self._install()
+            return output
+
+        return __call__
+
+    def _remove(self) -> None:
+        with self._lock:
+            # Where another wrapper has come on top of ours, ours stays, and passes every call on.
+            if self._wrapper is not None and vars(nn.Module)["__call__"] is self._wrapper:
+                type.__setattr__(nn.Module, "__call__", self._plain)
+                self._wrapper = None
+
+    def _is_a_step(self, module: nn.Module) -> bool:
+        is_training = self._calls_left > 0 and threading.current_thread() is self._thread and torch.is_grad_enabled()
+        return is_training and next(nn.Module.parameters(module), None) is not None
