@@ -35,7 +35,7 @@ def assert_healthy(
         ignore: A code, or several, whose findings do not count.
         split: The one split to scan. By default all are scanned.
         batches: The largest number of batches to read from each loader. By default all are read.
-        model: A model whose transfer hooks should run too.
+        model: Any `nn.Module`, to check the batches against. A `LightningModule`'s transfer hooks run too.
 
     Raises:
         AssertionError: If there is such a finding. The message is the table of findings.
@@ -68,7 +68,7 @@ def assert_matches(
         update: Whether to rewrite the baseline instead. `DATAFETCH_UPDATE=1` in the environment does the same.
         split: The one split to compare. By default all are compared.
         batches: The number of batches to read from each loader.
-        model: A model whose transfer hooks should run too.
+        model: Any `nn.Module`. A `LightningModule`'s transfer hooks run too.
 
     Raises:
         AssertionError: If the source differs, with the differences as its message. Also if the baseline was missing

@@ -25,6 +25,7 @@ from datafetch.integrations.lightning.fabric import callbacks_of
 from datafetch.integrations.lightning.packages import is_datamodule, trainer_states
 from datafetch.integrations.lightning.stand_in import StandInTrainer
 from datafetch.integrations.lightning.transfer import is_default
+from datafetch.integrations.models.reading import note_model
 from datafetch.integrations.torch import driving
 from datafetch.integrations.torch.iteration import LoaderInstrumentation
 from datafetch.integrations.torch.loader import instrument_loader
@@ -64,10 +65,11 @@ class DryRun(ExitStack):
     ) -> None:
         super().__init__()
         self._tolerant, self._fabric = tolerant, fabric
-        if model is not None and not hasattr(model, "on_after_batch_transfer"):
-            raise TypeError(
-                f"model= is a LightningModule whose transfer hooks should run, but got a {type(model).__name__}."
-            )
+        if model is not None and not isinstance(model, torch.nn.Module):
+            raise TypeError(f"model= is an nn.Module, such as a LightningModule, but got a {type(model).__name__}.")
+        note_model(session.store.run, model)
+        # From here on, only a model with transfer hooks takes part.
+        model = model if hasattr(model, "on_after_batch_transfer") else None
         self._source, self._model, self._asked = source, model, None if split is None else split_of(split)
         self._set_up: set[str] = set()
         self._session = session

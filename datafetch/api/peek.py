@@ -45,7 +45,7 @@ def peek(
         source: A `LightningDataModule`, a `DataLoader` or a dataset.
         split: The one split to look at. For a loader or a dataset, the split that it is.
         batches: How many batches to take of each loader.
-        model: A `LightningModule` whose transfer hooks should run too.
+        model: Any `nn.Module`, to check the batches against. A `LightningModule`'s transfer hooks run too.
         budget: The most memory that the records may take. The splits share it evenly.
         roles: What fields are, as for `Capture.check`. The capture keeps them.
         lines: Whether to record each statement of your own code too, in `capture.lines`.

@@ -67,7 +67,7 @@ def replay(
         split: By default the first split that has the index.
         epoch: The epoch in which the sample was recorded.
         batch: With `loader` and `rank`, says which is meant if the sample came several times in that epoch.
-        model: A `LightningModule` whose transfer hooks should run too.
+        model: Any `nn.Module`, to check the batches against. A `LightningModule`'s transfer hooks run too.
 
     Raises:
         ValueError: The sample is not in the capture, or does not match its recorded fingerprint.

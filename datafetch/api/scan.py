@@ -76,7 +76,7 @@ def scan(
         source: A `LightningDataModule`, a `DataLoader` or a dataset.
         split: The one split to read. For a loader or a dataset, the split that it is.
         batches: The most batches to take of each loader.
-        model: A `LightningModule` whose transfer hooks should run too.
+        model: Any `nn.Module`, to check the batches against. A `LightningModule`'s transfer hooks run too.
         budget: The most memory that the kept records may take. Samples past it are judged, and then dropped.
         fabric: With it, each rank reads what it would under a Trainer, and the ranks share `budget`.
         roles: What fields are, as for `Capture.check`. The capture keeps them.

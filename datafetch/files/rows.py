@@ -10,6 +10,7 @@ from typing import Any
 from datafetch.records.entry import Entry, Line, OpInfo, Statement
 from datafetch.records.identity import Ledger
 from datafetch.records.log import BatchLog, Origin, Timing
+from datafetch.records.model import ModelFacts
 from datafetch.records.run import Run, Spike
 from datafetch.records.stages import SPLITS, STAGES
 from datafetch.records.totals import FieldTotal, LoaderTotal, RowTotal, Totals
@@ -36,6 +37,12 @@ _VERDICT_TYPES: dict[str, Any] = {
     **dict.fromkeys(("code", "severity", "split", "message"), str),
     **dict.fromkeys(("unnamed", "hits", "judged", "batches", "with_statistics", "with_values"), int),
     **{"loader": int | None, "op": str | None, "samples": tuple, "limits": tuple, "roles": dict},
+}
+_MODEL_TYPES: dict[str, Any] = {
+    **dict.fromkeys(("outputs", "vocabulary", "positions", "sample_rate", "shifts_labels"), int | None),
+    **dict.fromkeys(("name", "objective", "weights", "channel_order"), str | None),
+    **dict.fromkeys(("outputs_are_sure", "is_wrapped", "has_those_weights", "is_size_fixed"), bool),
+    **dict.fromkeys(("placeholder_ids", "image_size", "mean", "std"), tuple),
 }
 # The attributes of a log that its header holds, each with its key in the file.
 _HEADER = {name: name for name in ("indices", "sources", "failures", "notes", "rewritten")} | {"fingerprints": "prints"}
@@ -143,7 +150,8 @@ def header_from(node: Any) -> dict[str, Any]:
 def run_node(run: Run, dropped: Totals, ledger: Ledger | None, **more: Any) -> Any:
     totals = {key: _total_node(total) for key, total in dropped.items()}
     columns = {key: [column.tobytes().hex() for column in some] for key, some in (ledger or {}).items()}
-    about = dataclasses.asdict(dataclasses.replace(run, judgements=()))
+    about = dataclasses.asdict(dataclasses.replace(run, judgements=(), model=None))
+    about["model"] = run.model and run.model._asdict()
     about["judgements"] = list(map(_judgement_node, run.judgements))
     return encode({"run": about, "dropped": totals, "ledger": columns, **more})
 
@@ -153,6 +161,7 @@ def run_from(node: Any) -> tuple[Run, Totals, Ledger, dict[str, Any]]:
     run, ledger = Run(**found.pop("run")), Ledger()
     run.spikes = [Spike(Origin(*origin), loss, usual) for origin, loss, usual in run.spikes]
     run.judgements = tuple(map(_judgement_from, run.judgements))
+    run.model = None if run.model is None else _model_from(run.model)
     if not (type(run.every) is int and all(type(name) is str and role in ROLES for name, role in run.roles)):
         raise CodecError("its settings are of the wrong types")
     for key, texts in found.pop("ledger").items():
@@ -161,6 +170,15 @@ def run_from(node: Any) -> tuple[Run, Totals, Ledger, dict[str, Any]]:
             raise CodecError("the columns of its ledger differ in length")
         ledger.extend(key, *columns)
     return run, Totals({key: _total_from(total) for key, total in found.pop("dropped").items()}), ledger, found
+
+
+def _model_from(node: Any) -> ModelFacts:
+    model = ModelFacts(**_typed(node, _MODEL_TYPES))
+    if not all(
+        isinstance(one, _NUMBER) for one in (*model.placeholder_ids, *model.image_size, *model.mean, *model.std)
+    ):
+        raise CodecError("the model's facts are not numbers")
+    return model
 
 
 def _judgement_node(judgement: Judgement) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from datafetch.records.log import BatchLog, Origin
+from datafetch.records.model import ModelFacts
 from datafetch.records.verdicts import Judgement
 
 # Bounds on what a long run adds up outside the budget.
@@ -39,6 +40,7 @@ class Run:
     roles: tuple[tuple[str, str], ...] = ()  # the names of fields, each with the role that the user gave it
     is_scan: bool = False
     judgements: tuple[Judgement, ...] = ()  # what the rules found as a scan's data went by, one for each rank
+    model: ModelFacts | None = None
 
     def is_repeat(self, origin: Origin) -> bool:
         """Whether a batch is of a scan's second epoch, whose samples have been counted already."""
@@ -74,5 +76,6 @@ class Run:
         self.losses, self.spikes = self.losses + other.losses, self.spikes + other.spikes
         self.setup, self.versions = self.setup or other.setup, self.versions or other.versions
         self.interrupted |= other.interrupted
+        self.model = self.model or other.model
         self.every, self.roles = max(self.every, other.every), self.roles or other.roles
         self.is_scan, self.judgements = self.is_scan or other.is_scan, self.judgements + other.judgements

@@ -1,0 +1,82 @@
+"""Read the facts of any `nn.Module`: those of its layers, and those of the library's model inside it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from datafetch.integrations.models import timm, torchvision, transformers
+from datafetch.records.model import ModelFacts
+from datafetch.records.run import Run
+
+_LIBRARIES = (transformers, timm, torchvision)
+_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+# These packages' wrappers hand a batch on to the model as it is.
+_PLAIN_WRAPPERS = ("torch.nn.parallel", "torch._dynamo", "torch.distributed", "peft", "lightning.fabric", "deepspeed")
+
+
+def note_model(run: Run, model: Any, *, may_read_weights: bool = True) -> None:
+    """Keep a model's facts in `run.model`, or a note if they cannot be read. It never raises.
+
+    Without `may_read_weights` no tensor's values are read, so nothing waits for a device.
+    """
+    if not isinstance(model, nn.Module):
+        return
+    try:
+        run.model = model_facts(model, may_read_weights)
+    except Exception as error:
+        note = f"The data was not checked against {type(model).__name__}: reading it raised {error!r}."
+        run.notes[note] = None
+
+
+def model_facts(model: nn.Module, may_read_weights: bool = True) -> ModelFacts:
+    while type(model).__module__.startswith(_PLAIN_WRAPPERS) and (inner := next(model.children(), None)) is not None:
+        model = inner
+    layers = [one for one in model.modules() if isinstance(one, _LAYERS)]
+    tables = [one.num_embeddings for one in model.modules() if isinstance(one, nn.Embedding | nn.EmbeddingBag)]
+    found: dict[str, Any] = {"vocabulary": max(tables, default=None)}
+    if layers:
+        found |= {"outputs": _width(layers[-1]), "outputs_are_sure": _runs_last(model, layers[-1])}
+    known = list(_library_models(model))
+    # Of several, such as a teacher and a student, it is not known which one gets which field.
+    if len(known) == 1:
+        library, inner = known[0]
+        own, inside = library.facts(inner, may_read_weights), set(map(id, inner.modules()))
+        if any(id(layer) not in inside for layer in layers):
+            own = {name: fact for name, fact in own.items() if not name.startswith("outputs")}
+        elif library is not transformers:
+            # Without its head, a backbone ends in a layer that gives features.
+            own.setdefault("outputs_are_sure", _is_head(inner, layers[-1]) if layers else False)
+        found |= own | {"is_wrapped": inner is not model}
+    return ModelFacts(type(model).__name__, **found)
+
+
+def _width(layer: nn.Module) -> int | None:
+    return (layer.out_features if isinstance(layer, nn.Linear) else int(layer.out_channels)) or None  # type: ignore[arg-type]
+
+
+def _runs_last(model: nn.Module, layer: nn.Module) -> bool:
+    """Whether the order of running is known: at each level there is a Sequential, or just one part with layers."""
+    while model is not layer:
+        parts = [part for part in model.children() if any(isinstance(one, _LAYERS) for one in part.modules())]
+        if not parts or (len(parts) > 1 and type(model).forward is not nn.Sequential.forward):
+            return False
+        model = parts[-1]
+    return True
+
+
+def _is_head(model: nn.Module, layer: nn.Module) -> bool:
+    name = next(name for name, one in model.named_modules() if one is layer)
+    return name.partition(".")[0] in ("fc", "head", "heads", "classifier", "aux_classifier")
+
+
+def _library_models(module: nn.Module) -> Iterator[tuple[Any, nn.Module]]:
+    """The outermost modules that a known library made, each with the file that reads it."""
+    library = next((one for one in _LIBRARIES if one.owns(module)), None)
+    if library is not None:
+        yield library, module
+    else:
+        for child in module.children():
+            yield from _library_models(child)
