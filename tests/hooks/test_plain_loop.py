@@ -6,6 +6,7 @@ import threading
 
 import pytest
 import torch
+from lightning import Fabric
 from torch.utils.data import DataLoader
 
 import datafetch
@@ -195,6 +196,19 @@ def test_accumulation_under_accelerate():
         for batch in changed(loader):
             with accelerator.accumulate(model):
                 accelerator.backward(model(batch))
+                optimizer.step()
+    (spike,) = spikes(fetcher.capture)
+    assert ("went to 101," in spike.message, spike.indices) == (True, [80, 81, 82, 83])
+
+
+def test_accumulation_under_fabric():
+    fabric, model = Fabric(accelerator="cpu"), torch.nn.Linear(4, 1)
+    model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), 0.1))
+    loader = fabric.setup_dataloaders(datafetch.wrap(DataLoader(Costs(), 4)))
+    with datafetch.fetcher_of(loader).watch(model, None, optimizer) as fetcher:
+        for at, (features, costs) in enumerate(one_ahead(loader), 1):
+            fabric.backward((0 * model(features).sum() + costs.mean()) / 5)
+            if at % 5 == 0:
                 optimizer.step()
     (spike,) = spikes(fetcher.capture)
     assert ("went to 101," in spike.message, spike.indices) == (True, [80, 81, 82, 83])

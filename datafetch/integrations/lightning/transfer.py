@@ -174,6 +174,8 @@ class Transfers:
                     step.stages.find_ops(graph, PER_SAMPLE_ON_DEVICE, PER_BATCH_ON_DEVICE)
                 if step.hook:
                     OpFinder(graph, step.stage).in_owner(owner)
+                    # The user's own function, past any wrapper of ours, so that its statements are traced.
+                    graph.other_callables.append(object.__getattribute__(owner, name))
                 if step.hook or step.stages:
                     self._generators[name, split] = _generators(
                         graph, owner if step.hook else None, trainer.strategy.root_device
@@ -275,6 +277,8 @@ def _prepare(recorder: Recorder, step: _Step) -> None:
     step.states = get_states(generators, f"{step.name}:")
     if recorder.request.depth >= PROBE and generators:
         recorder.draws = Draws(generators)
+        if recorder.statements:
+            recorder.statements.draws = Draws(generators)
 
 
 def _logs(recorder: Recorder, claimed: list[_Claim], step: _Step, batch: Any) -> list[BatchLog]:
@@ -308,6 +312,7 @@ def _log(recorder: Recorder, arrival: _Claim, step: _Step, batch: Any) -> BatchL
         worker=seen.worker,
         indices=seen.indices,
         sources=seen.sources,
+        files=seen.files,
         finite=finite,
     )
 

@@ -190,7 +190,9 @@ class LoaderIteration:
             return
         self._has_announced = True
         if self._transfers is not None:
-            arrival.log = log and BatchLog(b"", 0, worker=log.worker, indices=log.indices, sources=log.sources)
+            arrival.log = log and BatchLog(
+                b"", 0, worker=log.worker, indices=log.indices, sources=log.sources, files=log.files
+            )
             self._transfers.arrived(arrival)
         if is_followed:
             arrival.thread, arrival.caller = threading.current_thread(), iterating_frame()
