@@ -12,7 +12,7 @@ from datafetch.analysis.context import CheckContext
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey
 from datafetch.analysis.rule import Rule
 from datafetch.analysis.wording import field_name
-from datafetch.records.log import STATS
+from datafetch.records.log import PROBE, STATS
 from datafetch.records.verdicts import Coverage, Judgement, Verdict
 from datafetch.values.walk import name_of
 
@@ -74,8 +74,8 @@ class Checker:
         size = len(batch.samples)
         if not batch.origin.sanity:
             self._context.epoch_sizes[batch.loader, batch.origin.epoch] += size
-        if self._context.run.is_repeat(batch.origin):
-            return
+        if batch.depth >= PROBE and batch.origin.epoch != seen.first_epoch:
+            return  # a scan's second epoch repeats samples that have been counted
         seen.batches += 1
         seen.samples += size
         seen.out_of_room += self._context.is_streaming and any(log.out_of_room for log in batch.logs)

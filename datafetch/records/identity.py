@@ -76,7 +76,9 @@ class Ledger(dict[tuple[str, int | None, int, int, int | None], tuple["array[int
         for sample, entries in outputs.items():
             index, source = (log.indices[sample], log.sources[sample]) if sample < len(log.indices) else (None, None)
             strided = log.fingerprints[sample] if sample < len(log.fingerprints) else None
-            fields = (field for entry in entries if entry.summary for field in entry.summary.fields)
+            fields = [field for entry in entries if entry.summary for field in entry.summary.fields]
+            if any((field.note or "").startswith("not read") for field in fields):
+                strided = None  # lazy values all have the same one
             is_measured = any(field.fingerprint is not None for field in fields)
             indices.append(index if type(index) is int and abs(index) < 2**63 else -1)
             contents.append(content_of(entries) if is_measured else strided or UNKNOWN)

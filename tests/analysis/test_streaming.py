@@ -156,6 +156,7 @@ def test_no_findings_says_how_much_was_judged_and_the_table_counts_each_sample_o
     assert "No findings. Judged: 150 samples of train." in printed(capture.check())
     assert "10 batches, 150 samples" in printed(capture)
     assert "5 batches, 80 samples" in printed(capture.select(epoch=1))
+    assert capture.select(epoch=1).check().judged["train"]["samples"] == 80
     assert "stopped after 3 batches" in datafetch.scan(loader, batches=3).check().notes[0]
 
 
@@ -241,3 +242,14 @@ def test_solarising_the_brightest_levels_is_no_overflow():
         return np.array([*range(0, 60, 2), 254, 255], "uint8").repeat(2).reshape(8, 8)
 
     assert alarms(scanned(load, lambda image: np.where(image > 200, 255 - image, image), size=8)) == {}
+
+
+def test_lazy_samples_are_said_to_be_unjudged_and_are_no_twins():
+    class Clip:
+        def __getitem__(self, frame):
+            raise AssertionError("it was decoded")
+
+    module = module_of(**{split: DataLoader([Clip()], collate_fn=list) for split in ("train", "val")})
+    findings = datafetch.scan(module).check()
+    assert not findings
+    assert "the sample was not judged (not read" in findings.notes[0]

@@ -47,7 +47,7 @@ def side_by_side(version: FieldVersion) -> Pair | None:
     It is `None` without values, where the step resized the field, or where a number is not finite.
     """
     parent, value = version.parent, version.value
-    if parent is None or value is None or parent.field.size != version.field.size:
+    if parent is None or parent.value is None or value is None or parent.field.size != version.field.size:
         return None
     key = (side_by_side, version.field.path)
     if key not in value.measurements:
