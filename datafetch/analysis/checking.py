@@ -91,8 +91,9 @@ def _merge_ranks(judgements: Sequence[Judgement], run: Run) -> list[Verdict]:
     for judgement in judgements:
         repeats = Counter[object]()
         for verdict in judgement.verdicts:
-            repeats[verdict[:5]] += 1
-            key = (verdict[:5], repeats[verdict[:5]])
+            cause = (*verdict[:5], verdict.line)
+            repeats[cause] += 1
+            key = (cause, repeats[cause])
             if (first := merged.get(key)) is not None:
                 samples = first.samples + verdict.samples
                 if not run.facts.get((verdict.split, verdict.loader), {}).get("stream"):
@@ -116,9 +117,9 @@ def _one_for_each_cause(verdicts: list[Verdict]) -> list[Finding]:
     for at, verdict in enumerate(verdicts):
         if (verdict.code, verdict.split, verdict.loader) in explained:
             continue
-        op_name = (verdict.op or "").rpartition(" (")[0]
+        culprit = (verdict.op or "").rpartition(" (")[0] or verdict.line
         spans_splits = RULES.get(verdict.code, Rule).spans_splits
-        key = (verdict.code, verdict.severity, op_name, verdict.loader or 0) if spans_splits else at
+        key = (verdict.code, verdict.severity, culprit, verdict.loader or 0) if spans_splits else at
         first = causes.setdefault(key, _finding_of(verdict))
         if first.split != verdict.split and (addition := f" The same goes for {verdict.split}.") not in first.message:
             causes[key] = dataclasses.replace(first, message=first.message + addition)
@@ -138,4 +139,5 @@ def _finding_of(verdict: Verdict) -> Finding:
         which = f"{verdict.hits:,} batch{'es' if verdict.hits > 1 else ''}"
     message = (f"Loader {verdict.loader}: " if verdict.loader else "") + verdict.message.replace(SAMPLES, which, 1)
     indices, sources = [index for index, _ in samples], list(dict.fromkeys(source for _, source in samples if source))
-    return Finding(verdict.code, verdict.severity, verdict.split, verdict.op, indices, sources, message)
+    line, text = (verdict.line.place, verdict.line.text) if verdict.line else (None, None)
+    return Finding(*verdict[:3], verdict.op, indices, sources, message, line, line_text=text)

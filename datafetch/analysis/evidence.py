@@ -8,7 +8,7 @@ from typing import Any
 
 from datafetch.analysis.context import CheckContext
 from datafetch.analysis.lineage.traces import LoaderKey, SampleTrace
-from datafetch.analysis.lineage.versions import Step
+from datafetch.analysis.lineage.versions import FieldVersion, Step
 
 # The step of a finding that no op is to blame for.
 NO_STEP = Step("load_sample", None)
@@ -29,22 +29,23 @@ class Evidence:
         self.examples: list[SampleTrace] | None = None  # where the first case is to be handed in
         self._is_stream = is_stream
 
-    def add(self, samples: Sequence[SampleTrace]) -> None:
-        """Count one case, which concerns these samples."""
+    def add(self, samples: Sequence[SampleTrace], about: FieldVersion | None = None) -> None:
+        """Count one case, which concerns these samples. One `about` a field of one sample names that field's file."""
         self.hits += 1
         if self.hits == 1 and self.examples is not None:
             self.examples += samples[:1]
         for sample in samples:
             # In a stream, each worker counts its own indices, so an index names no sample by itself.
             reader = (sample.batch.origin.rank, sample.batch.worker) if self._is_stream else None
-            self.name(sample.index, sample.source, reader)
+            file = about.files[0] if about and about.files and len(samples) == 1 else None
+            self.name(sample.index, sample.source, reader, file or sample.shown_source)
 
-    def name(self, index: Any, source: str | None, reader: object = None) -> None:
+    def name(self, index: Any, source: str | None, reader: object = None, shown: str | None = None) -> None:
         key = (index if type(index) is int else repr(index), source or reader)
         if index is None or key in self.samples:
             return
         if len(self.samples) < _MOST_NAMED:
-            self.samples[key] = index, source
+            self.samples[key] = index, shown or source
         else:
             self.unnamed += 1
 
@@ -75,10 +76,12 @@ class EvidenceTable:
         self._judged[key] += 1
         self._judged_samples[key] += len(trace.samples)
 
-    def hit(self, trace: SampleTrace, step: Step, detail: Any = None, kind: object = None) -> None:
-        """Count a sample or batch that shows the fault."""
+    def hit(
+        self, trace: SampleTrace, step: Step, detail: Any = None, kind: object = None, about: FieldVersion | None = None
+    ) -> None:
+        """Count a sample or batch that shows the fault. With `about`, the finding names that field's own file."""
         evidence = self.of(trace.batch.loader, step, kind, detail)
-        evidence.add(trace.samples)
+        evidence.add(trace.samples, about)
         recent = self._recent.setdefault(evidence, deque(maxlen=self._stretch))
         recent.append(_count_for(evidence, self._judged))
         if len(recent) == self._stretch and recent[-1] > recent[0]:

@@ -15,7 +15,7 @@ from datafetch.values.plain import jsonable
 
 @dataclass(frozen=True)
 class Finding(Result):
-    """One cause of trouble, at the first op that is responsible for it.
+    """One cause of trouble, at the first op or statement that is responsible for it.
 
     Attributes:
         code: The kind of fault, such as `non-finite`.
@@ -25,6 +25,9 @@ class Finding(Result):
         indices: The dataset indices of the samples concerned, up to 10,000 for each rank.
         sources: Their files, where those are known.
         message: What was seen, and what to do.
+        line_text: The code of the statement at `line`.
+        line: The statement of your own that introduced the fault, or that called the op that did, as
+            `<file>:<number>`. It is `None` where there is none, or where lines were not recorded.
     """
 
     code: str
@@ -34,6 +37,8 @@ class Finding(Result):
     indices: list[Any] = field(default_factory=list)
     sources: list[str] = field(default_factory=list)
     message: str = ""
+    line_text: str | None = field(default=None, kw_only=True)
+    line: str | None = None
 
     def __post_init__(self) -> None:
         if self.severity not in SEVERITIES:

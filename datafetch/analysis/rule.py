@@ -71,4 +71,5 @@ class Rule:
         samples = tuple(evidence.samples.values())
         split, loader = evidence.loader
         counts = evidence.unnamed, evidence.hits, judged
-        return Verdict(self.code, severity, split, loader, evidence.step.label, message, samples, *counts)
+        step = evidence.step
+        return Verdict(self.code, severity, split, loader, step.label, message, samples, *counts, step.line)

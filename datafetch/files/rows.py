@@ -37,6 +37,7 @@ _VERDICT_TYPES: dict[str, Any] = {
     **dict.fromkeys(("code", "severity", "split", "message"), str),
     **dict.fromkeys(("unnamed", "hits", "judged", "batches", "with_statistics", "with_values"), int),
     **{"loader": int | None, "op": str | None, "samples": tuple, "limits": tuple, "roles": dict},
+    "line": list | None,
 }
 _MODEL_TYPES: dict[str, Any] = {
     **dict.fromkeys(("outputs", "vocabulary", "positions", "sample_rate", "shifts_labels"), int | None),
@@ -183,11 +184,20 @@ def _model_from(node: Any) -> ModelFacts:
 
 def _judgement_node(judgement: Judgement) -> dict[str, Any]:
     lists = {name: [one._asdict() for one in getattr(judgement, name)] for name in ("verdicts", "coverage")}
+    for verdict in lists["verdicts"]:
+        verdict["line"] = verdict["line"] and list(verdict["line"])
     return judgement._asdict() | lists
 
 
+def _verdict_from(node: Any) -> Verdict:
+    verdict = Verdict(**_typed(node, _VERDICT_TYPES))
+    if verdict.line is not None and tuple(map(type, verdict.line)) != (str, int, str):
+        raise CodecError("a finding's line is no file, number and text")
+    return verdict._replace(line=verdict.line and Line(*verdict.line))
+
+
 def _judgement_from(node: Any) -> Judgement:
-    verdicts = tuple(Verdict(**_typed(one, _VERDICT_TYPES)) for one in node["verdicts"])
+    verdicts = tuple(_verdict_from(one) for one in node["verdicts"])
     coverage = tuple(Coverage(**_typed(one, _VERDICT_TYPES | {"samples": int})) for one in node["coverage"])
     for verdict in verdicts:
         has_sources = all(isinstance(source, str | None) for _, source in verdict.samples)

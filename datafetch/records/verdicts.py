@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from datafetch.records.entry import Line
+
 SEVERITIES = ("error", "warning", "info")
 # Stands in a verdict's message for the list of its samples, which is written only once the ranks have been merged.
 SAMPLES = "<samples>"
@@ -22,6 +24,7 @@ class Verdict(NamedTuple):
     unnamed: int = 0  # how many more samples have the fault
     hits: int = 0  # how often the fault was seen; a batch counts once
     judged: int = 0  # how many samples were looked at for it, where that is known
+    line: Line | None = None  # the statement that introduced the fault
 
 
 class Coverage(NamedTuple):

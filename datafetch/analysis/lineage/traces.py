@@ -32,7 +32,9 @@ class SampleTrace:
         log = batch.logs[0]
         is_known = sample is not None and sample < len(log.indices)
         self.index: Any = log.indices[sample or 0] if is_known else None
-        self.source = log.sources[sample or 0] if is_known else None
+        self.source = log.sources[sample or 0] if is_known else None  # tells samples apart
+        self.files = log.files_of(sample)  # all that were read for it
+        self.shown_source = log.source_of(sample)  # for naming only, since many samples may share it
         last = self.entries[-1]
         self.output = last if last.op is None and last.summary else None  # the last stage's entry, unless it raised
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from datafetch.records.entry import Entry, OpInfo
+from datafetch.records.entry import Entry, Line, OpInfo
 from datafetch.records.totals import FieldTotal
 from datafetch.values.arrays import numbers_of
 from datafetch.values.frozen import Frozen
@@ -20,17 +21,19 @@ from datafetch.values.walk import Path, leaves
 
 
 class Step(NamedTuple):
-    """The code that made a value: an op or, with no `op`, the code of a stage that is outside any op.
+    """The code that made a value: a statement of the user's, an op, or else the code of a stage that is in neither.
 
     Rules only compare steps by `key` and print them by `name`, so they work with any kind of step.
     """
 
     stage: str
-    op: OpInfo | None
+    op: OpInfo | None  # of a statement, the op whose body it is in
+    line: Line | None = None  # the statement itself, or the one that called the op, or the one that raised
+    is_statement: bool = False
 
     @classmethod
     def of(cls, entry: Entry) -> Step:
-        return cls(entry.stage, entry.op)
+        return cls(entry.stage, entry.op, entry.line, entry.statement is not None)
 
     @property
     def label(self) -> str | None:
@@ -42,11 +45,20 @@ class Step(NamedTuple):
         """As the subject of a sentence."""
         if self.op:
             return self.op.name
+        if self.line:
+            return "This line"
         return "The dataset" if self.stage == "load_sample" else f"The code of {self.stage}"
 
     @property
-    def key(self) -> tuple[str, str | None]:
-        return self.stage, self.label
+    def place(self) -> str:
+        """For a message that mentions a step besides the one that it is about."""
+        if self.is_statement and self.line:
+            return f"{os.path.basename(self.line.file)}:{self.line.number}"
+        return self.label or self.stage
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        return (self.stage, self.label, self.line) if self.is_statement else (self.stage, self.label)
 
 
 class KeptValue:
@@ -91,6 +103,7 @@ class FieldVersion:
     is_counted: bool = False  # whether `field.counts` was measured, so that its absence means many levels
     members: Sequence[FieldVersion] = ()  # the samples' versions, where this one stands for them all
     given_role: str | None = None  # from the user's `roles=`
+    files: tuple[str, ...] = ()  # those that it came from, where statements were recorded
 
     @property
     def numbers(self) -> np.ndarray | None:

@@ -83,7 +83,7 @@ class DoubleScaling(Rule):
         for images in self._ranges:
             low, high, evidence = images.total.min or 0, images.total.max or 0, images.evidence
             start = f"{evidence.step.name} gives images in {span(low, high)} in {SAMPLES}"
-            is_photo = images.is_colour or evidence.step == NO_STEP
+            is_photo = images.is_colour or evidence.step.key == NO_STEP.key
             if is_photo and low >= 0 and _BRIGHTEST * ONE_LEVEL < high < ONE_LEVEL:
                 yield evidence, f"{start}, as if divided by 255 twice. Divide once."
             elif images.is_normalised and 1 < max(images.widths, default=0) * 255 < _MOST_STRETCH:

@@ -76,7 +76,7 @@ class RandomEval(Rule):
         return found
 
     def conclude(self) -> Iterator[Verdict]:
-        random = (one for one in self.evidence if one.step != NO_STEP or one.loader not in self._rewritten)
+        random = (one for one in self.evidence if one.step.key != NO_STEP.key or one.loader not in self._rewritten)
         for evidence in first_of_each_loader(random):
             is_masking = any(field.min == -100 for field in evidence.detail.summary.fields)
             message = (
