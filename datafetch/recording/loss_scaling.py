@@ -80,6 +80,9 @@ class LossScaling:
             self._release()
 
     def _stepped(self, *_: Any) -> None:
+        # A compiled optimizer step would be compiled anew for each change of our counts.
+        if torch.compiler.is_compiling():
+            return
         if self._held and all(one.divisor == self._batches for one in self._held):
             self._accumulations.add(self._batches)
         self._batches = 0
