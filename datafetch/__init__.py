@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from datafetch.api.peek import peek as peek
     from datafetch.api.replay import replay as replay
     from datafetch.api.scan import scan as scan
+    from datafetch.api.transformers_monitor import TransformersMonitor as TransformersMonitor
     from datafetch.api.wrap import fetcher_of as fetcher_of
     from datafetch.api.wrap import wrap as wrap
     from datafetch.capture import Capture as Capture
@@ -59,6 +60,7 @@ _HOMES = {
     "ProcessInput": "pipeline.process",
     "Record": "records.record",
     "RunningStage": "records.stages",
+    "TransformersMonitor": "api.transformers_monitor",
     "describe": "values.describe",
     "fetcher_of": "api.wrap",
     "load": "capture",

@@ -3,30 +3,24 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from datafetch.analysis.profile import profile_of
-from datafetch.capture import Capture
+from datafetch.api.monitor_base import Monitor
 from datafetch.hooks.callback import FlashCallback
-from datafetch.hooks.fetcher import BaseDataFetcher
-from datafetch.hooks.names import Event, checked_callbacks
+from datafetch.hooks.names import Event
 from datafetch.hooks.observers import Observers
-from datafetch.hooks.supervisor import Supervisor
 from datafetch.integrations.lightning import loops
 from datafetch.integrations.lightning.datamodule import DataModuleInstrumentation
 from datafetch.integrations.lightning.packages import callback_class
 from datafetch.integrations.lightning.pulling import PulledBatches
 from datafetch.integrations.lightning.trainer import instrumented_trainer
-from datafetch.recording.session import DEFAULT_BUDGET, checked_settings
-from datafetch.records.selection import Selection
+from datafetch.recording.session import DEFAULT_BUDGET
 
 _SPLITS = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
-_TOP_OPS = 3
 
 
-class DataMonitor(FlashCallback):
+class DataMonitor(Monitor, FlashCallback):
     """A Lightning callback that records a Trainer's data: `Trainer(callbacks=[DataMonitor()])` is the whole set-up.
 
     It warns at once of a batch that is not finite, logs the share of time spent waiting for data, and prints the
@@ -36,9 +30,6 @@ class DataMonitor(FlashCallback):
     Attributes:
         data_fetcher: The fetcher that holds the records.
     """
-
-    _reports = True
-    _is_running = False
 
     def __init__(
         self,
@@ -51,14 +42,7 @@ class DataMonitor(FlashCallback):
     ) -> None:
         # Not in __new__, whose signature LightningCLI would take for that of the options.
         self.__class__ = callback_class(type(self))
-        self.data_fetcher, self._observers = BaseDataFetcher(), checked_callbacks(callbacks)
-        self._options: dict[str, Any] = {"level": level, "budget": budget, "every": every, "to": to}
-        checked_settings(**self._options)  # to refuse bad options now
-
-    @property
-    def capture(self) -> Capture:
-        """Everything recorded so far."""
-        return self.data_fetcher.capture
+        self._configure(callbacks, level=level, budget=budget, every=every, to=to)
 
     def __getstate__(self) -> dict[str, Any]:
         of_the_run = ("_instrumentation", "_supervisor", "_is_running", "_pulled", "_backpropagated")
@@ -66,9 +50,7 @@ class DataMonitor(FlashCallback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         # Lightning may make its iterators before any later hook.
-        self._stop()
-        supervisor = self._supervisor = Supervisor(self.data_fetcher, checked_settings(**self._options))
-        self._is_running, self._stage = True, getattr(stage, "value", stage)
+        supervisor, self._stage = self._start(), getattr(stage, "value", stage)
         self._logged: dict[str, int] = {}  # the latest step of each split
         guests = [self.data_fetcher, self, *self._observers]
         if instrumentation := getattr(loops.active_datamodule(trainer), "_datafetch_instrumentation", None):
@@ -91,15 +73,7 @@ class DataMonitor(FlashCallback):
 
     def _end(self, trainer: Any) -> None:
         if self._is_running:
-            self._stop()
-            if self._reports:
-                capture = Capture(self._supervisor.session.store, (("split", _SPLITS[self._stage]),))
-                self._supervisor.report(capture, only_alarms=not trainer.is_global_zero)
-
-    def _stop(self) -> None:
-        if self._is_running:
-            self._is_running = False
-            self._supervisor.close()
+            self._stop_and_report(_SPLITS[self._stage], is_first_rank=trainer.is_global_zero)
 
     def _emit(self, name: str, trainer: Any, batch: int | None = None, loss: Any = None) -> None:
         self._supervisor.emit(Event(name, "train", trainer.current_epoch, batch, loss))
@@ -165,17 +139,7 @@ class DataMonitor(FlashCallback):
             self._supervisor.guarded(self._log_recent, trainer, split, step)
 
     def _log_recent(self, trainer: Any, split: str, step: int) -> None:
-        session = self._supervisor.session
-        store = session.recent_store([log for log in list(session.recent) if log.origin.split == split])
-        profile = profile_of(Selection(store))
-        if profile.ops:
-            prefix = "data" if split == "train" else f"data/{split}"
-            metrics = {f"{prefix}/share/{_metric_name(row.op)}": row.share for row in profile.ops[:_TOP_OPS]}
+        if metrics := self._recent_metrics(split, "data" if split == "train" else f"data/{split}"):
             # Straight to the loggers: self.log would add to the metrics that checkpoints and callbacks see.
             for logger in trainer.loggers:
-                logger.log_metrics({f"{prefix}/wait_share": profile.wait_share, **metrics}, step=step)
-
-
-def _metric_name(op: str) -> str:
-    """An op's label in letters, digits and dots, since some loggers allow little more."""
-    return re.sub(r"[^\w.]+", "_", op).strip("_")
+                logger.log_metrics(metrics, step=step)

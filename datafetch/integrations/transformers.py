@@ -2,11 +2,70 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 from datafetch.integrations.frames import calling_frames, module_of
+from datafetch.ops.subclass import lookalike, per_class, reduced_as
 
 _MODULE = "transformers.trainer"
+# The private method that writes a checkpoint, with the history of the logs in it.
+SAVE_CHECKPOINT = "_save_checkpoint"
+
+
+def is_trainer(source: object) -> bool:
+    return any(cls.__module__ == _MODULE and cls.__name__ == "Trainer" for cls in type(source).__mro__)
+
+
+def calling_trainer() -> Any:
+    """The Trainer that is calling a callback, which it does not pass itself to. `None` if there is none."""
+    owners = (frame.f_locals.get("self") for frame in calling_frames() if "self" in frame.f_code.co_varnames[:1])
+    return next(filter(is_trainer, owners), None)
+
+
+def as_callback(cls: type) -> type:
+    """A subclass that is a `TrainerCallback` too. Only this imports transformers."""
+    # A plain function, for pickle to name.
+    return _as_callback(cls)
+
+
+@per_class
+def _as_callback(cls: Any) -> type:
+    def __reduce_ex__(self: Any, protocol: Any) -> Any:
+        return reduced_as(super(both, self).__reduce_ex__(protocol), both, as_callback, cls)
+
+    callback = importlib.import_module("transformers.trainer_callback").TrainerCallback
+    both: Any = (
+        cls if issubclass(cls, callback) else lookalike(cls, {"__reduce_ex__": __reduce_ex__}, after=(callback,))
+    )
+    made: type = both
+    return made
+
+
+def intercept(trainer: Any, name: str, around: Callable[..., Any]) -> Callable[[], Any]:
+    """Make one Trainer's method call `around(method, ...)`, and return the function that undoes this."""
+    attributes = vars(trainer)
+    if not hasattr(trainer, name):
+        return lambda: None
+    own = attributes.get(name)
+    # Not the bound method, which pickle would look up by name, and so find the replacement.
+    attributes[name] = functools.partial(around, own or functools.partial(getattr(type(trainer), name), trainer))
+    return functools.partial(attributes.__setitem__, name, own) if own else functools.partial(attributes.pop, name)
+
+
+@contextmanager
+def history_without(trainer: Any, is_left_out: Callable[[str], bool]) -> Iterator[None]:
+    """Hide some keys of the Trainer's `log_history` inside a block."""
+    history = trainer.state.log_history
+    trainer.state.log_history = [{key: one[key] for key in one if not is_left_out(key)} for one in history]
+    try:
+        yield
+    finally:
+        trainer.state.log_history = history
 
 
 def running_accumulation() -> int | None:
@@ -17,9 +76,13 @@ def running_accumulation() -> int | None:
     """
     for frame in calling_frames() if _MODULE in sys.modules else ():
         if frame.f_code.co_name == "training_step" and module_of(frame) == _MODULE:
-            trainer = frame.f_locals["self"]
-            batches = getattr(trainer, "current_gradient_accumulation_steps", None)
-            if batches is None:
-                return int(trainer.args.gradient_accumulation_steps)
-            return int(batches * trainer.accelerator.gradient_accumulation_steps)
+            return accumulation_of(frame.f_locals["self"])
     return None
+
+
+def accumulation_of(trainer: Any) -> int:
+    """How many batches a Trainer is accumulating for its current optimizer step."""
+    batches = getattr(trainer, "current_gradient_accumulation_steps", None)
+    if batches is None:
+        return int(trainer.args.gradient_accumulation_steps)
+    return int(batches * trainer.accelerator.gradient_accumulation_steps)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -33,6 +34,19 @@ def instrument_loader(loader: Any, instrumentation: LoaderInstrumentation, *, de
         object.__setattr__(instrumented, "__dict__", {**vars(loader), "_iterator": None})
         torchdata.detach_state(vars(instrumented))
     return instrumented
+
+
+def instrument_in_place(loader: Any, instrumentation: LoaderInstrumentation) -> Callable[[], None]:
+    """Instrument a `DataLoader` that others already hold, and return the function that undoes this."""
+    before, cls = type(loader), instrumented_class(base_of(type(loader)), instrumentation)
+    accelerate.follow_skipping(_instrument_rebuilt)
+    object.__setattr__(loader, "__class__", cls)
+
+    def undo() -> None:
+        if type(loader) is cls:
+            object.__setattr__(loader, "__class__", before)
+
+    return undo
 
 
 def instrumented_class(base: Any, instrumentation: LoaderInstrumentation) -> type:

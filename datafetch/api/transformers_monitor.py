@@ -1,0 +1,235 @@
+"""The monitor for transformers' `Trainer`, and so for TRL's trainers."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from datafetch.api.monitor_base import Monitor
+from datafetch.hooks.names import Event
+from datafetch.hooks.observers import Observers
+from datafetch.hooks.supervisor import Supervisor
+from datafetch.integrations import transformers
+from datafetch.integrations.models.reading import note_model
+from datafetch.integrations.torch.iteration import LoaderInstrumentation
+from datafetch.integrations.torch.iterator import instrumentation_of
+from datafetch.integrations.torch.loader import instrument_in_place
+from datafetch.integrations.wrappers import torch_loader
+from datafetch.recording.arrivals import MOST_WAITING, Arrival
+from datafetch.recording.session import DEFAULT_BUDGET
+from datafetch.records.log import Origin
+
+# The Trainer's methods that begin a run, with the splits that each reads.
+_SPLITS = {"train": ("train", "val"), "evaluate": ("val",), "predict": ("predict",)}
+# The Trainer's loggers file a name under "eval/" or "train/" by how it begins.
+_PREFIXES = {"train": "data", "val": "eval_data"}
+
+Method = Callable[..., Any]
+
+
+class TransformersMonitor(Monitor):
+    """`DataMonitor` for transformers: `Trainer(..., callbacks=[TransformersMonitor()])` is the whole set-up.
+
+    It warns at once of a batch that is not finite, adds the share of time spent waiting for data to the Trainer's
+    logs, and prints the findings and the profile at the end of `train`, `evaluate` or `predict`. `level`, `budget`,
+    `every` and `to` are those of `BaseDataFetcher.enable`, and `callbacks` get the hooks of the stages and of the
+    loop. An instance is a `TrainerCallback`.
+
+    Attributes:
+        data_fetcher: The fetcher that holds the records.
+    """
+
+    def __init__(
+        self,
+        level: str = "light",
+        *,
+        budget: int | str = DEFAULT_BUDGET,
+        every: int = 1,
+        to: str | os.PathLike[str] | None = None,
+        callbacks: Iterable[Any] = (),
+    ) -> None:
+        self.__class__ = transformers.as_callback(type(self))
+        self._configure(callbacks, level=level, budget=budget, every=every, to=to)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: item for name, item in vars(self).items() if name not in ("_run", "_supervisor", "_is_running")}
+
+    def on_init_end(self, *args: Any, **kwargs: Any) -> None:
+        """Attach to the Trainer that is being made."""
+        self._attach(transformers.calling_trainer())
+
+    def on_train_begin(self, *args: Any, train_dataloader: Any = None, **kwargs: Any) -> None:
+        """Begin to record the training loader."""
+        # The monitor may have been added after the Trainer was made.
+        trainer = transformers.calling_trainer()
+        self._attach(trainer)
+        if not self._is_running:
+            self._begin(trainer, "train")
+        self._run.begin_training(train_dataloader)
+
+    def on_epoch_begin(self, *args: Any, **kwargs: Any) -> None:
+        """Tell the callbacks that an epoch begins."""
+        if self._is_running:
+            self._run.begin_epoch()
+
+    def on_epoch_end(self, *args: Any, **kwargs: Any) -> None:
+        """Tell the callbacks that an epoch has ended."""
+        if self._is_running:
+            self._run.end_epoch()
+
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+        """Stop recording, and report."""
+        self._end()
+
+    def _attach(self, trainer: Any) -> None:
+        """Callbacks hear nothing of an exception, nor of the start of an evaluation, so the methods are wrapped."""
+        for name in _SPLITS:
+            around = getattr(vars(trainer).get(name), "func", None)
+            if getattr(getattr(around, "func", None), "__self__", None) is not self:
+                transformers.intercept(trainer, name, functools.partial(self._supervised, trainer, name))
+
+    def _supervised(self, trainer: Any, name: str, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_running or not any(one is self for one in trainer.callback_handler.callbacks):
+            return method(*args, **kwargs)
+        self._begin(trainer, name)
+        try:
+            return method(*args, **kwargs)
+        except KeyboardInterrupt:
+            if self._is_running:
+                self._run.emit("on_keyboard_interrupt")
+            raise
+        finally:
+            self._end()
+
+    def _begin(self, trainer: Any, name: str) -> None:
+        supervisor = self._start()
+        observers = Observers(self.data_fetcher, self._observers)
+        self._splits, self._run = _SPLITS[name], _TrainerRun(trainer, supervisor, observers, self._recent_metrics)
+        note_model(supervisor.session.store.run, trainer.model, may_read_weights=self._options["level"] != "light")
+
+    def _end(self) -> None:
+        if self._is_running:
+            trainer = vars(self).pop("_run").trainer
+            self._stop_and_report(self._splits, is_first_rank=trainer.is_world_process_zero())
+
+
+class _TrainerRun:
+    """Follows one call of a Trainer, until its supervisor closes.
+
+    The Trainer fetches all the batches of an accumulation before it runs the first, and then runs them in order. So
+    each step takes the oldest batch that has arrived.
+    """
+
+    def __init__(
+        self,
+        trainer: Any,
+        supervisor: Supervisor,
+        observers: Observers,
+        metrics: Callable[[str, str], dict[str, float]],
+    ) -> None:
+        self.trainer, self._supervisor, self._observers, self._metrics = trainer, supervisor, observers, metrics
+        self._loaders: dict[tuple[str, object], LoaderInstrumentation] = {}  # by split and dataset
+        self._waiting: deque[Origin] = deque(maxlen=MOST_WAITING)
+        self._epoch = 0
+        self._batch: int | None = None  # of the step that is running
+        self._latest_split = "train"
+        session = supervisor.session
+        supervisor.callback(setattr, session, "loop", session.loop)
+        session.loop = self
+        for name, around in (
+            ("get_eval_dataloader", functools.partial(self._get_loader, "val")),
+            ("get_test_dataloader", functools.partial(self._get_loader, "predict")),
+            ("get_resumed_dataloader", functools.partial(self._get_loader, "train")),
+            ("training_step", self._training_step),
+            ("log", self._log),
+            (transformers.SAVE_CHECKPOINT, self._save_checkpoint),
+        ):
+            supervisor.callback(transformers.intercept(trainer, name, around))
+
+    def begin_training(self, loader: Any) -> None:
+        self._epoch = int(self.trainer.state.epoch or 0)
+        self._supervisor.guarded(self._instrument, loader, "train", None)
+        self._supervisor.callback(transformers.intercept(self.trainer.accelerator, "backward", self._backward))
+
+    def begin_epoch(self) -> None:
+        self._waiting.clear()
+        if instrumentation := self._loaders.get(("train", None)):
+            instrumentation.epochs = self._epoch
+        self.emit("on_epoch_start")
+
+    def end_epoch(self) -> None:
+        self.emit("on_epoch_end")
+        self._epoch += 1
+
+    def emit(self, name: str, loss: Any = None) -> None:
+        self._supervisor.emit(Event(name, "train", self._epoch, self._batch, loss))
+
+    def arrived(self, arrival: Arrival) -> None:
+        origin = arrival.origin
+        self._latest_split = origin.split
+        self._supervisor.warn_if_not_finite([origin])
+        if origin.split == "train" and arrival.is_for_this_rank:
+            self._epoch = origin.epoch
+            self._waiting.append(origin)
+
+    def ended(self, origin: Origin, *, is_ahead: bool) -> None:
+        """The Trainer itself says when an epoch ends."""
+
+    def _get_loader(self, split: str, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+        loader = method(*args, **kwargs)
+        # Of a dict of evaluation sets, each is asked for by its name.
+        name = next((one for one in (*args, *kwargs.values()) if isinstance(one, str)), None)
+        self._supervisor.guarded(self._instrument, loader, split, name)
+        return loader
+
+    def _instrument(self, loader: Any, split: str, name: str | None) -> None:
+        inner = torch_loader(loader)
+        if inner is None:
+            self._observers.note(f"Nothing was seen of the {split} loader: a {type(loader).__name__} is no DataLoader.")
+            return
+        earlier = instrumentation_of(inner)
+        if (split, name) not in self._loaders:
+            sink = self._observers if earlier is None else earlier.sink.merged(self._observers)
+            number = sum(known == split for known, _ in self._loaders)
+            self._loaders[split, name] = LoaderInstrumentation(sink, split, number)
+        if earlier is not self._loaders[split, name]:
+            self._supervisor.callback(instrument_in_place(inner, self._loaders[split, name]))
+
+    def _training_step(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+        origins = [self._waiting.popleft()] if self._waiting else []
+        self._batch, self._latest_split = origins[0].batch if origins else None, "train"
+        self.emit("on_train_step_start")
+        divided = method(*args, **kwargs)
+        # The Trainer logs the sum of an accumulation's losses, so this is on the scale of what it logs.
+        loss = divided * transformers.accumulation_of(self.trainer)
+        if origins:
+            self._supervisor.add_loss(origins, loss)
+        self.emit("on_train_step_end", loss)
+        self._batch = None
+        return divided
+
+    def _backward(self, method: Method, /, loss: Any, *args: Any, **kwargs: Any) -> Any:
+        self.emit("before_backward_pass", loss)
+        return method(loss, *args, **kwargs)
+
+    def _log(self, method: Method, /, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
+        split = "train" if "loss" in logs else self._latest_split
+        ours: dict[str, float] = {}
+        if "loss" in logs or (split == "val" and "train_runtime" not in logs):
+            self._supervisor.guarded(lambda: ours.update(self._metrics(split, _PREFIXES[split])))
+        # The same dict is what `evaluate` returns, and the Trainer adds to it here.
+        logs.update(ours)
+        try:
+            return method(logs, *args, **kwargs)
+        finally:
+            for name in ours:
+                logs.pop(name, None)
+
+    def _save_checkpoint(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+        """Save a checkpoint that is the same as without us."""
+        ours = tuple(f"{prefix}/{name}" for prefix in _PREFIXES.values() for name in ("wait_share", "share/"))
+        with transformers.history_without(self.trainer, lambda name: name.startswith(ours)):
+            return method(*args, **kwargs)
