@@ -250,6 +250,8 @@ class Recorder:
     def finish(self, **about: Any) -> BatchLog:
         """The log of the batch. `about` are its further attributes."""
         self._blamed = None  # its traceback would keep the samples alive
+        # The two refer to each other, which would keep the batch's copies until the garbage collector runs.
+        statements, self.statements = self.statements, None
         return BatchLog(
             self.entries.pack(),
             len(self.entries),
@@ -258,8 +260,8 @@ class Recorder:
             out_of_room=self.snapshotter.out_of_room,
             failures=tuple(self.failures),
             notes=tuple(self.notes),
-            packed_statements=self.statements.entries.pack() if self.statements and self.statements.entries else b"",
-            untraced=tuple(self.statements.tracer.notes) if self.statements else (),
+            packed_statements=statements.entries.pack() if statements and statements.entries else b"",
+            untraced=tuple(statements.tracer.notes) if statements else (),
             **about,
         )
 
