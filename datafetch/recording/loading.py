@@ -140,6 +140,7 @@ class BatchLoader:
         finite = self._is_finite(batch) if self._request.depth and batch is not NoBatch else None
         if finite is False:
             self._add_statistics(batch)
+        self.recorder.files.check()
         files = [tuple(self.recorder.files.by_sample.get(sample, ())) for sample in range(len(table))]
         for entry in (self.recorder.entries[position] for position in self.recorder.failures):
             if entry.sample is not None and entry.sample < len(table) and not files[entry.sample]:

@@ -14,6 +14,7 @@ _CODE = (".py", ".pyc", ".pyi", ".so", ".pyd")
 _SYSTEM = ("/proc/", "/sys/", "/dev/null", "/dev/urandom", "/etc/", "/usr/share/zoneinfo/")
 _MOST_FILES_OF_A_SAMPLE = 1024
 _MOST_FRAMES = 64
+_PATHS = (str, bytes, os.PathLike)
 
 
 class OpenedFiles:
@@ -23,17 +24,25 @@ class OpenedFiles:
         _listen()
         self.by_sample: dict[int | None, list[str]] = {}
         self.missing: dict[int | None, str] = {}  # the latest file that was asked for, but is not there
+        self._attempts: list[tuple[int | None, str]] = []
 
-    def add(self, sample: int | None, path: Any) -> str | None:
-        """Take note of an attempt to read `path`. Returns the file's name if it is a file of data."""
-        if not isinstance(path, str | bytes | os.PathLike):
-            return None
-        name, known = os.fsdecode(path), self.by_sample.setdefault(sample, [])
+    def add(self, sample: int | None, path: Any) -> None:
+        """Take note of an attempt to read `path`. It counts once `check` has found a file of data there."""
+        if isinstance(path, _PATHS):
+            name = path if type(path) is str else os.fsdecode(path)
+            if not ("-packages" in name and (".dist-info" in name or _is_importing())):
+                self._attempts.append((sample, name))
+
+    def check(self) -> list[str]:
+        """The files of data among the new attempts. Asking the file system about many in one go is much quicker."""
+        attempts, self._attempts = self._attempts, []
+        return [found for sample, name in attempts if (found := self._file_of(sample, name))]
+
+    def _file_of(self, sample: int | None, name: str) -> str | None:
+        known = self.by_sample.setdefault(sample, [])
         if name in known:
             return name
         if name.endswith(_CODE) or name.startswith(_SYSTEM) or len(known) >= _MOST_FILES_OF_A_SAMPLE:
-            return None
-        if "-packages" in name and (".dist-info" in name or _is_importing()):
             return None
         if not os.path.isfile(name):
             if os.path.splitext(name)[1] and name.isprintable() and not os.path.isdir(name):

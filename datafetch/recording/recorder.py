@@ -268,8 +268,11 @@ class Recorder:
     # The methods below run under `guard`.
 
     def add_file(self, path: Any) -> None:
-        if self._frame is not None and (name := self.files.add(self.sample, path)) and self.statements:
-            self.statements.read_file(name)
+        if self._frame is not None:
+            self.files.add(self.sample, path)
+        if self.statements:
+            for name in self.files.check():
+                self.statements.read_file(name)
 
     def _enter_block(self, outer: _Frame, name: str, python_frame: FrameType) -> _Frame | None:
         block = block_at(name, python_frame)

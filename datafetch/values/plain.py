@@ -15,6 +15,7 @@ from datafetch.values.containers import mapping_items, sequence_items
 
 _MAX_ITEMS = 64
 _MAX_TEXT = 200
+_SCALARS = frozenset((int, float, bool, type(None)))
 
 
 def plain(value: Any, depth: int = 3, *, may_read: Callable[[Any], bool] | None = None) -> Any:
@@ -23,7 +24,7 @@ def plain(value: Any, depth: int = 3, *, may_read: Callable[[Any], bool] | None 
     A tensor for which `may_read` is false is given by its shape alone.
     """
     kind = type(value)
-    if value is None or kind is int or kind is float or kind is bool:
+    if kind in _SCALARS:
         return value
     if isinstance(value, enum.Enum):
         return str(value.value) if isinstance(value.value, str) else value.name
