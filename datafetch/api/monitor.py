@@ -15,7 +15,7 @@ from datafetch.integrations.lightning.datamodule import DataModuleInstrumentatio
 from datafetch.integrations.lightning.packages import callback_class
 from datafetch.integrations.lightning.pulling import PulledBatches
 from datafetch.integrations.lightning.trainer import instrumented_trainer
-from datafetch.recording.session import DEFAULT_BUDGET
+from datafetch.recording.session import DEFAULT_BUDGET, DEFAULT_STALL
 
 _SPLITS = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
@@ -24,8 +24,8 @@ class DataMonitor(Monitor, FlashCallback):
     """A Lightning callback that records a Trainer's data: `Trainer(callbacks=[DataMonitor()])` is the whole set-up.
 
     It warns at once of a batch that is not finite, logs the share of time spent waiting for data, and prints the
-    findings and the profile at the end. `level`, `budget`, `every` and `to` are those of `BaseDataFetcher.enable`,
-    and `callbacks` get the hooks of the stages and of the loop.
+    findings and the profile at the end. `level`, `budget`, `every`, `to` and `stall` are those of
+    `BaseDataFetcher.enable`, and `callbacks` get the hooks of the stages and of the loop.
 
     Attributes:
         data_fetcher: The fetcher that holds the records.
@@ -38,11 +38,12 @@ class DataMonitor(Monitor, FlashCallback):
         budget: int | str = DEFAULT_BUDGET,
         every: int = 1,
         to: str | os.PathLike[str] | None = None,
+        stall: float = DEFAULT_STALL,
         callbacks: Iterable[Any] = (),
     ) -> None:
         # Not in __new__, whose signature LightningCLI would take for that of the options.
         self.__class__ = callback_class(type(self))
-        self._configure(callbacks, level=level, budget=budget, every=every, to=to)
+        self._configure(callbacks, level=level, budget=budget, every=every, to=to, stall=stall)
 
     def __getstate__(self) -> dict[str, Any]:
         of_the_run = ("_instrumentation", "_supervisor", "_is_running", "_pulled", "_backpropagated")

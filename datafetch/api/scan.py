@@ -22,7 +22,7 @@ from datafetch.api.ranks import on_ranks
 from datafetch.capture import Capture
 from datafetch.integrations.lightning.datamodule import each_loader
 from datafetch.recording.request import RecordRequest
-from datafetch.recording.session import DEFAULT_BUDGET, Session, Settings
+from datafetch.recording.session import DEFAULT_BUDGET, DEFAULT_STALL, Session, Settings, checked_stall
 from datafetch.records.identity import Ledger
 from datafetch.records.log import PROBE, BatchLog
 from datafetch.records.store import parse_budget
@@ -39,8 +39,8 @@ _IN_FLIGHT, _BUDGETS_IN_FLIGHT = 2 << 30, 8
 class _ScanSession(Session):
     """Asks for the values of every sample, and hands each batch to the rules before the store gets it."""
 
-    def __init__(self, budget: int, roles: Mapping[str, str], lines: bool) -> None:
-        super().__init__(Settings(lines=lines))
+    def __init__(self, budget: int, roles: Mapping[str, str], settings: Settings) -> None:
+        super().__init__(settings)
         self.store.ledger, self.store.run.is_scan, self.store.run.roles = Ledger(), True, tuple(roles.items())
         self.judge = StreamingJudge(self.store)
         self.in_flight = max(_IN_FLIGHT, _BUDGETS_IN_FLIGHT * budget)
@@ -66,6 +66,7 @@ def scan(
     fabric: FabricConfig | None = None,
     roles: Mapping[Any, str] | None = None,
     lines: bool = True,
+    stall: float = DEFAULT_STALL,
 ) -> Capture:
     """Read every split through its real loader and judge every sample. `check()` on the result gives the findings.
 
@@ -81,10 +82,12 @@ def scan(
         fabric: With it, each rank reads what it would under a Trainer, and the ranks share `budget`.
         roles: What fields are, as for `Capture.check`. The capture keeps them.
         lines: Whether to record each statement of your own code too, so that findings can name the line.
+        stall: Report a `stall` once a batch has been awaited for this many seconds.
     """
     checked_batches(batches)
     given = checked_roles(roles)
-    job = functools.partial(_scan, source, split, batches, model, parse_budget(budget), given, bool(lines))
+    settings = Settings(lines=bool(lines), stall=checked_stall(stall))
+    job = functools.partial(_scan, source, split, batches, model, parse_budget(budget), given, settings)
     if fabric is None:
         capture = job(None)
     else:
@@ -106,11 +109,11 @@ def _scan(
     model: Any,
     budget: int,
     roles: dict[str, str],
-    lines: bool,
+    settings: Settings,
     fabric: Any,
 ) -> Capture:
     budget //= fabric.world_size if fabric else 1
-    session, taken = _ScanSession(budget, roles, lines), Counter[str]()
+    session, taken = _ScanSession(budget, roles, settings), Counter[str]()
     store = session.store
     try:
         with DryRun("scan", source, split, model, session, tolerant=True, fabric=fabric) as dry_run:

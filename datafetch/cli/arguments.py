@@ -50,6 +50,9 @@ def parser() -> argparse.ArgumentParser:
         ranks.add_argument(*flags, type=literal, help=field.metadata["help"], metavar="X")
     run = command("run", "run a script unchanged, and report on its loaders", "html", "save")
     run.add_argument("--level", choices=("light", "stats", "values"), default="light")
+    for one in (scan, run):
+        about = "report a wait this long for a batch (default: 60)"
+        one.add_argument("--stall", type=float, default=60.0, metavar="SECONDS", help=about)
     run.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module's name")
     # As one argument, since argparse would drop a "--" that stands between two.
     run.add_argument("program", nargs=argparse.PARSER, metavar="SCRIPT", help="the script, and then its own arguments")

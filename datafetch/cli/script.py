@@ -24,7 +24,7 @@ def run(options: argparse.Namespace) -> int:
     from datafetch.recording.session import checked_settings
 
     fetcher, process = BaseDataFetcher(), os.getpid()
-    supervisor = Supervisor(fetcher, checked_settings(options.level, to=options.save))
+    supervisor = Supervisor(fetcher, checked_settings(options.level, to=options.save, stall=options.stall))
     html = options.html and Path(options.html).absolute()
     try:
         with supervisor, everywhere(fetcher, options.level), following(supervisor):
@@ -38,10 +38,13 @@ def run(options: argparse.Namespace) -> int:
         if os.getpid() == process:
             sys.stdout.flush()
             CallbackGroup.get_instance().on_app_end()
-            if fetcher.capture.records:
+            store = supervisor.session.store
+            if fetcher.capture.records or store.run.incidents:
                 supervisor.report(fetcher.capture, stderr=True)
                 if html:
                     supervisor.guarded(fetcher.capture.export, html)
+            elif store.run.facts:
+                print("datafetch: the script began to iterate a DataLoader, but got no batch.", file=sys.stderr)
             else:
                 print("datafetch: the script iterated no DataLoader in this process.", file=sys.stderr)
     return 0

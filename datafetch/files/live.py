@@ -21,12 +21,13 @@ from datafetch.files.claim import Claim, is_busy
 from datafetch.files.container import connect_to_read, repair, unpacked
 from datafetch.files.writing import Writer, checked_target, with_versions
 from datafetch.records.alerts import warn
-from datafetch.records.log import BatchLog
+from datafetch.records.log import BatchLog, Origin
 from datafetch.records.run import Run
 from datafetch.records.store import Store
 from datafetch.records.totals import Totals
 
 _COMMIT_EVERY, _RETRY_EVERY, _WAIT_AT_THE_END = 0.5, 0.05, 0.5  # seconds
+_WAIT_FOR_COMMIT = 5.0  # seconds; a reader's lock or a hung disk must not hold up the run
 _MOST_WAITING = 64
 _MOST_UNCOMMITTED = 1 << 28
 # A forked process must never collect its parent's connections: closing one would roll back the parent's transaction.
@@ -89,19 +90,36 @@ class LiveFile:
         self._count: int | None = None  # how many logs the file had when this object last wrote to it
         self._earlier: Run | None = None  # what other processes of the run have written
         self._thread: threading.Thread | None = None
-        self._queue: queue.Queue[BatchLog | None] = queue.Queue(_MOST_WAITING)
+        self._queue: queue.Queue[BatchLog | threading.Event | None] = queue.Queue(_MOST_WAITING)
+        self._starting = threading.Lock()  # the watchdog's thread may be the first to write
         self._error: BaseException | None = None
 
     def write(self, log: BatchLog, store: Store) -> None:
         self._store = store
         if self._process != os.getpid():
             self._reset()  # A forked process has neither the thread nor the locks.
-        if self._thread is None and self._error is None:
-            self._start(log.origin.rank, store.run.facts.get(log.origin[:2], {}).get("world_size", 1))
+        if self._thread is None:
+            self._start_once(log.origin)
         if self._error is None:
             self._queue.put(log)
         else:
             self._warn()
+
+    def commit_now(self, origin: Origin, store: Store) -> None:
+        """Return once the file holds all that is known of the run. Any thread may call this."""
+        self._store = store
+        if self._process != os.getpid():
+            self._reset()
+        self._start_once(origin)
+        if self._error is None:
+            committed = threading.Event()
+            self._queue.put(committed)
+            committed.wait(_WAIT_FOR_COMMIT)
+
+    def _start_once(self, origin: Origin) -> None:
+        with self._starting:
+            if self._thread is None and self._error is None:
+                self._start(origin.rank, self._store.run.facts.get(origin[:2], {}).get("world_size", 1))
 
     def close(self, store: Store, began: float) -> None:
         self._store = store
@@ -202,6 +220,10 @@ class LiveFile:
                 if log is None:
                     self._is_closing = True
                     return
+                if isinstance(log, threading.Event):
+                    is_dirty = is_blocked = not self._commit(writer, finished=False)
+                    log.set()
+                    continue
                 if is_blocked and writer.uncommitted_bytes > _MOST_UNCOMMITTED:
                     self._store.run.notes[f"A reader kept {self._path.name} locked, so it lacks some batches."] = None
                 else:

@@ -9,6 +9,7 @@ from typing import Any
 
 from datafetch.records.entry import Entry, Line, OpInfo, Statement
 from datafetch.records.identity import Ledger
+from datafetch.records.incidents import Incident
 from datafetch.records.log import BatchLog, Origin, Timing
 from datafetch.records.model import ModelFacts
 from datafetch.records.run import Run, Spike
@@ -151,8 +152,9 @@ def header_from(node: Any) -> dict[str, Any]:
 def run_node(run: Run, dropped: Totals, ledger: Ledger | None, **more: Any) -> Any:
     totals = {key: _total_node(total) for key, total in dropped.items()}
     columns = {key: [column.tobytes().hex() for column in some] for key, some in (ledger or {}).items()}
-    about = dataclasses.asdict(dataclasses.replace(run, judgements=(), model=None))
+    about = dataclasses.asdict(dataclasses.replace(run, judgements=(), incidents=(), model=None))
     about["model"] = run.model and run.model._asdict()
+    about["incidents"] = list(map(_incident_node, run.incidents))
     about["judgements"] = list(map(_judgement_node, run.judgements))
     return encode({"run": about, "dropped": totals, "ledger": columns, **more})
 
@@ -161,6 +163,7 @@ def run_from(node: Any) -> tuple[Run, Totals, Ledger, dict[str, Any]]:
     found = decode(node)
     run, ledger = Run(**found.pop("run")), Ledger()
     run.spikes = [Spike(Origin(*origin), loss, usual) for origin, loss, usual in run.spikes]
+    run.incidents = tuple(map(_incident_from, run.incidents))
     run.judgements = tuple(map(_judgement_from, run.judgements))
     run.model = None if run.model is None else _model_from(run.model)
     if not (type(run.every) is int and all(type(name) is str and role in ROLES for name, role in run.roles)):
@@ -180,6 +183,21 @@ def _model_from(node: Any) -> ModelFacts:
     ):
         raise CodecError("the model's facts are not numbers")
     return model
+
+
+def _incident_node(incident: Incident) -> dict[str, Any]:
+    return incident._asdict() | {"origin": list(incident.origin), "line": incident.line and list(incident.line)}
+
+
+def _incident_from(node: Any) -> Incident:
+    texts = dict.fromkeys(("code", "message", "cause"), str)
+    one = Incident(**_typed(node, texts | {"origin": list, "samples": tuple, "line": list | None, "step": int | None}))
+    origin, line = Origin(*node["origin"]), None if one.line is None else Line(*one.line)
+    has_place = origin.split in SPLITS and all(isinstance(number, int | None) for number in origin[1:])
+    has_line = line is None or tuple(map(type, line)) == (str, int, str)
+    if not (has_place and has_line and all(isinstance(source, str | None) for _, source in one.samples)):
+        raise CodecError("an incident's batch, samples or line are of the wrong types")
+    return one._replace(origin=origin, line=line)
 
 
 def _judgement_node(judgement: Judgement) -> dict[str, Any]:

@@ -13,8 +13,9 @@ from datafetch.capture import Capture
 from datafetch.hooks.callback import FlashCallback
 from datafetch.hooks.plain_loop import watching
 from datafetch.ops.graph import OpGraph
+from datafetch.recording import watchdog
 from datafetch.recording.recorder import Recorder
-from datafetch.recording.session import DEFAULT_BUDGET, Session, Settings, checked_settings
+from datafetch.recording.session import DEFAULT_BUDGET, DEFAULT_STALL, Session, Settings, checked_settings
 from datafetch.records import stages
 from datafetch.records.log import Origin
 from datafetch.records.stages import SPLITS, RunningStage, split_of
@@ -46,6 +47,7 @@ class BaseDataFetcher(FlashCallback):
         every: int = 1,
         to: str | os.PathLike[str] | None = None,
         lines: bool = False,
+        stall: float = DEFAULT_STALL,
     ) -> AbstractContextManager[Self]:
         """Record inside a `with` block. Blocks may nest, and the records of several add up until `reset`.
 
@@ -56,8 +58,9 @@ class BaseDataFetcher(FlashCallback):
             every: Record one batch in so many.
             to: A capture file to write while the run goes on.
             lines: Also record each statement of your own code, in `capture.lines`.
+            stall: Report a `stall` once the loop has waited this many seconds for a batch. It never ends the run.
         """
-        return self._enabled(checked_settings(level, budget=budget, every=every, to=to, lines=lines))
+        return self._enabled(checked_settings(level, budget=budget, every=every, to=to, lines=lines, stall=stall))
 
     @contextmanager
     def _enabled(self, settings: Settings) -> Iterator[Self]:
@@ -67,7 +70,10 @@ class BaseDataFetcher(FlashCallback):
                 self.enabled = True
                 yield self
             finally:
-                self.enabled = was_enabled
+                try:
+                    watchdog.settle()
+                finally:
+                    self.enabled = was_enabled
 
     def watch(self, model: Any = None, criterion: Any = None, optimizer: Any = None) -> AbstractContextManager[Self]:
         """Follow a plain training loop inside a `with` block, at level "light" unless the fetcher is enabled.

@@ -36,6 +36,10 @@ class Observers(ControlFlow):
     def fetcher(self) -> BaseDataFetcher:
         return self._fetcher
 
+    @property
+    def sessions(self) -> list[Any]:
+        return [fetcher._session for fetcher in self._fetchers if fetcher.enabled]
+
     def joined_by(self, fetcher: BaseDataFetcher | None, callbacks: Iterable[Any]) -> Observers:
         """These observers and some more, so that wrapping twice records once for each."""
         given = [self._fetcher, *self._given, *callbacks]

@@ -10,20 +10,24 @@ import time
 from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 from weakref import WeakSet
 
 from datafetch.files.live import LiveFile
 from datafetch.files.writing import checked_target
+from datafetch.recording import watchdog
 from datafetch.recording.arrivals import Arrival
 from datafetch.recording.request import RecordRequest
+from datafetch.records.incidents import MOST_INCIDENTS, Incident
 from datafetch.records.log import LIGHT, STATS, BatchLog, Origin
 from datafetch.records.run import Spike
 from datafetch.records.stages import unknown
 from datafetch.records.store import Store, parse_budget
 
 DEFAULT_BUDGET = "256MiB"
+DEFAULT_STALL = 60.0
 _DEPTHS = {"light": LIGHT, "stats": STATS, "values": STATS}
 # A batch under a Trainer has two or three logs, so these cover the last dozen batches or so.
 _RECENT_LOGS = 32
@@ -39,6 +43,7 @@ class Settings(NamedTuple):
     every: int = 1
     to: Path | None = None
     lines: bool = False
+    stall: float = DEFAULT_STALL
 
 
 def checked_settings(
@@ -48,12 +53,20 @@ def checked_settings(
     every: int = 1,
     to: str | os.PathLike[str] | None = None,
     lines: bool = False,
+    stall: float = DEFAULT_STALL,
 ) -> Settings:
     if level not in _DEPTHS:
         raise ValueError(unknown("level", level, _DEPTHS))
     if isinstance(every, bool) or not isinstance(every, int) or every < 1:
         raise ValueError(f"every={every!r} must be a whole number from 1 up: one batch in so many is recorded.")
-    return Settings(level, parse_budget(budget), every, None if to is None else checked_target(to), bool(lines))
+    target = None if to is None else checked_target(to)
+    return Settings(level, parse_budget(budget), every, target, bool(lines), checked_stall(stall))
+
+
+def checked_stall(stall: object) -> float:
+    if isinstance(stall, bool) or not isinstance(stall, Real) or not float(stall) > 0:
+        raise ValueError(f"stall={stall!r} must be a number of seconds above 0, or inf to report no stall.")
+    return float(stall)
 
 
 class LoopFollower(Protocol):
@@ -97,6 +110,7 @@ class Session:
         settings = settings._replace(to=settings.to or outer.to)
         try:
             self.settings = settings
+            watchdog.wake()
             yield
         finally:
             self.settings = outer
@@ -163,6 +177,16 @@ class Session:
         for spike in spikes:
             self.store.run.add_spike(spike)
             self.store.protect(spike.origin)
+
+    def add_incident(self, incident: Incident) -> None:
+        """Keep an incident, and return once the live file has it. The watchdog's thread calls this too."""
+        run = self.store.run
+        if sum(one.code == incident.code for one in run.incidents) >= MOST_INCIDENTS:
+            self.note(f"Only the first {MOST_INCIDENTS} incidents of {incident.code} were kept.")
+            return
+        run.incidents += (incident,)
+        if self.settings.to:
+            self._file(self.settings.to).commit_now(incident.origin, self.store)
 
     def recent_store(self, logs: list[BatchLog]) -> Store:
         """A store of some of the `recent` logs, for a check or a profile of just those."""

@@ -20,6 +20,10 @@ class Sink(Protocol):
     def fetcher(self) -> Any:
         """What a wrapped source shows as its `data_fetcher`."""
 
+    @property
+    def sessions(self) -> list[Any]:
+        """The `Session` of each fetcher that is enabled."""
+
     def merged(self, other: Any) -> Sink:
         """A sink that reports to the fetchers and callbacks of both."""
 

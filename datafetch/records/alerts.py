@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import logging
+import sys
 import warnings
+from collections.abc import Sequence
+from contextlib import suppress
 
 
 def warn(message: str) -> None:
@@ -13,6 +16,15 @@ def warn(message: str) -> None:
     except RuntimeWarning:
         # Warnings are errors in this program.
         logging.getLogger("datafetch").warning(message)
+
+
+def announce(code: str, message: str, stack: Sequence[str] = ()) -> None:
+    """Print an incident at once. It is no warning, since a filter must neither hide it nor make it raise."""
+    lines = [f"datafetch: {code}: {message}", *(f"  {frame}" for frame in stack)]
+    # The program may have closed or removed its stderr.
+    with suppress(OSError, ValueError, AttributeError):
+        sys.stderr.write("\n" + "".join(f"{printable(line)}\n" for line in lines))
+        sys.stderr.flush()
 
 
 def reason_for(error: BaseException) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from datafetch.records.incidents import Incident
 from datafetch.records.log import BatchLog, Origin
 from datafetch.records.model import ModelFacts
 from datafetch.records.verdicts import Judgement
@@ -41,6 +42,7 @@ class Run:
     is_scan: bool = False
     judgements: tuple[Judgement, ...] = ()  # what the rules found as a scan's data went by, one for each rank
     model: ModelFacts | None = None
+    incidents: tuple[Incident, ...] = ()
 
     def is_repeat(self, origin: Origin) -> bool:
         """Whether a batch is of a scan's second epoch, whose samples have been counted already."""
@@ -77,5 +79,6 @@ class Run:
         self.setup, self.versions = self.setup or other.setup, self.versions or other.versions
         self.interrupted |= other.interrupted
         self.model = self.model or other.model
+        self.incidents += tuple(one for one in other.incidents if one not in self.incidents)
         self.every, self.roles = max(self.every, other.every), self.roles or other.roles
         self.is_scan, self.judgements = self.is_scan or other.is_scan, self.judgements + other.judgements

@@ -1,0 +1,24 @@
+"""What went wrong in a run, as it was worded at that moment."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from datafetch.records.entry import Line
+from datafetch.records.log import Origin
+
+STALL, WORKER_DEATH, WORKER_MEMORY, STEP_FAILURE = "stall", "worker-death", "worker-memory", "step-failure"
+# Of each code. A run that goes wrong in every epoch must not grow without end.
+MOST_INCIDENTS = 100
+
+
+class Incident(NamedTuple):
+    """A stall, a dead or growing worker, or a failed step. Its batch may have no records."""
+
+    code: str
+    origin: Origin
+    message: str
+    samples: tuple[tuple[Any, str | None], ...] = ()  # the index and the file of each; a stream's may lack the index
+    line: Line | None = None
+    step: int | None = None
+    cause: str = ""  # incidents of one code and loader that agree in this make one finding
