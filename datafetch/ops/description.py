@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from datafetch.ops.libraries import conventions_of
-from datafetch.ops.libraries.base import FinishedCall
+from datafetch.ops.libraries.base import FinishedCall, Library
 from datafetch.ops.marking import mark_of
 from datafetch.values.plain import plain
 from datafetch.values.reach import attributes_of
@@ -56,15 +56,18 @@ def plain_settings(live: dict[str, Any], may_read: Callable[[Any], bool]) -> dic
     return {name: plain(value, may_read=may_read) for name, value in islice(live.items(), _MOST_SETTINGS)}
 
 
-def params_of(op: Any, drawn: Any, returned_its_input: bool, ran_inner_op: bool | None) -> dict[str, Any] | None:
+def params_of(
+    op: Any, library: Library, drawn: Any, returned_its_input: bool, ran_inner_op: bool | None
+) -> dict[str, Any] | None:
     """What the op drew in the call that just ended, with `fired` if it may do nothing.
 
     `ran_inner_op` says whether any of a container's ops ran. It is `None` for an op that is no container.
     """
     attributes = attributes_of(op)
-    chance = attributes.get("p", attributes.get("prob"))
-    has_chance = isinstance(chance, int | float) and 0 <= chance <= 1
+    chance = attributes["p"] if "p" in attributes else attributes.get("prob")
+    has_chance = chance is not None and isinstance(chance, (int, float)) and 0 <= chance <= 1
     if ran_inner_op is not None:
         return {"fired": ran_inner_op} if has_chance else None
-    params = conventions_of(type(op)).params(op, FinishedCall(has_chance, drawn, returned_its_input))
+    if not (params := library.params(op, FinishedCall(has_chance, drawn, returned_its_input))):
+        return None
     return {name: plain(value) for name, value in params.items() if name not in _NOT_PARAMS} or None

@@ -42,7 +42,8 @@ class OpNode:
         self.is_container = False
         self.has_record = not is_chain(op)
         self.passes_values_directly = library_of(type(op)).passes_values_directly(op)
-        self.maps_over_lists = conventions_of(type(op)).maps_over_lists
+        self.conventions = conventions_of(type(op))
+        self.maps_over_lists = self.conventions.maps_over_lists
         self.is_loading = bool((mark := mark_of(op)) and mark.is_loading)
         self._may_read = may_read
         self._live_settings = live_settings(op)

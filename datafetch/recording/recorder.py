@@ -373,7 +373,9 @@ class Recorder:
                 break
         else:
             nodes = graph.add_marked(op)
-        if len(nodes) > 1:
+        if len(nodes) == 1:
+            return nodes[0]
+        if nodes:
             nodes = graph.candidates(nodes, outer.node, self._next_stage or self.stage, self.datasets)
         if len(nodes) <= 1:
             return nodes[0] if nodes else None
@@ -400,7 +402,7 @@ class Recorder:
             params = None
             if self.request.depth >= STATS:
                 ran_inner_op = frame.last_node is not None if node.is_container else None
-                params = params_of(node.op, frame.drawn, _same(output, frame.value), ran_inner_op)
+                params = params_of(node.op, node.conventions, frame.drawn, _same(output, frame.value), ran_inner_op)
             outer.inside += self._add(frame, snapshot, params)
         else:
             outer.inside += frame.inside

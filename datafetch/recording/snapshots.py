@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 from datafetch.recording.request import RecordRequest
 from datafetch.records.entry import Snapshot
 from datafetch.records.log import PROBE, STATS
-from datafetch.values.describe import Memo, summarise
+from datafetch.values.describe import summarise
 from datafetch.values.frozen import Frozen, NotCopyable, TooLarge, freeze
 from datafetch.values.spec import spec_of
 from datafetch.values.summary import Summary
@@ -27,19 +29,16 @@ class Snapshotter:
         self.out_of_room = False
         self._depth, self._room, self._hooks = request.depth, request.room, request.hooks
         self._slots = itertools.count()
-        self._memo: Memo = {}
         self._buffers: dict[bytes, bytes] = {}  # so that equal arrays are held once
+        self.summary: Callable[[Any], Summary] = spec_of
+        if self._depth >= STATS:
+            self.summary = functools.partial(summarise, memo={}, count=self._depth >= PROBE)
 
     def for_statements(self) -> Snapshotter:
         """One that shares our copies, but has room of its own and gives slots below zero."""
         sibling = copy.copy(self)
         sibling._slots = itertools.count(-1, -1)
         return sibling
-
-    def summary(self, value: Any) -> Summary:
-        if self._depth >= STATS:
-            return summarise(value, self._memo, count=self._depth >= PROBE)
-        return spec_of(value)
 
     def with_copy(self, value: Any, summary: Summary) -> Snapshot:
         """The snapshot of a value that is already summarised."""

@@ -34,6 +34,7 @@ from datafetch.values.walk import MAX_LEAVES, NUMBERS, Cut, Path, all_leaves, is
 Memo = dict[tuple[int, np.dtype[Any], int], Statistics]
 
 _PREVIEW = 80
+_PLAIN_NUMBERS = (int, float, bool)
 _BYTE = np.dtype(np.uint8)
 # A memory-mapped array may be far larger than memory; past this size only a grid of it is read.
 _MOST_NUMBERS = 1 << 28
@@ -54,11 +55,11 @@ def summarise(value: Any, memo: Memo | None, *, count: bool = False) -> Summary:
     fields, is_cut = [], False
     for path, leaf in leaves(value):
         fields.append(_field(path, leaf, memo, count))
-        is_cut |= type(leaf) is Cut
+        is_cut = is_cut or type(leaf) is Cut
     if is_cut and memo is not None:
         shown = {field.path for field in fields if field.type != "..."}
         fields += islice(_non_finite_past_the_cut(value, shown, memo), MAX_LEAVES)
-    return Summary(type(value).__name__, tuple(fields))
+    return tuple.__new__(Summary, (type(value).__name__, tuple(fields)))
 
 
 def _non_finite_past_the_cut(value: Any, shown: set[Path], memo: Memo) -> Iterator[Field]:
@@ -76,7 +77,11 @@ def _field(path: Path, leaf: Any, memo: Memo | None, count: bool) -> Field:
     field = None
     try:
         field = _spec(path, leaf)
-        return field if memo is None else _measure(field, leaf, memo, count)
+        if memo is None:
+            return field
+        return (
+            _without_dtype(field, leaf, memo, count) if field.dtype is None else _with_numbers(field, leaf, memo, count)
+        )
     except Exception as error:
         reason = str(error) if isinstance(error, Unreadable) else f"not summarised: {type(error).__name__}"
         return (field or Field(path, type(leaf).__name__))._replace(note=reason)
@@ -84,11 +89,13 @@ def _field(path: Path, leaf: Any, memo: Memo | None, count: bool) -> Field:
 
 def _spec(path: Path, leaf: Any) -> Field:
     kind = type(leaf).__name__
-    if type(leaf) in (int, float, bool):
-        return Field(path, kind)
+    if type(leaf) in _PLAIN_NUMBERS:
+        return _number_spec(path, kind)
     if is_tensor(leaf):
-        shape = (leaf.size(0),) if (is_nested := leaf.is_nested) else tuple(leaf.shape)
-        return _tensor_spec(path, kind, shape, leaf.dtype, leaf.device, leaf.layout, is_nested)
+        shape = (leaf.size(0),) if (is_nested := leaf.is_nested) else leaf.shape
+        return _tensor_spec(
+            path, kind, shape, leaf.dtype, "cpu" if leaf.is_cpu else leaf.device, leaf.layout, is_nested
+        )
     if is_image(leaf):
         return _image_spec(path, leaf.mode, leaf.size)
     if isinstance(leaf, np.ndarray) or is_series(leaf):
@@ -109,10 +116,14 @@ def _spec(path: Path, leaf: Any) -> Field:
     return Field(path, "None" if leaf is None else kind)
 
 
+_number_spec = lru_cache(maxsize=1024)(Field)
+
+
 @lru_cache(maxsize=1024)
 def _tensor_spec(
     path: Path, kind: str, shape: tuple[int, ...], dtype: Any, device: Any, layout: Any, nested: bool
 ) -> Field:
+    shape = tuple(shape)
     name, form = str(dtype).removeprefix("torch."), "nested" if nested else str(layout).removeprefix("torch.")
     if form != "strided":
         return Field(path, kind, shape, name, str(device), note=f"{form}: figures are of the stored values")
@@ -129,10 +140,9 @@ def _image_spec(path: Path, mode: str, size: tuple[int, int]) -> Field:
     return Field(path, f"PIL {mode}", shape, dtype.name, None, math.prod(shape) * dtype.itemsize)
 
 
-def _measure(field: Field, leaf: Any, memo: Memo, count: bool) -> Field:
-    if field.dtype is not None:
-        return _with_numbers(field, leaf, memo, count)
-    if type(leaf) in (int, float, bool) and abs(leaf) < 2**63:
+def _without_dtype(field: Field, leaf: Any, memo: Memo, count: bool) -> Field:
+    """Measure a plain number or a text."""
+    if type(leaf) in _PLAIN_NUMBERS and abs(leaf) < 2**63:
         figures = (leaf + 0, leaf + 0, float(leaf), 0.0, 0, 0, 1)
         return _new(Field, (*field[:6], *figures, text_fingerprint(repr(leaf)), None, None, None, None, None))
     if isinstance(leaf, str | enum.Enum | os.PathLike | range) or leaf is None:

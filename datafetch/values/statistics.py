@@ -158,10 +158,11 @@ def rgb_statistics(image: Any, size: int) -> tuple[int, Statistics] | None:
 
 def _from_sums(found: tuple[float, float, float, float] | None, count: int) -> Statistics | None:
     """Statistics from the extension's range and sums. `None` if those are not finite, or not accurate enough."""
-    if found is None or not _fits_float32(max(-found[0], found[1])):
+    if found is None:
         return None
-    moments = _moments(found[2], found[3], count)
-    return Statistics(found[0], found[1], *moments, 0, 0, count) if moments else None
+    low, high, total, squares = found
+    moments = _moments(total, squares, count) if _fits_float32(high if high > -low else -low) else None
+    return tuple.__new__(Statistics, (low, high, *moments, 0, 0, count)) if moments else None
 
 
 def pooled(parts: list[Statistics]) -> Statistics:
