@@ -113,25 +113,31 @@ class Capture:
 
         save(self._selection, path)
 
-    def show(self, *, tokenizer: Any = None, roles: Mapping[Any, str] | None = None) -> None:
+    def show(self, *, tokenizer: Any = None, roles: Mapping[Any, str] | None = None, full: bool = False) -> None:
         """Print the stage table. In a notebook, display it with the findings and the pictures.
 
         Args:
             tokenizer: Anything with a `decode(ids)` method, to show token ids as text.
             roles: What fields are, as for `check`. That decides how they are drawn.
+            full: Whether to show every statement, op and field, with nothing folded.
         """
-        self._show(tokenizer=tokenizer, roles=self._roles(roles))
+        self._show(tokenizer=tokenizer, roles=self._roles(roles), full=full)
 
-    def _show(self, **options: Any) -> None:
+    def _show(self, full: bool = False, **options: Any) -> None:
         from datafetch.render import page, terminal
 
         if page.in_notebook():
-            page.display(self._html(**options), repr(self))
+            page.display(self._html(full=full, **options), repr(self))
         else:
-            terminal.show(self)
+            terminal.show(self._table(full))
 
     def export(
-        self, path: str | os.PathLike[str], *, tokenizer: Any = None, roles: Mapping[Any, str] | None = None
+        self,
+        path: str | os.PathLike[str],
+        *,
+        tokenizer: Any = None,
+        roles: Mapping[Any, str] | None = None,
+        full: bool = False,
     ) -> None:
         """Write the notebook view as one `.html` file, or a Chrome trace as `.json`. See `show` for the options."""
         from datafetch.render.trace import trace_of
@@ -140,7 +146,11 @@ class Capture:
         if path.suffix.lower() not in (".html", ".htm", ".json"):
             raise ValueError(f"Cannot tell what to write to {path}. Name a .html file, or a .json file for a trace.")
         is_trace = path.suffix.lower() == ".json"
-        text = trace_of(self._selection) if is_trace else self._html(roles, whole_page=True, tokenizer=tokenizer)
+        text = (
+            trace_of(self._selection)
+            if is_trace
+            else self._html(roles, whole_page=True, tokenizer=tokenizer, full=full)
+        )
         with replacing(path) as draft:
             draft.write_text(text, encoding="utf-8")
 
@@ -157,10 +167,13 @@ class Capture:
         lines = [record.to_dict() for record in self.lines]
         return {"notes": self.notes, "records": [record.to_dict() for record in self.records], "lines": lines}
 
-    def __rich__(self) -> Any:
+    def _table(self, full: bool) -> Any:
         from datafetch.render.table import StageTables
 
-        return StageTables(self._selection)
+        return StageTables(self._selection, full=full)
+
+    def __rich__(self) -> Any:
+        return self._table(full=False)
 
     def _repr_html_(self) -> str:
         return self._html()

@@ -17,3 +17,5 @@ def test_a_notebook_runs_and_shows_pictures(path, tmp_path, monkeypatch):
     pages = [output["data"]["text/html"] for output in shown if "text/html" in output.get("data", {})]
     assert sum("data:image/" in page for page in pages) >= 1
     assert not any("could not be drawn" in page or "No records" in page for page in pages)
+    if path.stem == "01_first_look":
+        assert any("cell:16</span> <code>image = image / 255</code>" in page for page in pages)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 from array import array
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -12,14 +12,15 @@ import numpy as np
 
 from datafetch.analysis.forecast import Pace, verdict_of
 from datafetch.analysis.result import Result
-from datafetch.records.entry import Entry, OpInfo
+from datafetch.records.entry import Entry, Line, OpInfo
 from datafetch.records.log import BatchLog
 from datafetch.records.selection import Selection
-from datafetch.records.stages import LOAD
+from datafetch.records.stages import LOAD, function_of
 from datafetch.values.plain import jsonable
 
 DECODE, TRANSFER = "decode (lazy images)", "transfer"
 _SLOWEST = 3
+_LONGEST_QUOTE = 60
 _PHASES = {
     "init": "constructor",
     "loader_init": "making loaders",
@@ -30,18 +31,21 @@ _PHASES = {
 
 @dataclass(frozen=True)
 class Row:
-    """The time of one op, or of a stage's own code, without the ops inside it. Times are in seconds.
+    """The time of one op, stage or statement, without the ops and statements inside it. Times are in seconds.
+
+    An op's or a stage's row includes its own statements. For a statement, all runs for one sample count as one call.
 
     Attributes:
-        op: The op's name and place, or the name of the stage.
+        op: The op's name and place, the name of the stage, or the text of the statement.
         split: The split whose loader ran it.
         stage: The stage that it belongs to.
-        share: Its part of the time of all rows, from 0 to 1.
+        share: Its part of the time of all ops and stages, from 0 to 1.
         total: The time of all its calls, without what first calls cost beyond the usual.
         calls: The number of calls.
         median: The median time of a call, among the kept records.
         p95: The 95th percentile of that time.
         slowest: The index, source and time of up to three samples that took longest.
+        line: `<file>:<number>` of a statement, and otherwise `None`.
     """
 
     op: str
@@ -53,6 +57,7 @@ class Row:
     median: float
     p95: float
     slowest: list[tuple[Any, str | None, float]]
+    line: str | None = None
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,7 @@ class Profile(Result):
         overhead: The seconds that datafetch itself took. They are in no row.
         straggler: The rank whose batches take at least 1.3 times as long as the others', or `None`.
         notes: What could not be seen or kept.
+        lines: A `Row` for each statement of your own code, slowest first. It is empty unless lines were recorded.
     """
 
     ops: list[Row]
@@ -79,6 +85,7 @@ class Profile(Result):
     overhead: float = 0.0
     straggler: int | None = None
     notes: list[str] = field(default_factory=list)
+    lines: list[Row] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the profile as JSON types."""
@@ -108,6 +115,10 @@ class _Times:
                 log.source_of(sample),
             )
             (heapq.heappush if len(self.slowest) < _SLOWEST else heapq.heappushpop)(self.slowest, slow)
+
+    @property
+    def total(self) -> float:
+        return sum(self.steady) + sum(self.first) - self.first_cost + self.dropped
 
     @property
     def typical(self) -> np.ndarray:
@@ -155,9 +166,10 @@ def profile_of(selection: Selection) -> Profile:
     if (first_calls := sum(one.first_cost for one in times.values())) >= 1e-3:
         startup["first calls of ops"] = first_calls
     wait, loop = (sum(getattr(pace, what) for pace in paces.values()) for what in ("waited", "looped"))
-    verdict, speedups, straggler = verdict_of(paces, [(row.split, row.op, row.stage, row.total) for row in rows])
+    lines, outside_ops = _lines(selection, sum(row.total for row in rows))
+    verdict, speedups, straggler = verdict_of(paces, _suspects(rows, outside_ops))
     notes = [note for note in selection.notes() if "values of" not in note]
-    return Profile(rows, wait / loop if loop else 0.0, verdict, speedups, startup, ours, straggler, notes)
+    return Profile(rows, wait / loop if loop else 0.0, verdict, speedups, startup, ours, straggler, notes, lines)
 
 
 def _parts(log: BatchLog, entries: list[Entry]) -> list[tuple[str, str, float, int | None]]:
@@ -170,13 +182,76 @@ def _parts(log: BatchLog, entries: list[Entry]) -> list[tuple[str, str, float, i
 
 
 def _rows(times: dict[tuple[str, str, str], _Times]) -> list[Row]:
-    totals = {key: sum(one.steady) + sum(one.first) - one.first_cost + one.dropped for key, one in times.items()}
-    whole, rows = sum(totals.values()) or 1.0, []
-    for (split, stage, name), one in times.items():
-        total, calls = totals[split, stage, name], len(one.first) + len(one.steady) + one.dropped_calls
-        median, p95 = map(float, np.percentile(one.typical, (50, 95)))
-        slowest = [
-            (index, source, seconds) for seconds, _, index, source in sorted(one.slowest, reverse=True) if seconds
-        ]
-        rows.append(Row(name, split, stage, total / whole, total, calls, median, p95, slowest))
+    whole = sum(one.total for one in times.values())
+    rows = [_row(name, split, stage, one, one.total, whole) for (split, stage, name), one in times.items()]
     return sorted(rows, key=lambda row: -row.total)
+
+
+def _row(name: str, split: str, stage: str, times: _Times, total: float, whole: float, line: str | None = None) -> Row:
+    calls = len(times.first) + len(times.steady) + times.dropped_calls
+    median, p95 = map(float, np.percentile(times.typical, (50, 95)))
+    slowest = [(index, source, seconds) for seconds, _, index, source in sorted(times.slowest, reverse=True) if seconds]
+    return Row(name, split, stage, min(total / (whole or 1.0), 1.0), total, calls, median, p95, slowest, line)
+
+
+def _lines(selection: Selection, whole: float) -> tuple[list[Row], list[Row]]:
+    """The rows of all statements, slowest first, and those of the statements that run in no op's body."""
+    times: dict[tuple[str, Line], _Times] = defaultdict(_Times)
+    examples: dict[tuple[str, Line], Entry] = {}
+    first_calls: dict[object, object] = {}
+    repeated = set[tuple[str, str]]()  # the splits and functions that had calls besides first ones
+    for log, positions in selection.statements.parts:
+        origin, statements = log.origin, log.statements
+        by_call: dict[tuple[Line, int | None], float] = defaultdict(float)
+        for entry in (statements[position] for position in positions):
+            assert entry.line is not None
+            by_call[entry.line, entry.sample] += entry.own
+            examples.setdefault((origin.split, entry.line), entry)
+        for (line, sample), seconds in by_call.items():
+            function, call = function_of(examples[origin.split, line].stage), (origin.batch, sample)
+            is_first = (
+                first_calls.setdefault((function, sample is None, origin[:3], origin.rank, log.worker), call) == call
+            )
+            times[origin.split, line].add(seconds, is_first, log, sample)
+            repeated.update(() if is_first else [(origin.split, function)])
+    scales, rows = _scales(selection), {}
+    for (split, line), one in times.items():
+        stage = examples[split, line].stage
+        # What runs for the first sample alone, such as the opening of a database, is start-up, as it is for ops.
+        is_start_up = not one.steady and (split, function_of(stage)) in repeated
+        total = 0.0 if is_start_up else one.total * scales.get(split, 1.0)
+        rows[split, line] = _row(line.text, split, stage, one, total, whole, line.place)
+    order = sorted(rows, key=lambda key: -rows[key].total)
+    return [rows[key] for key in order], [rows[key] for key in order if examples[key].op is None]
+
+
+def _scales(selection: Selection) -> dict[str, float]:
+    """For each split, how many batches there were for each one whose statements the budget had room for."""
+    if not (selection.store.dropped or selection.store.statement_room.dropped_batches):
+        return {}
+    batches = Counter(log.origin.split for log, _ in selection.records.parts if not log.follows)
+    for (split, _), total in selection.dropped().items():
+        batches[split] += total.batches
+    traced = Counter(origin.split for origin in {log.origin for log, _ in selection.statements.parts})
+    return {split: max(batches[split] / count, 1.0) for split, count in traced.items()}
+
+
+def _suspects(rows: list[Row], lines: list[Row]) -> list[tuple[str, str, str, float]]:
+    """What the verdict may blame, slowest first: the ops, the statements outside them, and the rest of each stage."""
+    found = [(row.split, f"{row.line} (`{_shortened(row.op)}`)", row.stage, row.total) for row in lines]
+    explained: dict[tuple[str, str], float] = defaultdict(float)
+    for row in lines:
+        explained[row.split, function_of(row.stage)] += row.total
+    minor: list[tuple[str, str, str, float]] = []
+    # A statement's time includes any lazy decoding that it causes.
+    for row in sorted(rows, key=lambda row: row.op == DECODE):
+        key = row.split, function_of(row.stage)
+        part = min(row.total, explained[key]) if row.op in (row.stage, DECODE) else 0.0
+        explained[key] -= part
+        # What is left of a stage that its lines mostly explain is the cost of timing them, and never to blame.
+        (minor if part > row.total / 2 else found).append((row.split, row.op, row.stage, row.total - part))
+    return [*sorted(found, key=lambda suspect: -suspect[3]), *minor]
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _LONGEST_QUOTE else text[: _LONGEST_QUOTE - 1] + "…"

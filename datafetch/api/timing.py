@@ -12,9 +12,9 @@ from datafetch.capture import Capture
 from datafetch.recording.session import Session, Settings
 
 
-def timed(source: Any, split: str | None, batches: int) -> Capture:
+def timed(source: Any, split: str | None, batches: int, *, lines: bool = True) -> Capture:
     checked_batches(batches)
-    session, taken = Session(Settings("light")), Counter[str]()
+    session, taken = Session(Settings("light", lines=lines)), Counter[str]()
     with DryRun("profile", source, split, None, session) as dry_run:
         for name in dry_run.splits():
             with closing(dry_run.epoch(name, dry_run.loaders(name), 0, batches)) as steps:

@@ -37,13 +37,14 @@ def parser() -> argparse.ArgumentParser:
     command("demo", "look at a pipeline over bundled photos, and find a planted fault", "json", "html", "save")
     peek = command("peek", "print the stage table of a few batches", "json", "html", "save")
     scan = command("scan", "read all of the data and look for faults", "json", "html", "save")
-    profile = command("profile", "time the loaders, op by op", "json", "html", "save")
+    profile = command("profile", "time the loaders, op by op and line by line", "json", "html", "save")
     for one, batches in ((peek, 1), (scan, None), (profile, 50)):
         one.add_argument("target", metavar="TARGET", help=_TARGET)
         one.add_argument("--split", choices=SPLITS, help="only this split")
         one.add_argument(
             "--batches", type=int, default=batches, metavar="N", help=f"of each loader (default: {batches or 'all'})"
         )
+        one.add_argument("--no-lines", dest="lines", action="store_false", help="do not record your own statements")
     ranks = scan.add_argument_group("ranks", "Any of these spreads the scan over ranks, with Lightning Fabric.")
     for field in dataclasses.fields(FabricConfig):
         flags = dict.fromkeys((f"--{field.name.replace('_', '-')}", f"--{field.name}"))
@@ -62,6 +63,8 @@ def parser() -> argparse.ArgumentParser:
     for one in (show, check, export):
         one.add_argument("files", nargs="+", metavar="FILE", help="a capture, or those of several ranks")
     export.add_argument("output", metavar="OUTPUT")
+    for one in (peek, show, export):
+        one.add_argument("--full", action="store_true", help="show every statement, op and field, with nothing folded")
     for one in (scan, check):
         one.add_argument("--ignore", action="append", default=[], metavar="CODE", help="drop findings of this code")
     diff = command("diff", "compare two saved captures", "json", "html")

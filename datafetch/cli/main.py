@@ -84,6 +84,7 @@ def _deliver(options: argparse.Namespace, results: list[Any], capture: Any) -> N
     """Write the files that were asked for, and print the results."""
     from datafetch.render.terminal import show
 
+    full = getattr(options, "full", False)
     if getattr(options, "save", None):
         capture.save(options.save)
     if getattr(options, "html", None) and capture is None:
@@ -91,19 +92,21 @@ def _deliver(options: argparse.Namespace, results: list[Any], capture: Any) -> N
 
         Path(options.html).write_text(result_html(results[0], whole_page=True), encoding="utf-8")
     elif getattr(options, "html", None):
-        capture.export(options.html)
+        capture.export(options.html, full=full)
     if options.json:
         print(
             json.dumps(results[-1].to_dict() if results else {"written": options.output}, allow_nan=False), flush=True
         )
     else:
         for result in results:
-            show(result)
+            show(result._table(full) if result is capture else result)
 
 
 def _peek(options: argparse.Namespace) -> Outcome:
     with without_our_arguments(options.target):
-        capture = datafetch.peek(load_target(options.target, options.arguments), options.split, options.batches)
+        capture = datafetch.peek(
+            load_target(options.target, options.arguments), options.split, options.batches, lines=options.lines
+        )
     return [capture], capture, 0
 
 
@@ -120,7 +123,9 @@ def _scan(options: argparse.Namespace) -> Outcome:
     # With these options Fabric may start the other ranks by repeating the command that it finds in sys.argv.
     may_relaunch = "strategy" in given or "num_nodes" in given
     with nullcontext() if may_relaunch else without_our_arguments(options.target):
-        capture = datafetch.scan(source, options.split, options.batches, fabric=fabric, stall=options.stall)
+        capture = datafetch.scan(
+            source, options.split, options.batches, fabric=fabric, lines=options.lines, stall=options.stall
+        )
     results, capture, code = _findings(capture, options)
     # A scan that was cut short has not shown the data to be clean.
     return results, capture, code or 2 * capture._selection.store.run.interrupted
@@ -139,7 +144,9 @@ def _profile(options: argparse.Namespace) -> Outcome:
     from datafetch.api.timing import timed
 
     with without_our_arguments(options.target):
-        capture = timed(load_target(options.target, options.arguments), options.split, options.batches)
+        capture = timed(
+            load_target(options.target, options.arguments), options.split, options.batches, lines=options.lines
+        )
     return [capture.profile()], capture, 0
 
 
@@ -154,19 +161,21 @@ def _diff(options: argparse.Namespace) -> Outcome:
 
 
 def _export(options: argparse.Namespace) -> Outcome:
-    datafetch.load(*options.files).export(options.output)
+    datafetch.load(*options.files).export(options.output, full=options.full)
     return [], None, 0
 
 
 def _demo(options: argparse.Namespace) -> Outcome:
     if not all(map(importlib.util.find_spec, ("skimage", "torchvision"))):
         raise UsageError('The demo needs scikit-image and torchvision. In a checkout, run: pip install ".[demo]"')
-    from datafetch.cli.demo import Photos, spoil, write_photos
+    from datafetch.cli.demo import spoil, write_code, write_photos
 
     with tempfile.TemporaryDirectory(prefix="datafetch-") as folder:
         write_photos(Path(folder))
-        capture = datafetch.peek(Photos(Path(folder)))
-        findings = datafetch.scan(spoil(Path(folder))).check()
+        target = write_code(Path(folder))
+        capture = datafetch.peek(load_target(target, {"root": folder}))
+        spoil(Path(folder))
+        findings = datafetch.scan(load_target(target, {"root": folder, "standardize": "true"})).check()
     findings.skipped.clear()  # the demo has no val split and one rank
     story = "\nNow one photo is blank, and each is divided by its own spread. datafetch.scan(datamodule).check():\n"
     return [capture, story, findings], capture, 0

@@ -17,6 +17,11 @@ PER_BATCH_ON_DEVICE = "per_batch_transform_on_device"
 STAGES = (LOAD, PER_SAMPLE, COLLATE, PER_BATCH, PER_SAMPLE_ON_DEVICE, PER_BATCH_ON_DEVICE)
 
 
+def function_of(stage: str) -> str:
+    """The stage that stands for the function in which this one runs: a call of a dataset spans the first two."""
+    return LOAD if stage == PER_SAMPLE else stage
+
+
 class RunningStage(StrEnum):
     """A split, as Flash and Lightning spell it. Members equal those of Lightning's own enum."""
 

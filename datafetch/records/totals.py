@@ -230,12 +230,13 @@ class LoaderTotal:
             self.rows.append(row)
             return
         at = next(at for at, known in enumerate(self.rows) if known is before) + 1
-        while at < len(self.rows) and _listed_earlier(self.rows[at], row):
+        while at < len(self.rows) and listed_earlier(self.rows[at], row):
             at += 1
         self.rows.insert(at, row)
 
 
-def _listed_earlier(one: RowTotal, other: RowTotal) -> bool:
+def listed_earlier(one: RowTotal, other: RowTotal) -> bool:
+    """Whether two ops are branches of one container, which lists `one` first."""
     if not (one.op and other.op and one.stage == other.stage):
         return False
     for mine, theirs in zip(one.op.place.split("."), other.op.place.split("."), strict=False):

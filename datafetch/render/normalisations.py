@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from datafetch.analysis.signals.norms import Norm, norm_of
 from datafetch.records.entry import Entry
 from datafetch.values.summary import Field
@@ -35,6 +37,15 @@ class Normalisations:
                 found[field.path] += (norm,)
             self._by_content[field.fingerprint] = found[field.path]
         self._last, self._depth = found or self._last, entry.depth
+        return found
+
+    def visit_statement(self, entry: Entry, fields: Iterable[Field]) -> dict[Path, Norms]:
+        """The same for a statement's variables, once the batch's ops have been visited."""
+        given = [field for field in entry.given.fields if _is_picture(field)] if entry.given else []
+        before = {field.path: self._known(field, {}) for field in given}
+        found = {}
+        for field in filter(_is_picture, fields):
+            found[field.path] = self._by_content[field.fingerprint] = self._known(field, before)
         return found
 
     def _known(self, field: Field, before: dict[Path, Norms]) -> Norms:

@@ -14,6 +14,7 @@ from datafetch.analysis.profile import Profile
 from datafetch.analysis.wording import loader_name
 from datafetch.records.selection import Selection
 from datafetch.render import words
+from datafetch.render.outline import outlines
 from datafetch.render.results import roles_text, section_of
 from datafetch.render.steps import NUMERIC, sheets
 from datafetch.render.table import EMPTY
@@ -42,17 +43,18 @@ def capture_html(
     whole_page: bool = False,
     tokenizer: Any = None,
     samples: int | None = None,
+    full: bool = False,
 ) -> str:
     """The notes, the findings, and each loader's table and tiles: as a page, or as a fragment for a notebook."""
     if tokenizer is not None and not callable(getattr(tokenizer, "decode", None)):
         raise TypeError(f"tokenizer= needs a decode(ids) method, which a {type(tokenizer).__name__} does not have.")
-    totals, loaders = selection.totals(each_sample_once=True), []
-    for sheet, (key, total) in zip(sheets(totals), totals.items(), strict=True):
-        builder = GridBuilder(_TILE_BYTES // len(totals), samples or MOST_SAMPLES, tokenizer)
+    by_loader, loaders = outlines(selection), []
+    for sheet, (key, outline) in zip(sheets(by_loader, full=full), by_loader.items(), strict=True):
+        builder = GridBuilder(_TILE_BYTES // len(by_loader), samples or MOST_SAMPLES, tokenizer, full=full)
         of_fields = findings.roles.get(loader_name(*key)) if key[1] is not None else None
         taken_for = f"Fields were taken for: {roles_text(of_fields)}." if of_fields else ""
-        loaders.append((sheet, builder.grid(selection.records, key, total, roles), taken_for))
-    notes = selection.notes() if totals else [EMPTY]
+        loaders.append((sheet, builder.grid(selection, key, outline, roles), taken_for))
+    notes = selection.notes() if by_loader else [EMPTY]
     # The page has the capture's notes at its top, and the roles above each table.
     own_notes = [note for note in findings.notes if note not in notes]
     shown = Findings(findings, findings.skipped, own_notes, judged=findings.judged)

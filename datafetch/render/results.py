@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.padding import Padding
 from rich.table import Table
@@ -18,7 +19,9 @@ from datafetch.analysis.wording import sample_name
 from datafetch.render import words
 from datafetch.render.terminal import encodable
 
-_MOST_ROWS = 12
+_MOST_ROWS, _MOST_LINES = 12, 8
+_LEAST_SHARE = 0.01
+_LEAST_CODE = 20
 _MOST_FIELDS_OF_A_ROLE = 6
 _STYLES = {"error": "bold red", "warning": "bold yellow", "info": "blue", "dim": "dim", "bold": "bold", "": ""}
 
@@ -29,6 +32,7 @@ class Grid(NamedTuple):
     header: tuple[str, ...]
     rows: list[tuple[str, ...]]
     numeric: tuple[int, ...] = ()
+    ends_in_code: bool = False  # which is cut short, and not wrapped
 
 
 class Sentence(NamedTuple):
@@ -119,12 +123,29 @@ def _profiled(profile: Profile) -> Iterator[Grid | Sentence]:
         yield Grid(("self time", "share", "median", "95%", "slowest"), rows, (1, 2, 3))
     if rest := profile.ops[_MOST_ROWS:]:
         yield Sentence(f"{words.count(len(rest), 'more row')}: {sum(row.share for row in rest):.0%}.", "dim")
+    yield from _slowest_lines(profile)
     if profile.startup:
         steps = ", ".join(f"{name} {words.duration(seconds)}" for name, seconds in profile.startup.items())
         yield Sentence(f"Start-up, not in the rows: {steps}.", "dim")
     if rows:
         yield Sentence(f"datafetch's own work, not in the rows: {words.duration(profile.overhead)} in all.", "dim")
     yield from (Sentence(note, "dim") for note in profile.notes)
+
+
+def _slowest_lines(profile: Profile) -> Iterator[Grid | Sentence]:
+    shown = [row for row in profile.lines[:_MOST_LINES] if row.share >= _LEAST_SHARE]
+    splits = {row.split for row in profile.lines}
+    files = words.short_files(str(row.line).rpartition(":")[0] for row in shown)
+    rows = list[tuple[str, ...]]()
+    for row in shown:
+        file, _, number = str(row.line).rpartition(":")
+        name = f"{f'{row.split}: ' if len(splits) > 1 else ''}{files[file]}:{number}"
+        slowest = ", ".join(f"#{index}" for index, _, _ in row.slowest[:1])
+        rows.append((name, f"{row.share:.0%}", words.duration(row.median), slowest, words.code(row.op)))
+    if rows:
+        yield Grid(("self time by line", "share", "median", "slowest", "code"), rows, (1, 2), ends_in_code=True)
+    if rows and (rest := profile.lines[len(shown) :]):
+        yield Sentence(f"{words.count(len(rest), 'more line')}: {sum(row.share for row in rest):.0%}.", "dim")
 
 
 def _compared(diff: Diff) -> Iterator[Grid | Sentence]:
@@ -134,6 +155,13 @@ def _compared(diff: Diff) -> Iterator[Grid | Sentence]:
     else:
         yield Sentence("No differences.", "bold")
     yield from (Sentence(note, "dim") for note in diff.notes)
+
+
+def _with_code_cut(grid: Grid, width: int) -> Grid:
+    columns = list(zip(grid.header, *grid.rows, strict=True))
+    room = max(width - sum(max(map(cell_len, column)) + 2 for column in columns[:-1]), _LEAST_CODE)
+    cut = [code if cell_len(code) <= room else set_cell_size(code, room - 1) + "…" for *_, code in grid.rows]
+    return grid._replace(rows=[(*row[:-1], code) for row, code in zip(grid.rows, cut, strict=True)])
 
 
 def renderable(result: Any) -> _Blocks:
@@ -160,6 +188,8 @@ class _Blocks:
                     yield Text("  ").join([text(cells[0], cells[0]), *map(text, cells[1:])])
                     yield Padding(text(prose), (0, 0, 0, 4), expand=False)
                 continue
+            if block.ends_in_code:
+                block = _with_code_cut(block, options.max_width)
             table = Table(box=None, show_header=bool(block.header), pad_edge=False, header_style="dim")
             for at in range(len(block.rows[0])):
                 title = block.header[at] if block.header else ""

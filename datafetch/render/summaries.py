@@ -35,7 +35,13 @@ def summary_text(summary: Summary) -> Text:
 def record_text(record: Record) -> Text:
     what = f"batch {record.batch}" if record.index is None else f"#{record.index}"
     line = Text(words.safe(" ".join(filter(None, (record.split, what, record.source)))) + " ")
-    line.append(words.safe(record.op or record.stage), "bold")
+    statement, place = record._entry.statement, record._entry.line
+    if statement and place:
+        line.append(words.safe(f"{words.short_files([place.file])[place.file]}:{place.number} "), "dim")
+        line.append(f"`{words.code(place.text)}`", "bold")
+        line.append(f" ×{statement.runs:,}" if statement.runs > 1 else "")
+    else:
+        line.append(words.safe(record.op or record.stage), "bold")
     line.append(": ")
     if record.error:
         line.append(words.safe(record.error), "bold red")

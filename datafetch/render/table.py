@@ -10,10 +10,12 @@ from rich.text import Text
 
 from datafetch.records.selection import Selection
 from datafetch.render import words
+from datafetch.render.outline import outlines
 from datafetch.render.steps import COLUMNS, NUMERIC, Line, Sheet, Step, sheets
 from datafetch.render.terminal import encodable
 
 SAME = "·"
+UNFOLD = "full=True or --full shows what is folded."
 EMPTY = "No records. Iterate the loader inside `with fetcher.enable():`, or loosen the selection."
 # A cell that is wider than its column gets a line of its own, so these columns may shrink to this.
 _NARROWEST = {"field": 6, "shape": 9, "type": 6, "dtype": 7, "min..max": 11, "device": 6}
@@ -22,19 +24,24 @@ _NARROWEST = {"field": 6, "shape": 9, "type": 6, "dtype": 7, "min..max": 11, "de
 class StageTables:
     """The stage table of each loader, and the capture's notes, for rich to print."""
 
-    def __init__(self, selection: Selection) -> None:
-        self._sheets, self._notes = sheets(selection.totals(each_sample_once=True)), selection.notes()
+    def __init__(self, selection: Selection, *, full: bool = False) -> None:
+        self._sheets, self._notes = sheets(outlines(selection), full=full), selection.notes()
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         lines: list[Text] = []
         for sheet in self._sheets:
-            lines += [*_Layout(sheet, options.max_width).lines(), Text()]
+            lines += _Layout(sheet, options.max_width).lines()
+            lines += [Text(sheet.folded, "dim"), Text()] if sheet.folded else [Text()]
         if any(not step.is_stage for sheet in self._sheets for step in sheet.steps):
-            lines.append(Text(f"{SAME} = as the op got it. Bytes and time are means of one call.", "dim"))
+            lines.append(Text(f"{SAME} = as the step got it. Bytes and time are means of one call.", "dim"))
+            if any(step.place and step.effect.startswith("×") for sheet in self._sheets for step in sheet.steps):
+                lines.append(Text("×N = ran N times in a call, shown with its last value and its total time.", "dim"))
         elif lines:
             lines.pop()
         else:
             lines.append(Text(EMPTY))
+        if any(sheet.folded for sheet in self._sheets):
+            lines.append(Text(UNFOLD, "dim"))
         lines += [Text(f"Note: {words.safe(note)}", "yellow") for note in self._notes]
         for line in lines:
             line.rstrip()
@@ -54,7 +61,7 @@ class _Layout:
         cells = {name: column for name, column in cells.items() if any(column)}
         if any(line.text for line in lines):
             cells = {name: cells.get(name, []) for name in COLUMNS if name in cells or name in ("min..max", "mean")}
-        steps = {"step": [_indent(step) + step.name for step in sheet.steps]}
+        steps = {"step": [_heading(step).plain for step in sheet.steps]}
         fields, times = {"field": [line.name for line in lines]}, {"time": [step.time for step in sheet.steps]}
         self.widths = _widths(steps | fields | cells | times)
         self.is_wide = self._total() <= width
@@ -99,9 +106,13 @@ class _Layout:
         return self.width if self.width <= 100 else max(100, self._total())
 
     def _step(self, step: Step) -> Iterator[Text]:
-        name = Text(_indent(step) + step.name, "bold cyan" if step.is_stage else "cyan")
+        name = _heading(step)
         about = Text("  ".join(filter(None, (step.effect, step.settings))), "dim")
-        if not self.is_wide:
+        if not self.is_wide and step.place:
+            right = Text.assemble(about, "  " if about else "", step.time)
+            name.truncate(max(self._edge - right.cell_len - 2, 1), overflow="ellipsis")
+            yield self._spread(name, right)
+        elif not self.is_wide:
             yield self._spread(name, Text(step.time), about)
         for at, line in enumerate(step.lines or ([None] if self.is_wide else [])):
             cells = self._cells(step, line) if line else {}
@@ -163,8 +174,10 @@ class _Layout:
         return Text.assemble(left, " " * max(1, self._edge - left.cell_len - right.cell_len), right)
 
 
-def _indent(step: Step) -> str:
-    return "" if step.is_stage else " " * (1 + step.depth)
+def _heading(step: Step) -> Text:
+    if step.place:
+        return Text.assemble(" " * step.indent, (step.place, "dim"), "  ", (step.name, "magenta"))
+    return Text(" " * step.indent + step.name, "bold cyan" if step.is_stage else "cyan")
 
 
 def _widths(columns: dict[str, list[str]]) -> dict[str, int]:

@@ -18,6 +18,8 @@ def trace_of(selection: Selection) -> str:
     by_rank: dict[int, list[Span]] = {}
     for log, positions in selection.records.parts:
         by_rank.setdefault(log.origin.rank, []).extend(_spans(log, positions))
+    for log, positions in selection.statements.parts:
+        by_rank.setdefault(log.origin.rank, []).extend(_statement_spans(log, positions))
     events: list[dict[str, Any]] = []
     for rank, spans in by_rank.items():
         # Ranks may be on machines whose clocks have nothing in common.
@@ -36,21 +38,44 @@ def trace_of(selection: Selection) -> str:
 
 
 def _spans(log: BatchLog, positions: Sequence[int]) -> Iterator[Span]:
-    origin, timing = log.origin, log.timing
-    loader = f"{origin.split} {origin.loader}" if origin.loader else origin.split
-    track = "consumer" if log.worker is None or log.follows else f"{loader} worker {log.worker}"
-    about = {"split": origin.split, "epoch": origin.epoch, "batch": origin.batch}
+    timing, track = log.timing, _track(log)
     if timing.asked:
-        yield "consumer", f"wait for {loader} batch", timing.asked, timing.asked + timing.wait, about
+        yield "consumer", f"wait for {_loader(log)} batch", timing.asked, timing.asked + timing.wait, _about(log, None)
     if timing.making:
-        yield track, f"make batch {origin.batch}", timing.start, timing.start + timing.making, about
+        yield track, f"make batch {log.origin.batch}", timing.start, timing.start + timing.making, _about(log, None)
     ends = _ends(log.entries)
     for position in positions:
         entry = log.entries[position]
         if entry.duration:
-            known = entry.sample is not None and entry.sample < len(log.indices)
-            sample = {"index": log.indices[entry.sample or 0], "source": log.source_of(entry.sample)} if known else {}
-            yield track, entry.op.label if entry.op else entry.stage, entry.start, ends[position], about | sample
+            name = entry.op.label if entry.op else entry.stage
+            yield track, name, entry.start, ends[position], _about(log, entry.sample)
+
+
+def _statement_spans(log: BatchLog, positions: Sequence[int]) -> Iterator[Span]:
+    """Spans of one track must nest, but a stage may end inside a statement, and those of a folded loop overlap."""
+    statements = log.statements
+    for entry in (statements[position] for position in positions):
+        assert entry.line is not None
+        assert entry.statement is not None
+        runs, place = entry.statement.runs, entry.line.place
+        track = f"{_track(log)}, loop at {place}" if runs > 1 else f"{_track(log)}, lines"
+        about = _about(log, entry.sample) | {"line": place, "runs": runs, "seconds": entry.duration}
+        yield track, entry.line.text, entry.start, entry.stop, about
+
+
+def _loader(log: BatchLog) -> str:
+    return f"{log.origin.split} {log.origin.loader}" if log.origin.loader else log.origin.split
+
+
+def _track(log: BatchLog) -> str:
+    return "consumer" if log.worker is None or log.follows else f"{_loader(log)} worker {log.worker}"
+
+
+def _about(log: BatchLog, sample: int | None) -> dict[str, Any]:
+    about = {"split": log.origin.split, "epoch": log.origin.epoch, "batch": log.origin.batch}
+    if sample is None or sample >= len(log.indices):
+        return about
+    return about | {"index": log.indices[sample], "source": log.source_of(sample)}
 
 
 def _ends(entries: Sequence[Entry]) -> list[float]:

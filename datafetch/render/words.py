@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,6 +11,24 @@ from typing import Any
 def safe(text: object) -> str:
     """The text with control characters spelt out, so that no escape code or line break of the user's takes effect."""
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in str(text))
+
+
+def code(text: str) -> str:
+    """A statement as one safe line."""
+    return safe(re.sub(r"\s*\n\s*", " ", text))
+
+
+def short_files(files: Iterable[str]) -> dict[str, str]:
+    """A short name for each source file: its own, with as many folders as tell it from the others."""
+    parts = {file: re.split(r"[/\\]", file) for file in files}
+    found = {}
+    for file, own in parts.items():
+        others = [other for other in parts.values() if other != own]
+        length = next((n for n in range(1, len(own)) if all(other[-n:] != own[-n:] for other in others)), len(own))
+        # IPython keeps the code of each cell under a name that means nothing to its author.
+        is_cell = re.search(r"ipykernel_\d+[/\\]\d+\.py$|^<ipython-input-", file)
+        found[file] = "cell" if is_cell else "/".join(own[-length:])
+    return found
 
 
 def number(value: float | None) -> str:

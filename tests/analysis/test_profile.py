@@ -53,6 +53,59 @@ def test_the_slow_op_and_sample_are_named_by_self_time(workers):
     json.dumps(profile.to_dict(), allow_nan=False)
 
 
+class Slow(Numbers):
+    """A sleep takes 1 part of a sample's time, and a read from a slow disk 3 parts."""
+
+    def __getitem__(self, index):
+        value = torch.ones(2)
+        time.sleep(0.01)
+        value = value + self.read(index)
+        return self.transform(value) if self.transform else value
+
+    def read(self, index):
+        return time.sleep(0.15 if index == 9 else 0.025) or index
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_slow_lines_are_named(workers):
+    capture = recorded(DataLoader(Slow(24, torch.neg), 2, num_workers=workers), lines=True)
+    profile = capture.profile()
+    read, sleep = profile.lines[:2]
+    assert (read.op[:17], sleep.op) == ("return time.sleep", "time.sleep(0.01)")
+    assert read.line == f"{__file__}:{Slow.read.__code__.co_firstlineno + 1}"
+    assert read.share > sleep.share > 0.1
+    assert read.median >= 0.025
+    assert read.line in profile.verdict
+    assert max(map(len, printed(profile).splitlines())) <= 80
+    assert "time.sleep(0.01)" in printed(profile)
+    assert json.loads(json.dumps(profile.to_dict()))["lines"][1]["line"] == sleep.line
+    assert (read.calls, read.slowest[0][0]) == (24, 9)
+    assert sum(row.share for row in profile.lines) == pytest.approx(1, abs=0.15)
+
+
+def test_the_shares_of_lines_hold_where_the_budget_dropped_some():
+    capture = recorded(DataLoader(Slow(9), 1), lines=True)
+    room = capture._selection.store.statement_room
+    room.shrink_to(room.used // 2)
+    lines = capture.profile().lines
+    assert lines[0].calls < 6
+    assert sum(row.share for row in lines) > 0.7
+
+
+def test_the_verdict_names_a_slow_op_and_not_its_line():
+    profile = recorded(DataLoader(Numbers(16, slow), 4), lines=True).profile()
+    assert profile.lines[0].op.startswith("time.sleep")
+    assert "slow (transform) takes" in profile.verdict
+
+
+def test_the_trace_has_statements(tmp_path):
+    datafetch.peek(DataLoader(Slow(2, torch.neg), 2)).export(tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    sleeps = [event for event in events if event["name"] == "time.sleep(0.01)"]
+    assert [(event["args"]["index"], event["dur"] >= 10_000) for event in sleeps] == [(0, True), (1, True)]
+    assert sleeps[0]["args"]["line"].startswith(__file__)
+
+
 def pace(workers, making, cpu, wait, step, queued=0.0):
     found = Pace("train", {"workers": workers, "cores": 4})
     for batch in range(10):

@@ -4,11 +4,24 @@ import lightning.pytorch as pl
 import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
+from torchvision import transforms as T
+from torchvision.datasets import ImageFolder
 
 import datafetch
-from datafetch.cli.demo import Photos
 from tests.support import Items, Numbers, generator_states, noisy, ops_of, outputs, same, seed
 from tests.training import Data, Model, module_of, trainer
+
+
+class Photos(pl.LightningDataModule):
+    def __init__(self, root):
+        super().__init__()
+        self.root = root
+
+    def setup(self, stage):
+        self.train_set = ImageFolder(self.root, T.Compose([T.RandomResizedCrop(224), T.ToTensor(), T.Normalize(0, 1)]))
+
+    def train_dataloader(self):
+        return DataLoader(self.train_set, batch_size=16, shuffle=True, num_workers=2)
 
 
 def test_the_main_job(photos, capsys):

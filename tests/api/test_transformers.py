@@ -108,7 +108,10 @@ def test_it_warns_at_once_and_lets_go_after_an_exception(tmp_path, capsys):
     rows, monitor = Rows(), datafetch.TransformersMonitor()
     rows.features[5] = float("nan")
     trainer = trainer_for(tmp_path, monitor, Stop(), rows=rows)
-    with pytest.warns(RuntimeWarning, match="train epoch 0, batch 1 is not finite"), pytest.raises(OSError, match="full"):
+    with (
+        pytest.warns(RuntimeWarning, match="train epoch 0, batch 1 is not finite"),
+        pytest.raises(OSError, match="full"),
+    ):
         trainer.train()
     assert "non-finite" in capsys.readouterr().out
     assert not monitor.data_fetcher.enabled

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from threading import get_ident
@@ -48,6 +49,7 @@ class _Call:
 
     def __init__(self, frame: int | None, op: OpInfo | None, depth: int, now: float, start: float) -> None:
         self.frame, self.op, self.depth = frame, op, depth
+        self.caller: StatementProbe | None = None  # a helper's runs are folded apart for each statement that calls it
         self.variables: dict[str, _Known] = {}
         self.unmeasured: dict[StatementProbe, None] = {}  # folded statements whose last value is still to be taken
         self.restart(None, now, start)
@@ -70,7 +72,7 @@ class StatementRecorder:
         self._values = VariableValues(snapshotter, stored, measures=measures)
         self._thread = get_ident()
         self._calls: list[_Call] = []  # empty outside a stage
-        self._runs: dict[StatementProbe, Runs] = {}
+        self._runs: dict[tuple[StatementProbe | None, StatementProbe], Runs] = defaultdict(Runs)
         self._checkpoint = 0.0
 
     @property
@@ -83,7 +85,7 @@ class StatementRecorder:
     def begin_stage(self) -> None:
         if self.draws:
             self.draws.since()
-        self._calls, self._runs = [_Call(None, None, -1, 0.0, 0.0)], {}
+        self._calls, self._runs = [_Call(None, None, -1, 0.0, 0.0)], defaultdict(Runs)
 
     def end_stage(self) -> None:
         self._unwind(1)
@@ -99,7 +101,7 @@ class StatementRecorder:
                 if entry.slot != folded.slot:
                     self._values.release(entry.snapshot)
         self.entries += sorted(found, key=lambda entry: entry.stop)
-        self._calls, self._runs = [], {}
+        self._calls, self._runs = [], defaultdict(Runs)
 
     def enter_op(self, op: OpInfo | None, value: Any, given: Summary | None) -> int:
         """An op was called. `op` is `None` for one with no record. Returns what to give to `leave_op`."""
@@ -157,7 +159,7 @@ class StatementRecorder:
         call = self._call_of(frame)
         if call.probe is not probe:
             self._close(call)  # this is a later round of a `for`, or a generator has been resumed
-        runs = self._runs.get(probe) or self._runs.setdefault(probe, Runs())
+        runs = self._runs[call.caller, probe]
         if runs.is_folded:
             self._fold(call, probe, runs, result, values)
         else:
@@ -188,6 +190,7 @@ class StatementRecorder:
                 self._unwind(level + 1)
             else:
                 self._calls.append(_Call(id(frame), outer.op, outer.depth + 1, now, self._position.stopped))
+                self._calls[-1].caller = outer.probe
         return self._calls[-1]
 
     def _unwind(self, level: int) -> None:
@@ -200,7 +203,7 @@ class StatementRecorder:
     def _close(self, call: _Call) -> None:
         """Record the time of a statement that never reported its end, as when it raised."""
         if (probe := call.probe) is not None:
-            runs = self._runs.get(probe) or self._runs.setdefault(probe, Runs())
+            runs = self._runs[call.caller, probe]
             entry = self._timed(call, probe, NO_SNAPSHOT, Statement())
             if runs.is_folded:
                 runs.count_run(entry.duration, entry.own, entry.stop)
@@ -284,7 +287,7 @@ class StatementRecorder:
         """Take the last values of the folded statements whose loop has ended, where no later one has replaced them."""
         for probe in [probe for probe in call.unmeasured if probe.loop != loop]:
             del call.unmeasured[probe]
-            runs = self._runs[probe]
+            runs = self._runs[call.caller, probe]
             changed = _variables_of(probe, runs, local_values(frame, probe.effects.names), None)
             if changed and all(call.variables[name].writer is probe for name in changed) and runs.may_take_snapshot():
                 self._replace_last(runs, changed, call)
