@@ -91,7 +91,7 @@ class InlinePhotos(Dataset[tuple[torch.Tensor, int]]):
     """The JPEG job with its work written out in `__getitem__`."""
 
     def __init__(self) -> None:
-        self.paths = sorted(photos().rglob("*.jpg"))
+        self.paths = sorted(photos(1024).rglob("*.jpg"))
         self.mean, self.std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).view(2, 3, 1, 1)
 
     def __len__(self) -> int:

@@ -70,7 +70,7 @@ class Snapshotter:
             if summary is None or sum(field.nbytes or 0 for field in summary.fields) < _HUGE:
                 self._room, self.out_of_room = 0, True
             return Snapshot(summary, None, "Not copied: too large for the budget.")
-        newest = reversed(self._buffers)
+        newest = reversed(self._buffers.values())
         spent = len(frozen.skeleton) + sum(len(next(newest)) for _ in range(len(self._buffers) - known))
         self._room = max(0, self._room - spent)
         slot = next(self._slots)

@@ -38,6 +38,8 @@ _PLAIN_NUMBERS = (int, float, bool)
 _BYTE = np.dtype(np.uint8)
 # A memory-mapped array may be far larger than memory; past this size only a grid of it is read.
 _MOST_NUMBERS = 1 << 28
+# An image with more colours than this is a photo, whose values are not counted.
+_MOST_COLOURS = 1024
 _BATCH_NUMBERS, _ROW_NUMBERS = 1 << 20, 1 << 13
 _new: Callable[[type[Field], tuple[Any, ...]], Field] = tuple.__new__
 
@@ -155,7 +157,8 @@ def _without_dtype(field: Field, leaf: Any, memo: Memo, count: bool) -> Field:
 
 
 def _with_numbers(field: Field, leaf: Any, memo: Memo, count: bool) -> Field:
-    if not count and field.type == "PIL RGB" and (found := rgb_statistics(leaf, field.nbytes or 0)):
+    found = rgb_statistics(leaf, field.nbytes or 0) if field.type == "PIL RGB" else None
+    if found and (not count or leaf.getcolors(_MOST_COLOURS) is None):
         digest, figures = found
         memo[digest, _BYTE, figures.finite] = figures
         return _new(Field, (*field[:6], *figures, digest, None, None, None, None, None))

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 from datafetch.values.arrays import base_tensor, bytes_of, decoded, is_image, is_tensor
 from datafetch.values.views import LARGEST_KEPT_VIEW, View, expanded_view, restrided
@@ -50,14 +51,17 @@ class NotCopyable(Exception):
 
 
 def freeze(value: Any, room: float = float("inf"), pool: dict[bytes, bytes] | None = None) -> Frozen:
-    """Copy a value. Buffers that equal one in `pool` are shared with it."""
+    """Copy a value. Buffers that equal one in `pool`, which has them by their hashes, are shared with it."""
     file, buffers, shared = _File(), list[bytes](), {} if pool is None else pool
     file.room = room
 
     def take(buffer: pickle.PickleBuffer) -> None:
         file.spend(buffer.raw().nbytes)
-        data = buffer.raw().tobytes()
-        buffers.append(shared.setdefault(data, data))
+        # Python's own hash of so many bytes would take longer than copying them.
+        digest = xxhash.xxh3_128_digest(buffer.raw())
+        if digest not in shared:
+            shared[digest] = buffer.raw().tobytes()
+        buffers.append(shared[digest])
 
     pickler = _Pickler(file, protocol=5, buffer_callback=take)
     pickler.gaps, pickler.file = [], file

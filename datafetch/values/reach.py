@@ -10,6 +10,7 @@ import types
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import islice
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ MOST_OBJECTS = 20_000
 _OBJECTS_PER_DATASET = 200
 # A container with more items than this is taken for data, unless they are datasets or ops.
 _MOST_ITEMS = 256
-_INERT = (str, bytes, int, float, type(None), np.generic, types.ModuleType, logging.Logger, range)
+_INERT = (PurePath, str, bytes, int, float, type(None), np.generic, types.ModuleType, logging.Logger, range)
 _LIBRARIES = ("torch", "torchvision", "numpy", "PIL", "datafetch", "lightning", "pytorch_lightning", "random")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _KNOWN_PACKAGES = frozenset((*_LIBRARIES, *sys.stdlib_module_names))

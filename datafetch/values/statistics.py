@@ -104,13 +104,18 @@ def tally(numbers: np.ndarray) -> tuple[int, tuple[tuple[float, int], ...]] | tu
     once = without_repeats(numbers)
     if overlaps(once):
         return None, None
-    flat, repeats = once.reshape(-1), numbers.size // once.size
+    flat, repeats = once.ravel(order="K"), numbers.size // once.size
     are_ids = flat.dtype.kind == "i" and flat.size <= _MOST_IDS
-    if flat.dtype.kind == "c" or (not are_ids and len(np.unique(flat[:: flat.size // 512 | 1])) > FEW):
+    if flat.dtype.kind == "c" or (not are_ids and _has_many_values(flat[:: flat.size // 512 | 1])):
         return None, None
     values, counts = np.unique(flat, return_counts=True)
     commonest = np.argsort(-counts, kind="stable")[: FEW if len(values) <= FEW else 4]
     return len(values), tuple((values[at].item() + 0, int(counts[at]) * repeats) for at in commonest)
+
+
+def _has_many_values(some: np.ndarray) -> bool:
+    # For a few hundred numbers a set is much quicker than np.unique. To a set, though, no NaN equals another.
+    return len(set(some[some == some].tolist())) > FEW
 
 
 def statistics(numbers: np.ndarray) -> Statistics:
