@@ -37,7 +37,7 @@ class Evidence:
         for sample in samples:
             # In a stream, each worker counts its own indices, so an index names no sample by itself.
             reader = (sample.batch.origin.rank, sample.batch.worker) if self._is_stream else None
-            file = about.files[0] if about and about.files and len(samples) == 1 else None
+            file = about.files[0] if about and len(about.files) == len(samples) == 1 else None
             self.name(sample.index, sample.source, reader, file or sample.shown_source)
 
     def name(self, index: Any, source: str | None, reader: object = None, shown: str | None = None) -> None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from rich.cells import cell_len, set_cell_size
@@ -22,6 +24,7 @@ from datafetch.render.terminal import encodable
 _MOST_ROWS, _MOST_LINES = 12, 8
 _LEAST_SHARE = 0.01
 _LEAST_CODE = 20
+_MOST_LINES_OF_CODE = 6
 _MOST_FIELDS_OF_A_ROLE = 6
 _STYLES = {"error": "bold red", "warning": "bold yellow", "info": "blue", "dim": "dim", "bold": "bold", "": ""}
 
@@ -33,6 +36,8 @@ class Grid(NamedTuple):
     rows: list[tuple[str, ...]]
     numeric: tuple[int, ...] = ()
     ends_in_code: bool = False  # which is cut short, and not wrapped
+    # For each row, the place and the text of a statement to show below it.
+    code: tuple[tuple[str, str] | None, ...] = ()
 
 
 class Sentence(NamedTuple):
@@ -59,7 +64,8 @@ def section_of(result: Any) -> Section:
 
 
 def _findings(findings: list[Finding]) -> Grid:
-    return Grid((), [(one.severity, one.code, one.split or "", one.message) for one in findings])
+    code = tuple((one.line, one.line_text or "") if one.line else None for one in findings)
+    return Grid((), [(one.severity, one.code, one.split or "", one.message) for one in findings], code=code)
 
 
 def _checked(findings: Findings) -> Iterator[Grid | Sentence]:
@@ -164,6 +170,16 @@ def _with_code_cut(grid: Grid, width: int) -> Grid:
     return grid._replace(rows=[(*row[:-1], code) for row, code in zip(grid.rows, cut, strict=True)])
 
 
+def _shown_place(place: str) -> str:
+    """A `file:line`, from the working directory if the file is below it."""
+    return place.removeprefix(os.path.join(os.getcwd(), ""))
+
+
+def _shown_lines(code: str) -> list[str]:
+    lines = code.splitlines()
+    return lines if len(lines) <= _MOST_LINES_OF_CODE else [*lines[: _MOST_LINES_OF_CODE - 1], "..."]
+
+
 def renderable(result: Any) -> _Blocks:
     return _Blocks(section_of(result))
 
@@ -183,10 +199,16 @@ class _Blocks:
                 yield text(block.text, block.tone)
                 continue
             lead = sum(max(len(row[at]) for row in block.rows) + 2 for at in range(len(block.rows[0]) - 1))
-            if not block.header and options.max_width - lead < 50:
-                for *cells, prose in block.rows:
+            if not block.header and (options.max_width - lead < 50 or any(block.code)):
+                for (*cells, prose), code in zip_longest(block.rows, block.code):
                     yield Text("  ").join([text(cells[0], cells[0]), *map(text, cells[1:])])
                     yield Padding(text(prose), (0, 0, 0, 4), expand=False)
+                    if code:
+                        # An editor cannot follow a place that is broken over two lines.
+                        place = text(f"    {_shown_place(code[0])}", "bold")
+                        yield from console.render(place, options.update(width=place.cell_len + 1))
+                        for line in _shown_lines(code[1]):
+                            yield Padding(text(line), (0, 0, 0, 8), expand=False)
                 continue
             if block.ends_in_code:
                 block = _with_code_cut(block, options.max_width)

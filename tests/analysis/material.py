@@ -2,9 +2,12 @@
 
 import functools
 import pydoc_data.topics
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image
 from skimage import data as bundled
 from skimage import filters
 from sklearn.datasets import load_wine
@@ -81,6 +84,26 @@ def coins(count=32):
         boxes = np.array([[x - 7, y - 7, x + 7, y + 7]], "float32")
         found.append({"image": np.dstack([crop] * 3), "mask": mask, "boxes": boxes})
     return found
+
+
+@functools.cache
+def _scratch():
+    return tempfile.TemporaryDirectory()
+
+
+def new_folder():
+    """An empty folder, which is removed when the tests end."""
+    return Path(tempfile.mkdtemp(dir=_scratch().name))
+
+
+def saved(images, folder="photos", name="{:04}.png", root=None):
+    """The paths of the images as files."""
+    folder = (root or new_folder()) / folder
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = [str(folder / name.format(at)) for at in range(len(images))]
+    for image, path in zip(images, paths, strict=True):
+        Image.fromarray(image).save(path)
+    return paths
 
 
 def pairs(*keys):

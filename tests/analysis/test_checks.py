@@ -1,4 +1,5 @@
 import json
+import linecache
 import pickle
 
 import pytest
@@ -8,6 +9,7 @@ from torch.utils.data import DataLoader
 import datafetch
 from datafetch.analysis.checking import CODES, RULES
 from tests.analysis import cases, material
+from tests.analysis.cases.registry import LINED, SOURCES
 from tests.support import Items, Numbers, printed
 from tests.training import Model, module_of, trainer
 from tools import findings_page
@@ -19,8 +21,13 @@ def alarms(source):
     return findings.alarms
 
 
+def source_line(finding):
+    file, _, number = (finding.line or ":0").rpartition(":")
+    return linecache.getline(file, int(number))
+
+
 def brief(findings):
-    return [f"{finding.code} {finding.op} {finding.message}" for finding in findings]
+    return [f"{finding.code} {finding.op} {finding.line_text} {finding.message}" for finding in findings]
 
 
 @pytest.mark.parametrize(("build", "code", "op", "indices"), cases.FAULTS)
@@ -29,6 +36,8 @@ def test_a_fault_gives_one_finding_at_its_op(build, code, op, indices):
     assert [finding.code for finding in found] == [code], brief(found)
     assert (found[0].op and found[0].op.split()[0]) == op, brief(found)
     assert indices is None or found[0].indices == indices
+    assert build not in LINED or "# culprit" in source_line(found[0]), (found[0].line, found[0].line_text)
+    assert SOURCES[build] is None or any(source.endswith(SOURCES[build]) for source in found[0].sources)
 
 
 @pytest.mark.parametrize(("build", "code", "op", "indices"), cases.FAULTS)

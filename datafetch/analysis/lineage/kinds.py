@@ -60,8 +60,17 @@ def read_fields(fields: Fields) -> Reading:
 
 
 def _origin(version: FieldVersion) -> FieldVersion:
-    """The earliest version that was a plane."""
-    return [one for one in version.lineage() if is_planar(one.sample_shape)][-1]
+    """The earliest version that was a plane, or that showed class ids before any op saw it.
+
+    Statements may make a mask of something else, as by thresholding a JPEG.
+    """
+    planes = [one for one in version.lineage() if is_planar(one.sample_shape)]
+    if not planes[-1].step.is_statement:
+        return planes[-1]
+    for one in reversed(planes):
+        if one.whole or (one.has_known_levels and one.levels and len(one.levels) > 1 and not one.is_made_up):
+            return one
+    return planes[-1]
 
 
 def _values_of_plane(version: FieldVersion) -> Values:

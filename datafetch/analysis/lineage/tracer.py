@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from datafetch.analysis.lineage.versions import FieldVersion, KeptValue, Step
-from datafetch.records.entry import Entry, OpInfo
+from datafetch.records.entry import Entry
 from datafetch.records.log import PROBE, BatchLog
 from datafetch.values.summary import Field, Summary
 from datafetch.values.walk import Path
 
 Fields = dict[Path, FieldVersion]
+Logged = Sequence[tuple[BatchLog, Entry]]
 
 
 class _Call(NamedTuple):
@@ -26,12 +27,12 @@ class _Call(NamedTuple):
 class Tracer:
     """Builds the field versions of one sample, or of the batch stages, from their entries.
 
-    A field is recognised by its content, wherever it turns up, so a step need not report the whole sample. Anything
-    that has an `Entry` with what it was given and what it made can be followed in the same way as an op.
+    A field is recognised by its content, wherever it turns up, so a step need not report the whole sample.
     """
 
-    def __init__(self, entries: Sequence[tuple[BatchLog, Entry]], start: Sequence[FieldVersion] = ()) -> None:
+    def __init__(self, entries: Logged, start: Sequence[FieldVersion] = ()) -> None:
         self.made: list[FieldVersion] = []
+        self.inputs: list[Fields] = [{} for _ in entries]  # of each entry
         self.outputs: list[Fields] = [{} for _ in entries]  # of each entry
         self.stages: dict[str, Fields] = {}  # the output of each stage
         self.final: Fields = {}  # that of the last stage
@@ -42,12 +43,21 @@ class Tracer:
         for call in _nested(entries):
             self._follow(call, None)
 
-    def _follow(self, call: _Call, outer: OpInfo | None) -> None:
+    @property
+    def versions(self) -> list[FieldVersion]:
+        return self.made
+
+    @property
+    def changes(self) -> list[FieldVersion]:
+        return self.made
+
+    def _follow(self, call: _Call, outer: Step | None) -> None:
         log, entry = call.log, call.entry
         self._is_batch |= entry.sample is None
-        given = self._see(log, entry.given, entry.given_slot, Step(entry.stage, outer), None)
+        given = self._see(log, entry.given, entry.given_slot, outer or Step(entry.stage, None), None)
+        self.inputs[call.position] = given
         for inner in call.inside:
-            self._follow(inner, entry.op)
+            self._follow(inner, Step.of(entry))
         inputs = given if entry.op and not call.inside else None
         output = self.outputs[call.position] = self._see(log, entry.summary, entry.slot, Step.of(entry), inputs)
         if entry.op is None and entry.summary:
@@ -66,7 +76,7 @@ class Tracer:
         self._turn += 1
         if summary is self._previous[0]:
             return self._previous[1]
-        known = {field.path: self._known.get(_content(field)) for field in summary.fields}
+        known = {field.path: self._known.get(content_of(field)) for field in summary.fields}
         fresh = [field for field in summary.fields if known[field.path] is None]
         parents: Fields = {}
         if fresh and (inputs or self._unused):
@@ -80,7 +90,7 @@ class Tracer:
             if version is None:
                 parent = parents.get(field.path)
                 version = FieldVersion(field, step, parent, value, self._turn, self._is_batch, log.depth >= PROBE)
-                self._known.setdefault(_content(field), version)
+                self._known.setdefault(content_of(field), version)
                 self.made.append(version)
             seen[field.path] = version
         used = {*parents.values(), *seen.values()}
@@ -89,7 +99,8 @@ class Tracer:
         return seen
 
 
-def _content(field: Field) -> object:
+def content_of(field: Field) -> object:
+    """What is equal for two fields with the same numbers in the same form."""
     return object() if field.fingerprint is None else (field.fingerprint, field.shape, field.dtype)
 
 
@@ -130,7 +141,7 @@ def _parents(fresh: list[Field], sources: list[FieldVersion], inputs: Fields | N
     return found
 
 
-def _nested(entries: Sequence[tuple[BatchLog, Entry]]) -> list[_Call]:
+def _nested(entries: Logged) -> list[_Call]:
     """Rebuild the tree of calls. An op's entry comes after those of the ops inside it."""
     top: list[_Call] = []
     for position, (log, entry) in enumerate(entries):

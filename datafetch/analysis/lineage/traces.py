@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 from datafetch.analysis.lineage.kinds import mark_given_roles, read_fields
-from datafetch.analysis.lineage.tracer import Fields, Tracer
+from datafetch.analysis.lineage.statements import StatementTracer
+from datafetch.analysis.lineage.tracer import Fields, Logged, Tracer
 from datafetch.analysis.lineage.versions import FieldVersion, pooled
 from datafetch.records.entry import Entry
-from datafetch.records.log import BatchLog
+from datafetch.records.log import STATS, BatchLog
 from datafetch.records.selection import Records
+from datafetch.records.stages import STAGES
 from datafetch.values.roles import Kind, Reading, is_planar
 from datafetch.values.summary import Field
 from datafetch.values.walk import Path
@@ -21,6 +24,7 @@ Parts = list[tuple[BatchLog, Sequence[int]]]  # logs, each with the positions of
 
 # An op may get one of these alone, and then only what becomes of the field tells what it is.
 _KNOWN_BY_NEIGHBOURS = (Kind.MASK, Kind.BOXES, Kind.KEYPOINTS)
+_SAMPLE_STAGES = STAGES[: STAGES.index("collate")]
 
 
 class SampleTrace:
@@ -49,23 +53,44 @@ class SampleTrace:
         return self.batch.samples if self.sample is None else [self]
 
     @cached_property
-    def _traced(self) -> Tracer:
+    def logged_statements(self) -> Logged:
+        """The entries of the user's statements, in the order in which they ended, each with its log."""
+        return self.batch.statements.get(self.sample, ())
+
+    @cached_property
+    def statements(self) -> list[Entry]:
+        return [entry for _, entry in self.logged_statements]
+
+    @cached_property
+    def _traced(self) -> Tracer | StatementTracer:
         done = [sample.final for sample in self.batch.samples if sample.output] if self.sample is None else []
-        tracer = Tracer(self.logged, pooled(done))
-        self.batch.versions += tracer.made
-        if self.batch.given_roles:
-            mark_given_roles(tracer.final, self.batch.given_roles)
+        pools = pooled([{path: version.by_op for path, version in final.items()} for final in done])
+        ops = Tracer(self.logged, pools)
+        tracer: Tracer | StatementTracer = ops
+        # Without fingerprints, no value can be recognised from one statement to the next.
+        if self.batch.depth >= STATS and (self.batch.statements or self.batch.loaded_together):
+            if self.sample is None:
+                refined = {pool: _refined_pool(pool, done) for pool in pools}
+                tracer = StatementTracer(ops, self.logged, self.logged_statements, refined)
+            else:
+                tracer = StatementTracer(ops, self.logged, self.logged_statements, None, self.batch.loaded_together)
+        self.batch.versions += tracer.versions
+        for one in {ops, tracer} if self.batch.given_roles else ():
+            mark_given_roles(one.final, self.batch.given_roles)
         return tracer
 
     @property
     def made(self) -> list[FieldVersion]:
-        """Every version of every field, in the order in which they were made."""
+        """Every version of every field, in the order in which they were made. Statements' temporaries are left out."""
         return self._traced.made
 
     @property
     def changes(self) -> Iterator[tuple[FieldVersion, FieldVersion]]:
-        """Each field that a step changed, before and after."""
-        return ((version.parent, version) for version in self.made if version.parent)
+        """Each field that a step changed, before and after.
+
+        Where an op's statements did the work, the op's change as a whole follows theirs.
+        """
+        return ((version.parent, version) for version in self._traced.changes if version.parent)
 
     @property
     def final(self) -> Fields:
@@ -154,6 +179,27 @@ class BatchTrace:
         # What the model gets: the batch, or the samples of a dataset that has no loader.
         self.ends = [trace for trace in ([self.collated] if self.collated else self.samples) if trace.output]
 
+    @cached_property
+    def statements(self) -> dict[int | None, list[tuple[BatchLog, Entry]]]:
+        """Those of each sample and, under `None`, those of the batch stages."""
+        found: dict[int | None, list[tuple[BatchLog, Entry]]] = {}
+        for log in self.logs:
+            for entry in log.statements:
+                if entry.sample is not None or entry.stage not in _SAMPLE_STAGES:
+                    found.setdefault(entry.sample, []).append((log, entry))
+        return found
+
+    @cached_property
+    def loaded_together(self) -> StatementTracer | None:
+        """The statements of a `__getitems__`, which belong to no single sample."""
+        log = self.logs[0]
+        logged = [(log, entry) for entry in log.statements if entry.sample is None and entry.stage in _SAMPLE_STAGES]
+        if not logged:
+            return None
+        tracer = StatementTracer(Tracer([]), [], logged)
+        self.versions += tracer.versions
+        return tracer
+
     @property
     def has_values(self) -> bool:
         return any(log.values for log in self.logs)
@@ -163,6 +209,11 @@ class BatchTrace:
         for version in self.versions:
             if version.value:
                 version.value.release()
+
+
+def _refined_pool(pool: FieldVersion, samples: list[Fields]) -> FieldVersion:
+    members = [sample[pool.field.path] for sample in samples if pool.field.path in sample]
+    return dataclasses.replace(pool, step=members[0].step, members=members, whole=pool)
 
 
 def batches_of(records: Records) -> list[Parts]:

@@ -57,6 +57,11 @@ class Step(NamedTuple):
         return self.label or self.stage
 
     @property
+    def is_plain_loading(self) -> bool:
+        """Whether it is the dataset's own code, before any op."""
+        return self.stage == "load_sample" and self.op is None
+
+    @property
     def key(self) -> tuple[object, ...]:
         return (self.stage, self.label, self.line) if self.is_statement else (self.stage, self.label)
 
@@ -104,6 +109,25 @@ class FieldVersion:
     members: Sequence[FieldVersion] = ()  # the samples' versions, where this one stands for them all
     given_role: str | None = None  # from the user's `roles=`
     files: tuple[str, ...] = ()  # those that it came from, where statements were recorded
+    # These are set only where a statement made it.
+    variable: str = ""  # the one that it was first bound to
+    inputs: Sequence[FieldVersion] = ()  # all that the statement read, of which `parent` is the main one
+    parts: Sequence[FieldVersion] = ()  # those that were joined or stacked into it
+    is_made_up: bool = False  # whether it stems from noise or a constant, and from no data
+    whole: FieldVersion | None = None  # see `by_op`
+
+    @property
+    def by_op(self) -> FieldVersion:
+        """The same state in the lineage that leaves statements out, where a whole op or stage is one step.
+
+        It is this version itself where no statement was recorded, and where no op or stage saw the state.
+        """
+        return self.whole or self
+
+    @property
+    def names(self) -> list[str]:
+        """The keys under which it was made, or else its variable."""
+        return [key for key in self.field.path if isinstance(key, str)] or ([self.variable] if self.variable else [])
 
     @property
     def numbers(self) -> np.ndarray | None:

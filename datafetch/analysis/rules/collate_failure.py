@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 
 from datafetch.analysis.context import CheckContext
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
-from datafetch.analysis.lineage.versions import Step
+from datafetch.analysis.lineage.versions import FieldVersion, Step
 from datafetch.analysis.rule import Rule, Topic
 from datafetch.analysis.signals.forms import error_of, form_of, type_of
 from datafetch.analysis.wording import field_name
@@ -83,12 +83,17 @@ class CollateFailure(Rule):
         done = [sample for sample in batch.samples if sample.output]
         for aspect in range(len(_ASPECTS)):
             oddities = [(one, found) for one in done if (found := self._oddity(one, one.entries[-1], aspect))]
+            odd = {sample for sample, _ in oddities}
             for sample, (path, mine, usual) in oddities:
-                step = self._first_odd_step(sample)
-                is_loaded = step.stage == "load_sample"
-                since = "It was loaded so." if is_loaded else f"It first differed at {step.label or step.stage}."
+                step, version = self._first_odd_step(sample), sample.final.get(path)
+                if version and sample.statements:
+                    peers = [one.final[path] for one in done if one not in odd and path in one.final]
+                    version = _first_odd_version(version, peers, aspect)
+                    step = version.step if version.step.is_statement else step
+                is_loaded = version.parent is None if version and step.is_statement else step.stage == "load_sample"
+                since = "It was loaded so." if is_loaded else f"It first differed at {step.place}."
                 why = f"There {field_name(path)} is {mine}, where others have {usual}. {since} Convert it, or drop it."
-                self.evidence.hit(sample, step, (entry, why), kind=(path, aspect))
+                self.evidence.hit(sample, step, (entry, why), kind=(path, aspect), about=version)
             if oddities:
                 return
         forms = self._forms[batch.loader, ("per_sample_transform", None)]
@@ -97,7 +102,10 @@ class CollateFailure(Rule):
         if ragged is not None:
             shapes = ", ".join(list(forms[ragged, 0])[:_SHAPES_IN_A_MESSAGE])
             why = f"The shape of {field_name(ragged)} varies: {shapes}. Resize or pad it, or give a collate_fn."
-        self.evidence.of(batch.loader, Step.of(entry), detail=(entry, why)).add(done)
+        step = Step.of(entry)
+        if ragged is not None and step.line is None and done and ragged in done[0].final:
+            step = step._replace(line=done[0].final[ragged].step.line)
+        self.evidence.of(batch.loader, step, detail=(entry, why)).add(done)
 
     def _oddity(self, sample: SampleTrace, entry: Entry, aspect: int) -> tuple[Path, str, str] | None:
         """A field in which an entry differs from the usual: its path, its own form and the usual one."""
@@ -120,3 +128,22 @@ class CollateFailure(Rule):
             elif first.op or first.stage != sample.entries[-1].stage or entry.op is None:
                 break
         return Step.of(first)
+
+
+def _first_odd_version(version: FieldVersion, peers: list[FieldVersion], aspect: int) -> FieldVersion:
+    """The start of the last run of steps at which a field stood out from the same field of usual samples."""
+    theirs = defaultdict(list)
+    for one in (one for peer in peers for one in peer.history()):
+        theirs[one.step.key].append(one.field)
+    while version.parent and _stands_out(version.parent.field, theirs[version.parent.step.key], aspect):
+        version = version.parent
+    return version
+
+
+def _stands_out(field: Field, others: list[Field], aspect: int) -> bool:
+    """Whether it differs in something that the others agree on. Their sizes may vary along some axes."""
+    describe = _ASPECTS[aspect or 1]
+    if describe(field) not in map(describe, others):
+        return True
+    axes = zip(field.shape or (), *(one.shape or () for one in others), strict=False)
+    return not aspect and any(len(set(sizes)) == 1 and mine != sizes[0] for mine, *sizes in axes)

@@ -18,12 +18,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+import numpy as np
+
 from datafetch.analysis.context import CheckContext
 from datafetch.analysis.evidence import NO_STEP, Evidence
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey
 from datafetch.analysis.rule import NEEDS_STATS, Rule, Topic
 from datafetch.analysis.signals.image_ranges import ONE_LEVEL, ImageRanges
-from datafetch.analysis.signals.scalings import Change, Scale, Scaling, Scalings
+from datafetch.analysis.signals.scalings import Change, Scale, Scaling, Scalings, standardising
 from datafetch.analysis.wording import span
 from datafetch.records.log import STATS
 from datafetch.records.totals import FieldTotal
@@ -70,12 +72,12 @@ class DoubleScaling(Rule):
         for scaling in (scaling for scaling in self._scalings if scaling.affine):
             name = scaling.step.name
             for change in scaling.changes(Scale.UNIT):
-                if _divides_again(scaling, change):
+                if _divides_again(scaling, change) and not _is_undone(scaling):
                     what = f"{name} divides by {scaling.divisor:.5g} what is already scaled"
                     yield change.evidence, f"{what}: {change} in {SAMPLES}. Remove one of the two scalings."
-            earlier = [one for one in scaling.earlier if one.standardises and (one.whole.after.min or 0) < 0]
+            earlier = [one for one in standardising(scaling.earlier) if (one.whole.after.min or 0) < 0]
             if _standardises_again(scaling, earlier):
-                first = f" by {earlier[-1].step.label or earlier[-1].step.stage}" if earlier else ""
+                first = f" by {earlier[-1].step.place}" if earlier else ""
                 what = f"{name} standardises what was already standardised{first}"
                 yield scaling.whole.evidence, f"{what}: {scaling.whole} in {SAMPLES}. Remove one of the two."
 
@@ -100,9 +102,17 @@ def _divides_again(scaling: Scaling, change: Change) -> bool:
     return any(math.isclose(scaling.divisor, usual, rel_tol=0.01) for usual in _DIVISORS)
 
 
+def _is_undone(scaling: Scaling) -> bool:
+    """Whether a later step makes up for a statement's division, as in `x / 255 / (std / 255)`."""
+    return scaling.step.is_statement and any(one.divisor < 1 / _LEAST_BYTE_SPREAD for one in scaling.later)
+
+
 def _standardises_again(scaling: Scaling, earlier: list[Scaling]) -> bool:
     line, before, after = scaling.affine, scaling.whole.before, scaling.whole.after
     if line is None or not scaling.standardises or (before.min or 0) >= 0 or (after.min or 0) >= 0:
+        return False
+    # Code that standardises channel by channel leaves the others alone each time.
+    if scaling.step.is_statement and (np.isclose(line.slope, 1) & np.isclose(line.shift, 0, atol=1e-6)).any():
         return False
     # A table that was stored standardised, and meets each column's constants again.
     is_by_column = len(line.slope) > _MOST_CHANNELS and _is_within(before, _STANDARD_TABLE)

@@ -7,7 +7,7 @@ got that dtype. Sizes, spacings and metadata are passed over.
 
 When it can be wrong: The model is double, and no Trainer said so. A table that is loaded as float64 is only `info`.
 
-Fix: Cast to float32, or give the constants that the op uses that dtype.
+Fix: Cast to float32, or give the constants that the step uses that dtype.
 """
 
 from __future__ import annotations
@@ -50,6 +50,9 @@ class Float64(Rule):
             mine = _first_wide(next((one for one in trace.final.values() if one in members), first))
             if mine.field.dtype == "float64" and not mine.members:
                 was = mine.parent and (mine.parent.field.dtype or mine.parent.field.type)
+                # A statement that reads a row of a table into an array widens nothing.
+                if mine.step.is_statement and mine.parent and mine.parent.field.type in ("list", "tuple", "Series"):
+                    was = None
                 self.evidence.hit(trace, mine.step, (what, was, mine.is_picture))
 
     def conclude(self) -> Iterator[Verdict]:

@@ -3,11 +3,11 @@
 Why it matters: The run dies when it reaches the sample, which may be hours in.
 
 How it is detected: By the exception. A scan goes on past it, so all samples that raise are named, each at the
-innermost op.
+innermost op and the innermost line of your own code.
 
 When it can be wrong: The training loop catches the exception and skips the batch on purpose.
 
-Fix: Repair or remove the data, or handle the case in the op.
+Fix: Repair or remove the data, or handle the case in the code.
 """
 
 from __future__ import annotations
@@ -31,12 +31,16 @@ class LoadFailure(Rule):
             trace = next((trace for trace in batch.traces if trace.sample == entry.sample), None)
             if trace and entry.stage != "collate":
                 exception = (entry.error or "").partition(":")[0]
-                self.evidence.hit(trace, Step.of(entry), entry, kind=exception)
+                self.evidence.hit(trace, Step.of(entry), entry, kind=(exception, entry.line))
 
     def conclude(self) -> Iterator[Verdict]:
         for evidence in self.evidence:
             entry = evidence.detail
             given = f" It was given {form_of(entry.given.fields[0])}." if entry.given else ""
-            advice = "Fix the op" if entry.sample is None else "Repair or remove the data, or handle the case"
+            advice = (
+                f"Fix the {'op' if entry.op else 'code'}"
+                if entry.sample is None
+                else "Repair or remove the data, or handle the case"
+            )
             message = f"{evidence.step.name} raised for {SAMPLES}. {error_of(entry)}{given} {advice}."
             yield self.verdict(evidence, "error", message)

@@ -21,8 +21,9 @@ import numpy as np
 
 from datafetch.analysis.context import CheckContext
 from datafetch.analysis.evidence import Evidence, EvidenceTable, first_of_each_loader
+from datafetch.analysis.lineage.syntax import syntax_of
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
-from datafetch.analysis.lineage.versions import FieldVersion, Step
+from datafetch.analysis.lineage.versions import FieldVersion
 from datafetch.analysis.rule import NEEDS_VALUES, Rule, Topic
 from datafetch.analysis.signals.masks import mask_histories
 from datafetch.records.log import PROBE, STATS
@@ -76,27 +77,34 @@ class MaskValues(Rule):
         if not are_ids(ids):
             # The dataset's own code has scaled it, unseen.
             if not are_ids(last):
-                self._hit(trace, path, history[0].step, frozenset(round(one * 255) for one in ids), ids)
+                self._hit(trace, path, history[0], frozenset(round(one * 255) for one in ids), ids)
             return
         damaged = [version for version in history[1:] if _is_damaged(ids, version.levels)]
+        # A statement's result that a later one puts right, as by rounding, is not where the harm was done.
+        while (
+            len(damaged) > 1 and damaged[0].step.is_statement and _is_put_right(ids, history, damaged[0], damaged[-1])
+        ):
+            damaged.pop(0)
         if damaged and _is_another_target(history[0], damaged[0]):
             return
         # Scaling to 0..1 and back is healthy, but not if the way back truncated every id to 0.
         is_lost = bool(damaged) and last is not None and len(last) == 1 and len(damaged[-1].levels or ids) > 1
         if damaged and (_is_damaged(ids, last) or is_lost):
-            evidence = self._hit(trace, path, damaged[0].step, ids, damaged[0].levels)
+            evidence = self._hit(trace, path, damaged[0], ids, damaged[0].levels)
             if not are_ids(last):
                 self._blurred.add(evidence)
         elif last and (changed := next((one for one in history[1:] if not (one.levels or ids) <= ids), None)):
+            if changed.step.is_statement and not _is_recoloured(changed):
+                return
             before, after = self._all_levels[trace.batch.loader]
             if len(after) < _MOST_LEVELS:
                 before.update(ids)
                 after.update(last)
-            self._relabelled.hit(trace, changed.step, (ids, last))
+            self._relabelled.hit(trace, changed.step, (ids, last), about=changed)
 
-    def _hit(self, trace: SampleTrace, path: Path, step: Step, ids: Levels, levels: Levels) -> Evidence:
-        self.evidence.hit(trace, step, (ids, levels))
-        evidence = self.evidence.of(trace.batch.loader, step)
+    def _hit(self, trace: SampleTrace, path: Path, version: FieldVersion, ids: Levels, levels: Levels) -> Evidence:
+        self.evidence.hit(trace, version.step, (ids, levels), about=version)
+        evidence = self.evidence.of(trace.batch.loader, version.step)
         if path in trace.reading.guessed and trace.sample is not None:
             self._guessed[evidence] = path
         return evidence
@@ -126,14 +134,29 @@ class MaskValues(Rule):
 def _is_damaged(ids: frozenset[float], levels: Levels) -> bool:
     if levels is None or not are_ids(levels):
         return True
+    # Numbering the objects of a binary mask gives 0, 1, 2 and so on, far below its highest id.
+    if len(ids) == 2 and max(levels) == len(levels) - 1 < max(ids):
+        return False
     # A fill value lies outside the range of the ids, and a relabelling adds no level.
     blends = [level for level in levels - ids if min(ids) < level < max(ids)]
     return len(levels) > len(ids) and len(blends) > (0 if ids <= levels else len(ids))
 
 
+def _is_put_right(ids: frozenset[float], history: list[FieldVersion], one: FieldVersion, last: FieldVersion) -> bool:
+    return any(not _is_damaged(ids, later.levels) for later in history[history.index(one) : history.index(last)])
+
+
+def _is_recoloured(version: FieldVersion) -> bool:
+    """Whether a statement gave each level another one in the same order, and did not look them up or assign them."""
+    pair = [one.field.counts for one in (version.parent, version) if one and one.field.counts]
+    sizes = [[count for _, count in sorted(counts)] for counts in pair]
+    is_lookup = any(one is not version.parent and one.shape for one in version.inputs)
+    return len(sizes) == 2 and sizes[0] == sizes[1] and not (is_lookup or syntax_of(version.step.line).as_index)
+
+
 def _is_another_target(mask: FieldVersion, made: FieldVersion) -> bool:
     """Whether it is, say, a distance map: it has a name of its own, and none of the flat regions of a mask."""
-    old, new = ([key for key in one.field.path if isinstance(key, str)] for one in (mask, made))
+    old, new = mask.names, made.names
     if old in ([], new) or mask.numbers is None or made.numbers is None:
         return False
     return _second_commonest_share(made.numbers) < _second_commonest_share(mask.numbers) / 2

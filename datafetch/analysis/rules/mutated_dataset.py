@@ -1,4 +1,4 @@
-"""An op writes into the data that the dataset stores.
+"""An op or a statement writes into the data that the dataset stores.
 
 Why it matters: The next epoch starts from the changed data, so scalings and augmentations pile up as training goes on.
 
@@ -17,8 +17,9 @@ from collections.abc import Iterator
 from datafetch.analysis.context import CheckContext
 from datafetch.analysis.evidence import NO_STEP, first_of_each_loader
 from datafetch.analysis.lineage.traces import BatchTrace, SampleTrace
-from datafetch.analysis.lineage.versions import Step
+from datafetch.analysis.lineage.versions import FieldVersion, Step
 from datafetch.analysis.rule import Rule, Topic
+from datafetch.analysis.signals.culprits import narrowed
 from datafetch.records.log import PROBE
 from datafetch.records.verdicts import SAMPLES, Verdict
 
@@ -37,11 +38,26 @@ class MutatedDataset(Rule):
     def see(self, batch: BatchTrace) -> None:
         self.ran = True
         for sample in batch.samples:
-            writer = next((Step.of(entry) for entry in sample.entries if entry.wrote), None)
+            op = next((entry for entry in sample.entries if entry.wrote), None)
+            writer = narrowed(sample, op, lambda one: one.wrote) if op else None
             if sample.sample in batch.logs[0].rewritten:
-                self.evidence.hit(sample, writer or NO_STEP)
+                self.evidence.hit(sample, writer or _inline_writer(sample))
             elif writer:
                 self._compare_with_earlier(sample, writer)
+            elif any(entry.wrote for entry in sample.statements):
+                self._compare_statements(sample)
+
+    def _compare_statements(self, sample: SampleTrace) -> None:
+        """Look for a statement that writes into what it loaded, and that loads its own result in the next epoch."""
+        if self.context.fact(sample.batch.loader, "stream"):
+            return
+        for loaded, made in _writes_into_loaded(sample):
+            key = (sample.batch.loader, repr(sample.index), made.step.key, made.field.path)
+            step, left = self._written.get(key, (made.step, set()))
+            if loaded.field.fingerprint in left and sample.batch.origin.epoch:
+                self.evidence.hit(sample, step)
+            elif len(self._written) < _MOST_REMEMBERED:
+                self._written[key] = step, {made.field.fingerprint}
 
     def _compare_with_earlier(self, sample: SampleTrace, writer: Step) -> None:
         loader = sample.batch.loader
@@ -57,8 +73,23 @@ class MutatedDataset(Rule):
 
     def conclude(self) -> Iterator[Verdict]:
         for evidence in first_of_each_loader(self.evidence):
+            advice = "Copy the sample first, or turn inplace off." if evidence.step.op else "Copy the sample first."
             message = (
                 f"{evidence.step.name} writes into the data that the dataset stores, in {SAMPLES}. "
-                "The next epoch starts from the changed data. Copy the sample first, or turn inplace off."
+                f"The next epoch starts from the changed data. {advice}"
             )
             yield self.verdict(evidence, "error", message)
+
+
+def _writes_into_loaded(sample: SampleTrace) -> Iterator[tuple[FieldVersion, FieldVersion]]:
+    """Each array that came from no file and that a statement changed in place, before and after."""
+    lines = {entry.line for entry in sample.statements if entry.wrote}
+    for before, after in sample.changes:
+        is_write = after.step.is_statement and after.step.line in lines
+        if is_write and before.parent is None and before.field.size > 1 and not (before.files or before.is_made_up):
+            yield before, after
+
+
+def _inline_writer(sample: SampleTrace) -> Step:
+    steps = [after.step for _, after in _writes_into_loaded(sample)]
+    return next(iter(steps or [Step.of(entry) for entry in sample.statements if entry.wrote]), NO_STEP)

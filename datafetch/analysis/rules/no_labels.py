@@ -60,7 +60,7 @@ class NoLabels(Rule):
         index = _ignore_index(mine, sample) if mine else None
         if mine and index is not None and index in (final.field.min, final.field.max):
             first = next(one for one in mine.history() if one.field.min == one.field.max == index)
-            self.evidence.hit(sample, first.step, (path, index, mine.field.size), kind=path)
+            self.evidence.hit(sample, first.step, (path, index, mine.field.size), kind=path, about=first)
         elif end.sample is None and _row_is_ignored(final, row):
             first = next(one for one in final.history() if _row_is_ignored(one, row))
             self.evidence.hit(sample, first.step, (path, -100, final.field.size), kind=path)

@@ -15,9 +15,11 @@ or drop the sample.
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from datafetch.analysis.lineage.syntax import syntax_of
 from datafetch.analysis.lineage.traces import BatchTrace, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion, Step
 from datafetch.analysis.rule import Rule, Topic
@@ -27,6 +29,8 @@ from datafetch.records.verdicts import SAMPLES, Verdict
 from datafetch.values.roles import Kind
 from datafetch.values.summary import Field
 from datafetch.values.walk import Path
+
+_RISKY_FUNCTIONS = {"div", "divide", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "exp", "pow", "reciprocal"}
 
 
 class _Cause(NamedTuple):
@@ -90,7 +94,7 @@ class NonFinite(Rule):
     def _blame(
         self, batch: BatchTrace, samples: list[SampleTrace], origin: FieldVersion | None, is_metadata: bool
     ) -> None:
-        given = origin.parent if origin else None
+        given = (origin.parent or next((one for one in origin.inputs if one.shape), None)) if origin else None
         cause = _Cause(
             origin.field if origin else None,
             given.field if given else None,
@@ -98,9 +102,8 @@ class NonFinite(Rule):
             is_metadata,
             batch.depth >= STATS,
         )
-        self.evidence.of(batch.loader, origin.step if origin else Step("collate", None), is_metadata, cause).add(
-            samples
-        )
+        step = origin.step if origin else Step("collate", None)
+        self.evidence.of(batch.loader, step, is_metadata, cause).add(samples, origin)
 
     def conclude(self) -> Iterator[Verdict]:
         for evidence in self.evidence:
@@ -108,6 +111,9 @@ class NonFinite(Rule):
             what = "NaN" if cause.origin is None or cause.origin.nan else "inf"
             if not cause.is_traced:
                 message = f"{what} reached the batch in {SAMPLES}. To see which op made it, replay() the sample."
+            elif cause.given is None and _computes(evidence.step):
+                advice = "Guard its division, log or root, or impute the values if they were stored so."
+                message = f"{name} gave {what} in {SAMPLES}. {advice}"
             elif cause.given is None:
                 message = f"{name} gave {what} in {SAMPLES}. Impute the missing values, or drop the sample."
             else:
@@ -131,9 +137,23 @@ def _bad_fields(trace: SampleTrace) -> list[Path]:
 
 def _origin(version: FieldVersion) -> FieldVersion:
     """The earliest version in the unbroken run of bad ones. NaN that an op made of inf has that inf's cause."""
-    while version.parent is not None and _is_bad(version.parent.field):
-        version = version.parent
+    while earlier := next((one for one in _sources(version) if _is_bad(one.field)), None):
+        version = earlier
     return version
+
+
+def _sources(version: FieldVersion) -> Iterator[FieldVersion]:
+    """What a version was made from. Of the samples that were stacked, only those that a collate function changed."""
+    yield from [version.parent] if version.parent else ()
+    samples = version.parent.members if version.parent else ()
+    yield from (one for one in version.inputs if one not in samples and one.is_batch == version.is_batch)
+
+
+def _computes(step: Step) -> bool:
+    """Whether a statement does arithmetic that can make NaN or inf of sound numbers."""
+    syntax = syntax_of(step.line if step.is_statement else None)
+    called = {call.rpartition(".")[2].rstrip("_") for call in syntax.calls}
+    return bool(syntax.operators & {ast.Div, ast.Pow} or called & _RISKY_FUNCTIONS)
 
 
 def _advice(cause: _Cause, what: str) -> str:

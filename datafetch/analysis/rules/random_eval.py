@@ -17,10 +17,11 @@ from collections import Counter
 from collections.abc import Iterator
 
 from datafetch.analysis.context import CheckContext
-from datafetch.analysis.evidence import NO_STEP, first_of_each_loader
+from datafetch.analysis.evidence import first_of_each_loader
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
 from datafetch.analysis.lineage.versions import Step
 from datafetch.analysis.rule import NEEDS_STATS, Rule, Topic
+from datafetch.analysis.signals.culprits import narrowed
 from datafetch.analysis.signals.splits import HELD_OUT
 from datafetch.records.entry import Entry
 from datafetch.records.log import STATS
@@ -38,6 +39,7 @@ class RandomEval(Rule):
     def __init__(self, context: CheckContext) -> None:
         super().__init__(context)
         self._outputs: dict[object, object] = {}  # by call and input
+        self._statements: dict[object, set[int]] = {}  # by sample
         self._seen: Counter[object] = Counter()
         self._rewritten: set[LoaderKey] = set()  # there, loading differs because the stored data was changed
 
@@ -53,9 +55,10 @@ class RandomEval(Rule):
             self._rewritten.add(batch.loader)
         for trace in batch.traces:
             differing = self._differing(trace) if remembers else []
+            changed = self._changed_statement(trace) if remembers else None
             for entry in trace.entries:
                 if any(entry is one for one in differing) or _admits_chance(entry):
-                    self.evidence.hit(trace, Step.of(entry), entry)
+                    self.evidence.hit(trace, _culprit(trace, entry, changed), entry)
                     break
 
     def _differing(self, trace: SampleTrace) -> list[Entry]:
@@ -75,15 +78,29 @@ class RandomEval(Rule):
             before = hash((before, _fingerprints(entry.summary)))
         return found
 
+    def _changed_statement(self, trace: SampleTrace) -> Entry | None:
+        """The first statement that made other arrays than it once did for this sample."""
+        statements = [entry for entry in trace.statements if _made_by(entry)]
+        made = [hash((entry.line, _made_by(entry))) for entry in statements]
+        known = self._statements.setdefault((trace.batch.loader, repr(trace.index)), set(made))
+        return next((entry for entry, one in zip(statements, made, strict=True) if one not in known), None)
+
     def conclude(self) -> Iterator[Verdict]:
-        random = (one for one in self.evidence if one.step.key != NO_STEP.key or one.loader not in self._rewritten)
+        random = (one for one in self.evidence if not one.step.is_plain_loading or one.loader not in self._rewritten)
         for evidence in first_of_each_loader(random):
             is_masking = any(field.min == -100 for field in evidence.detail.summary.fields)
+            advice = "Give this split its own fixed transforms; a Subset shares its dataset's."
             message = (
                 f"{evidence.step.name} is random in the {evidence.loader[0]} split, in {SAMPLES}. Scores will vary "
-                "from run to run. Give this split its own fixed transforms; a Subset shares its dataset's."
+                f"from run to run. {advice if evidence.step.op else 'Draw at random in training only.'}"
             )
             yield self.verdict(evidence, "info" if is_masking else "warning", message, judged=0)
+
+
+def _culprit(trace: SampleTrace, entry: Entry, changed: Entry | None) -> Step:
+    """The statement that drew or, if its generator is not seen, the first whose result differs."""
+    step = narrowed(trace, entry, lambda one: one.draws and entry.draws and one.draws.keys() & entry.draws.keys())
+    return step if step.is_statement else narrowed(trace, entry, lambda one: one is changed)
 
 
 def _fingerprints(summary: Summary | None) -> tuple[int | None, ...]:

@@ -22,9 +22,12 @@ from typing import NamedTuple
 
 from datafetch.analysis.context import CheckContext
 from datafetch.analysis.evidence import NO_STEP, Evidence
+from datafetch.analysis.lineage.syntax import syntax_of
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
 from datafetch.analysis.lineage.versions import Step
 from datafetch.analysis.rule import Rule, Topic
+from datafetch.analysis.signals.culprits import narrowed
+from datafetch.records.entry import Entry
 from datafetch.records.log import PROBE
 from datafetch.records.verdicts import SAMPLES, Verdict
 
@@ -112,7 +115,7 @@ class RepeatedRandomness(Rule):
                     generator = self._generator(batch.loader, name)
                     is_better = generator.step is None or (entry.op and not generator.step.op)
                     if is_better and entry.given != entry.summary:
-                        generator.step = Step.of(entry)
+                        generator.step = _first_to_draw(trace, entry, name)
                     generator.drew(trace, state, reader)
 
     def _see_states(self, batch: BatchTrace, reader: _Reader) -> None:
@@ -140,7 +143,7 @@ class RepeatedRandomness(Rule):
             if across == ["ranks"]:
                 advice = "Seed each rank differently."
             elif is_global:
-                advice = "Do not seed it with a constant in an op or a worker_init_fn."
+                advice = "Do not seed it with a constant, here or in a worker_init_fn."
             else:
                 advice = "Each worker starts from a copy of it: seed it in worker_init_fn from get_worker_info().seed."
             message = (
@@ -149,6 +152,12 @@ class RepeatedRandomness(Rule):
             )
             is_usual = across == ["ranks"] and is_global and self.context.fact(loader, "seeded_alike")
             yield self.verdict(generator.repeated, "info" if is_usual else "warning", message, judged=0)
+
+
+def _first_to_draw(trace: SampleTrace, entry: Entry, generator: str) -> Step:
+    """The statement that seeds a generator or, failing that, the first that draws from this one."""
+    step = narrowed(trace, entry, lambda one: any(call.endswith("seed") for call in syntax_of(one.line).calls))
+    return step if step.is_statement else narrowed(trace, entry, lambda one: generator in (one.draws or ()))
 
 
 def _owner(generator: str, sample: SampleTrace) -> Step:

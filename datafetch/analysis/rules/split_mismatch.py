@@ -25,6 +25,7 @@ from datafetch.analysis.evidence import NO_STEP, Evidence
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion, Step
 from datafetch.analysis.rule import NEEDS_SPLITS, Rule, Topic
+from datafetch.analysis.signals.channel_orders import ChannelOrders
 from datafetch.analysis.signals.relations import channel_axis
 from datafetch.analysis.signals.scalings import NEGLIGIBLE, Scaling, Scalings
 from datafetch.analysis.signals.splits import train_and_held_out
@@ -73,10 +74,12 @@ class SplitMismatch(Rule):
     def __init__(self, context: CheckContext) -> None:
         super().__init__(context)
         self._scalings = context.signal(Scalings)
+        self._orders = context.signal(ChannelOrders)
         self._inputs: dict[LoaderKey, _Input] = {}
 
     def see(self, batch: BatchTrace) -> None:
         self._scalings.see(batch)
+        self._orders.see(batch, may_read_files=self.context.is_streaming)
         for end in batch.ends:
             if (version := end.model_input) is None or end.reading.model_input is None:
                 continue
@@ -92,6 +95,8 @@ class SplitMismatch(Rule):
             self.ran = True
             ours, theirs, split = self._inputs[train], self._inputs[other], other[0]
             steps = [self._scalings.along(train, ours.first), self._scalings.along(other, theirs.first)]
+            by_op = [self._scalings.along(train, ours.first.by_op), self._scalings.along(other, theirs.first.by_op)]
+            orders = [order for order in map(self._orders.final, (train, other)) if order]
             # Several views or crops of a sample are an axis of their own.
             rank = min(len(one.first.sample_shape) for one in (ours, theirs))
             shapes = [one.first.shape[-rank:] for one in (ours, theirs)]
@@ -101,15 +106,43 @@ class SplitMismatch(Rule):
                     f"{shape_text(shapes[0])} in train, but {shape_text(shapes[1])} in {split}",
                     _rearranges,
                 )
-            elif _scales_differ(ours, theirs, *steps):
+            elif _scales_differ(ours, theirs, *by_op) or (
+                _are_all_seen(ours, theirs, steps) and _scales_differ(ours, theirs, *steps)
+            ):
                 what, is_to_blame = f"{ours} in train, but {theirs} in {split}", _rescales
-            elif len({sum(map(_reverses, some)) % 2 for some in steps}) > 1:
+            elif len(orders) == 2 and orders[0][0] != orders[1][0]:
+                bgr, rgb, step = ("train", split, orders[0][1]) if orders[0][0] else (split, "train", orders[1][1])
+                message = (
+                    f"The model's input is BGR in {bgr}, but RGB in {rgb}. {step.name} leaves it BGR. "
+                    "Give both splits the same order of channels."
+                )
+                yield self.verdict(Evidence(other, step), "error", message)
+                continue
+            elif len(orders) < 2 and _one_reverses(steps if _are_loaded_alike(ours, theirs) else by_op):
                 what, is_to_blame = f"in one order of channels in train, and in the reverse in {split}", _reverses
             else:
                 continue
             step, why = _unshared([list(filter(is_to_blame, some)) for some in steps], ("train", split))
+            if not why:
+                step, why = _unshared([list(filter(is_to_blame, some)) for some in by_op], ("train", split))
             message = f"The model's input is {what}. {why}Give both splits the same fixed steps."
             yield self.verdict(Evidence(other, step), "error", message)
+
+
+def _one_reverses(steps: list[list[Scaling]]) -> bool:
+    return len({sum(map(_reverses, some)) % 2 for some in steps}) > 1
+
+
+def _are_loaded_alike(ours: _Input, theirs: _Input) -> bool:
+    """Whether both splits start from arrays that the datasets hold, or from files that the same code reads."""
+    one, other = (list(side.first.lineage())[-1] for side in (ours, theirs))
+    texts = {root.step.line and root.step.line.text for root in (one, other)}
+    return len(texts) == 1 or (one.field.type == other.field.type and not (one.files or other.files))
+
+
+def _are_all_seen(ours: _Input, theirs: _Input, steps: list[list[Scaling]]) -> bool:
+    """Whether each statement that rescales has a line, so that the lines of the two splits can be compared."""
+    return _are_loaded_alike(ours, theirs) and all(one.affine or not _rescales(one) for some in steps for one in some)
 
 
 def _steps_of(version: FieldVersion, end: SampleTrace) -> list[float]:
@@ -204,6 +237,9 @@ def _unshared(candidates: list[list[Scaling]], splits: tuple[str, str]) -> tuple
     """The first step that only one split has, and a sentence about it."""
 
     def form(scaling: Scaling) -> object:
+        if scaling.step.is_statement:
+            line = scaling.affine
+            return tuple(f"{one + 0:.2g}" for one in np.ravel(line).round(4)) if line else scaling.step.line
         return scaling.step.op and (scaling.step.op.name, repr(scaling.step.op.settings))
 
     for side in (0, 1):

@@ -43,7 +43,8 @@ class TransposedList(Rule):
             if field.type in ("list", "tuple") and field.dtype and field.shape:
                 lists = [one for sample in done for one in sample.fields if one.path == field.path]
                 if _is_transposed(lists, collated.fields) and not _is_expected(field, done[0]):
-                    self.evidence.hit(collated, Step("collate", None), (field, len(done)), kind=field.path)
+                    step = Step("collate", None, done[0].final[field.path].step.line)
+                    self.evidence.hit(collated, step, (field, len(done)), kind=field.path)
 
     def conclude(self) -> Iterator[Verdict]:
         for evidence in first_of_each_loader(self.evidence):

@@ -24,6 +24,7 @@ import numpy as np
 
 from datafetch.analysis.context import CheckContext
 from datafetch.analysis.evidence import EvidenceTable, first_of_each_loader
+from datafetch.analysis.lineage.syntax import syntax_of
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion, Step
 from datafetch.analysis.rule import NEEDS_VALUES, Rule, Topic
@@ -120,20 +121,21 @@ class UnpairedTransform(Rule):
 
     def _judge(self, trace: SampleTrace, sample: SampleTrace, row: int | None) -> bool:
         """Compare a sample, or its `row` of the batch, and say whether its targets have parted from the image."""
-        images = _states(trace.model_input.history(), row) if trace.model_input else []
-        if not images or (row is not None and len(images) == 1):
+        image = trace.model_input
+        if image is None or image.numbers is None:
             return False
         if row is None:
             self.evidence.judged(sample)
-        for history in list(mask_histories(trace).values())[:1]:
-            if (masks := _states(history, row)) and (step := _step_that_parts_mask(images, masks)):
-                self.evidence.hit(sample, step, "mask")
-                return True
-        for points in list(trace.of_kind(Kind.BOXES, Kind.KEYPOINTS).values())[:1]:
-            if step := _step_that_parts_points(images, points, row):
-                self.evidence.hit(sample, step, "keypoints" if points.shape[-1] < 4 else "boxes")
-                return True
-        return False
+        mask = next(iter(mask_histories(trace).values()), [])
+        points = next(iter(trace.of_kind(Kind.BOXES, Kind.KEYPOINTS).values()), None)
+        found = _parting(image, mask, points, row)
+        # What an op does to both in one call shows best in that call as a whole.
+        if found is None and any(one.step.is_statement for one in (*image.history(), *mask)):
+            seen = [one.whole for one in mask if one.whole]
+            found = _parting(image.by_op, seen, points and points.by_op, row)
+        if found:
+            self.evidence.hit(sample, *found, about=mask[0] if found[1] == "mask" else None)
+        return bool(found)
 
     def conclude(self) -> Iterator[Verdict]:
         for evidence in first_of_each_loader(sorted(self.evidence, key=lambda evidence: -evidence.hits)):
@@ -150,6 +152,20 @@ class UnpairedTransform(Rule):
         if pace.compared == pace.seen:
             return None
         return f"{self.code} compared the pixels of {pace.compared:,} samples, spread over all {pace.seen:,}."
+
+
+def _parting(
+    image: FieldVersion, mask: list[FieldVersion], points: FieldVersion | None, row: int | None
+) -> tuple[Step, str] | None:
+    """The step at which a target parted from the image, and what that target is."""
+    images = _states(image.history(), row)
+    if not images or (row is not None and len(images) == 1):
+        return None
+    if (masks := _states(mask, row)) and (step := _step_that_parts_mask(images, masks)):
+        return step, "mask"
+    if points and (step := _step_that_parts_points(images, points, row)):
+        return step, "keypoints" if points.shape[-1] < 4 else "boxes"
+    return None
 
 
 def _has_targets(trace: SampleTrace) -> bool:
@@ -196,6 +212,10 @@ def _step_that_parts_mask(images: list[_State], masks: list[_State]) -> Step | N
         and first < max(_TELLING, last / _STILL_ALIGNED)
     ):
         return None
+    # So may one that was loaded at another size, as when only a region of the image is read.
+    is_inline = images[0].version.step.is_statement and masks[0].version.step.is_statement
+    if is_inline and first < _TELLING and images[0].plane.full.size != masks[0].plane.full.size:
+        return None
     mask_moves = {after.version.turn: (before.plane, after.plane) for before, after in pairwise(masks)}
     alone: list[tuple[Step, np.ndarray]] = []
     for before, after in pairwise(images):
@@ -230,7 +250,19 @@ def _step_that_parts_mask(images: list[_State], masks: list[_State]) -> Step | N
         return None
     if not np.ptp(shown.small):
         return None
+    # Two statements may apply one warp, which a mask's few shapes then only seem to fit in another way.
+    if own and is_inline and first < _TELLING and not _are_other_warps(images, masks, of_image, of_mask):
+        return None
     return alone[0][0] if alone else masks[-1].version.step
+
+
+def _are_other_warps(images: list[_State], masks: list[_State], of_image: np.ndarray, of_mask: np.ndarray) -> bool:
+    """Whether each one's own warp fits it clearly better than the other's does."""
+    return all(
+        abs(likeness(states[0].plane, states[-1].plane, own))
+        > abs(likeness(states[0].plane, states[-1].plane, other)) + _CLEARLY_BETTER
+        for states, own, other in ((images, of_image, of_mask), (masks, of_mask, of_image))
+    )
 
 
 def _differ(image: Plane, moved: Plane, warp: np.ndarray | None, mask: Plane, moved_mask: Plane) -> bool:
@@ -257,12 +289,9 @@ def _step_that_parts_points(images: list[_State], version: FieldVersion, row: in
     """The step at which boxes or keypoints were left behind, if they were."""
     first, last = version.history()[0], version
     # Boxes that first show after the image's ops may have been moved by code that we did not see.
-    if (
-        first.numbers is None
-        or last.numbers is None
-        or first.turn > images[0].version.turn
-        or first.shape != last.shape
-    ):
+    # A statement that reads them from the annotations alone has not moved them.
+    is_late = first.turn > images[0].version.turn and not _is_as_stored(first, images[0].version)
+    if first.numbers is None or last.numbers is None or is_late or first.shape != last.shape:
         return None
     if row is not None and len(first.shape) < 3:
         return None
@@ -286,6 +315,11 @@ def _step_that_parts_points(images: list[_State], version: FieldVersion, row: in
         after.version.step for before, after in pairwise(images) if before.plane.full.size != after.plane.full.size
     )
     return next((step for step, warp in warps if warp is not IDENTITY), None) or next(resized, last.step)
+
+
+def _is_as_stored(points: FieldVersion, image: FieldVersion) -> bool:
+    is_plain = not syntax_of(points.step.line).operators and all(one.turn < image.turn for one in points.inputs)
+    return points.step.is_statement and is_plain and image.step.is_statement
 
 
 def _explains(given: np.ndarray, made: np.ndarray, warp: np.ndarray, sizes: list[tuple[int, int]]) -> bool:

@@ -20,12 +20,13 @@ import numpy as np
 
 from datafetch.analysis.context import CheckContext
 from datafetch.analysis.evidence import Evidence, EvidenceTable
+from datafetch.analysis.lineage.syntax import syntax_of
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey
 from datafetch.analysis.lineage.versions import FieldVersion
 from datafetch.analysis.rule import NEEDS_STATS, Rule, Topic
 from datafetch.analysis.signals.image_ranges import NORMALISED_BYTES, ImageRanges
 from datafetch.analysis.signals.relations import side_by_side
-from datafetch.analysis.signals.scalings import LEAST_BYTES, Scale, Scalings
+from datafetch.analysis.signals.scalings import LEAST_BYTES, Scale, Scalings, standardising
 from datafetch.analysis.wording import span
 from datafetch.records.log import STATS
 from datafetch.records.verdicts import SAMPLES, Verdict
@@ -71,7 +72,7 @@ class ValueRange(Rule):
         self._ranges.see(batch)
         for trace in batch.traces:
             for before, after in trace.changes:
-                if not (before.is_picture and before.is_float):
+                if not (before.is_picture and before.is_float) or _is_a_threshold(after):
                     continue
                 if LEAST_BYTES < (before.field.max or 0) <= _HIGHEST_PIXEL:
                     self.evidence.judged(trace, after.step)
@@ -96,9 +97,9 @@ class ValueRange(Rule):
                 yield evidence, f"{_expects(evidence, given)} and {how} them in {SAMPLES}. Divide by 255 before it."
         for evidence in self._of_standardised:
             earlier, given = evidence.detail
-            first = next((scaling.step for scaling in earlier if scaling.standardises), None)
+            first = next((scaling.step for scaling in standardising(earlier)), None)
             if first and self._of_standardised.peak_share(evidence) >= _LEAST_SHARE:
-                advice = f"Move it in front of {first.label or first.stage}."
+                advice = f"Move it in front of {first.place}."
                 yield evidence, f"{_expects(evidence, given)} and clamped them in {SAMPLES}. {advice}"
 
     def _constants(self) -> Iterator[tuple[Evidence, str]]:
@@ -111,7 +112,8 @@ class ValueRange(Rule):
                 continue
             for change in scaling.changes(Scale.BYTES):
                 are_bytes = (change.before.min or 0) >= -LEAST_BYTES and (change.before.max or 0) > LEAST_BYTES
-                if are_bytes and abs(change.after.mean) > _FAR_FROM_ZERO:
+                is_scaled_later = scaling.step.is_statement and any(one.divisor > LEAST_BYTES for one in scaling.later)
+                if are_bytes and abs(change.after.mean) > _FAR_FROM_ZERO and not is_scaled_later:
                     what = f"{scaling.step.name} has constants for data in 0..1"
                     yield change.evidence, f"{what}: {change} in {SAMPLES}. Divide by 255 before it."
 
@@ -124,6 +126,11 @@ class ValueRange(Rule):
                     images.evidence,
                     f"{start}, as if 0..255 was normalised with constants for 0..1. Divide by 255 first.",
                 )
+
+
+def _is_a_threshold(version: FieldVersion) -> bool:
+    """Whether a statement made a mask of a picture, as `(depth > 0).float()` does."""
+    return version.step.is_statement and syntax_of(version.step.line).compares
 
 
 def _expects(evidence: Evidence, given: Field) -> str:

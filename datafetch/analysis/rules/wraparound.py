@@ -7,26 +7,30 @@ How it is detected: A step's output equals its input, a shift, a gain or the squ
 dtype. One such sample is enough. Noise that wraps, and unsigned differences that heap up at both ends, are known by
 their distribution only, so they must show in several samples, and in one of 32.
 
-When it can be wrong: The values are cyclic, as a hue is. Outside a scan, only samples with kept values are seen.
+When it can be wrong: The values are cyclic, and neither called a hue nor wrapped with `%` or `&`. Outside a scan,
+only samples with kept values are seen.
 
 Fix: Compute in a wider type, and clip before casting back.
 """
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterator
 
 import numpy as np
 
 from datafetch.analysis.context import CheckContext
 from datafetch.analysis.evidence import Evidence, EvidenceTable, first_of_each_loader
-from datafetch.analysis.lineage.traces import BatchTrace
+from datafetch.analysis.lineage.syntax import syntax_of
+from datafetch.analysis.lineage.traces import BatchTrace, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion
 from datafetch.analysis.rule import NEEDS_VALUES, Rule, Topic
-from datafetch.analysis.signals.relations import Pair, fit_summaries, side_by_side
+from datafetch.analysis.signals.relations import Pair, fit_summaries, paired, side_by_side
 from datafetch.analysis.wording import span
 from datafetch.records.log import STATS
 from datafetch.records.verdicts import SAMPLES, Verdict
+from datafetch.values.roles import has_word
 from datafetch.values.summary import Field
 
 _NARROW_DTYPES = ("uint8", "int8", "uint16", "int16", "int32")
@@ -57,6 +61,8 @@ _UNCORRELATED, _OUTPUTS_OF_A_TABLE = 0.1, 3
 _HEAPED, _LEAST_BELOW_ZERO, _LEAST_JUMPING = 0.8, 0.005, 0.05
 # Clipping piles more numbers on the top level than so many times those on the next.
 _PILED = 3
+# A repair changes this share of the numbers that wrapped, and less than this share of the others.
+_REPAIRED, _UNTOUCHED = 0.9, 0.1
 
 
 class Wraparound(Rule):
@@ -79,8 +85,10 @@ class Wraparound(Rule):
                 if _keeps_distribution(before.field, after.field) or not (pair := _whole_numbers(before, after)):
                     continue
                 is_certain = _wraps(*pair, np.iinfo(dtype), is_cast=before.field.dtype != dtype)
+                if is_certain is not None and after.step.is_statement and _is_harmless(trace, after, pair):
+                    continue
                 if is_certain is not None:
-                    self.evidence.hit(trace, after.step, (before.field, dtype))
+                    self.evidence.hit(trace, after.step, (before.field, dtype), about=after)
                 if is_certain:
                     self._certain.add(self.evidence.of(batch.loader, after.step))
 
@@ -97,6 +105,33 @@ class Wraparound(Rule):
     def _is_enough(self, evidence: Evidence) -> bool:
         is_repeated = evidence.hits >= _FEWEST_HITS or 2 * self.evidence.share(evidence) >= 1
         return evidence in self._certain or (is_repeated and self.evidence.peak_share(evidence) >= _LEAST_SHARE)
+
+
+def _is_harmless(trace: SampleTrace, version: FieldVersion, pair: Pair) -> bool:
+    """Whether a statement wraps on purpose, or a later one puts the wrapped numbers right."""
+    if syntax_of(version.step.line).operators & {ast.Mod, ast.BitAnd, ast.BitXor} or _is_hue(version, pair):
+        return True
+    moved = pair[1] - pair[0]
+    wrapped = np.abs(moved - np.median(moved)) > np.ptp(moved) / 2
+    for later in (one for one in trace.made if version in one.inputs and one.shape == version.shape):
+        # `later` may carry on another array, as `np.where(a > b, difference, 0)` does.
+        then = paired(version.numbers, later.numbers)
+        if then is not None and then[0].shape == wrapped.shape and wrapped.any() and not wrapped.all():
+            changed = then[0] != then[1]
+            if changed[wrapped].mean() > _REPAIRED > _UNTOUCHED > changed[~wrapped].mean():
+                return True
+            if _LEAST_BELOW_ZERO < changed.mean() < _REPAIRED and syntax_of(later.step.line).compares:
+                return True
+    return False
+
+
+def _is_hue(version: FieldVersion, pair: Pair) -> bool:
+    """Whether only a hue has changed: a plane that is called so, or the first channel of an HSV image."""
+    history = version.history()
+    if len(pair[0]) == 1:
+        return any(has_word(name, ("h", "hue", "angle", "phase")) for one in history for name in one.names)
+    texts = " ".join(f"{one.field.type} {one.step.line.text if one.step.line else ''}".lower() for one in history)
+    return ("hsv" in texts or "hls" in texts) and np.abs(pair[1] - pair[0])[1:].max() < _LEAST_JUMP * 2 * 256
 
 
 def _keeps_distribution(before: Field, after: Field) -> bool:

@@ -1,4 +1,4 @@
-"""The range of the model's input images behind each step.
+"""The range of the model's input images behind each op and stage.
 
 An image processor, or a dataset's own code, may resize, scale and normalise in one go. No single scaling is seen
 then, but a wrong one still leaves a range that no healthy image has.
@@ -65,7 +65,7 @@ class ImageRanges:
             return
         self._latest = batch
         for trace in batch.traces:
-            for version in trace.model_input.history() if trace.model_input else ():
+            for version in trace.model_input.by_op.history() if trace.model_input else ():
                 if version.is_float and version.is_picture:
                     for group in ("all", *_extremes(version)):
                         self._range(batch, version, group).add(trace, version)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from datafetch.analysis.lineage.traces import SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion
+from datafetch.analysis.signals.relations import channel_axis
 from datafetch.values.roles import Kind, are_ids, are_scaled_ids
 from datafetch.values.walk import Path
 
@@ -13,8 +14,33 @@ def mask_histories(trace: SampleTrace) -> dict[Path, list[FieldVersion]]:
     found = {}
     for path, final in trace.of_kind(Kind.MASK).items():
         history = final.history()
-        start = next((at for at, version in enumerate(history) if version.is_picture), None)
+        start = _start(history)
         levels = None if start is None else history[start].levels
         if levels and (are_ids(levels) or are_scaled_ids(levels)):
             found[path] = history[start:]
     return found
+
+
+def _start(history: list[FieldVersion]) -> int | None:
+    """Where the mask begins. Before any op sees it, statements may make it of a photo or of colours."""
+    start = None
+    for at, version in enumerate(history):
+        if not version.is_picture:
+            continue
+        first = None if start is None else history[start]
+        # A colour for each class is decoded by steps that look like anything but a relabelling.
+        is_decoded = first and _has_colours(first) and not _has_colours(version) and not first.whole
+        if (
+            first is None
+            or not (first.levels or first.whole)
+            or (is_decoded and history[at - 1].levels == first.levels)
+        ):
+            start = at
+        if version.whole or not version.step.is_statement:
+            break
+    return start
+
+
+def _has_colours(version: FieldVersion) -> bool:
+    axis = channel_axis(version.sample_shape)
+    return axis is not None and version.sample_shape[axis] >= 3

@@ -49,14 +49,15 @@ def side_by_side(version: FieldVersion) -> Pair | None:
     parent, value = version.parent, version.value
     if parent is None or parent.value is None or value is None or parent.field.size != version.field.size:
         return None
-    key = (side_by_side, version.field.path)
+    key = (side_by_side, version.field.path, parent.field.fingerprint, parent.shape)
     if key not in value.measurements:
-        value.measurements[key] = _paired(parent.numbers, version.numbers)
+        value.measurements[key] = paired(parent.numbers, version.numbers)
     pair: Pair | None = value.measurements[key]
     return pair
 
 
-def _paired(before: np.ndarray | None, after: np.ndarray | None) -> Pair | None:
+def paired(before: np.ndarray | None, after: np.ndarray | None) -> Pair | None:
+    """As `side_by_side`, for any two arrays."""
     if before is None or after is None:
         return None
     one, other = _some_by_channel(before), _some_by_channel(after)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ import numpy as np
 from datafetch.analysis.evidence import Evidence
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion, Step
-from datafetch.analysis.signals.norms import norm_of
+from datafetch.analysis.signals.norms import Norm, norm_of
 from datafetch.analysis.signals.relations import Affine, fit, fit_summaries, side_by_side
 from datafetch.analysis.wording import span
 from datafetch.records.totals import FieldTotal
@@ -68,6 +69,8 @@ class Scaling:
     is_picture: bool
     earlier: list[Scaling]  # those of the same field's earlier steps
     changes_shape: bool = False
+    later: list[Scaling] = field(default_factory=list)
+    previous: Scaling | None = None  # that of the step right before
     # A dataset may join sources of different scales, and then the figures of the whole fit none of them.
     parts: dict[Scale, Change] = field(default_factory=dict)
     fits: list[Affine | None] = field(default_factory=list)
@@ -105,7 +108,7 @@ class Scaling:
     @cached_property
     def affine(self) -> Affine | None:
         """The line that the step applies to every sample alike. An augmentation has none. Ask only at the end."""
-        if (norm := norm_of(self.step.op)) and len(norm.mean) == len(norm.std):
+        if (norm := self._norm) and len(norm.mean) == len(norm.std):
             return Affine(1 / (norm.std * norm.top), -norm.mean / norm.std)
         found = [line for line in self.fits if line]
         are_lines = bool(found) and len(found) >= _AGREEING * len(self.fits)
@@ -118,6 +121,10 @@ class Scaling:
         return fit(before, after)
 
     @property
+    def _norm(self) -> Norm | None:
+        return None if self.step.is_statement else norm_of(self.step.op)
+
+    @property
     def divisor(self) -> float:
         """What the line divides by, in the channel where that is least."""
         return 1 / float(np.abs(self.affine.slope).max()) if self.affine else 1.0
@@ -125,17 +132,47 @@ class Scaling:
     @property
     def has_constants(self) -> bool:
         """Whether the op's own settings say that it standardises."""
-        return norm_of(self.step.op) is not None
+        return self._norm is not None
 
     @property
     def standardises(self) -> bool:
         """Whether it both shifts and scales."""
-        line = self.affine
-        return line is not None and np.abs(line.slope - 1).max() > NEGLIGIBLE and np.abs(line.shift).max() > NEGLIGIBLE
+        return self.scales and self.shifts
+
+    @property
+    def scales(self) -> bool:
+        return self.affine is not None and bool(np.abs(self.affine.slope - 1).max() > NEGLIGIBLE)
+
+    @property
+    def shifts(self) -> bool:
+        return self.affine is not None and bool(np.abs(self.affine.shift).max() > NEGLIGIBLE)
+
+    @cached_property
+    def with_previous(self) -> Scaling | None:
+        """This statement and the one before as a single step, where one only shifts and the other only scales."""
+        first, late = self.previous, self.affine
+        if first is None or first.affine is None or late is None or self.standardises or first.standardises:
+            return None
+        early = first.affine
+        are_statements = first.step.is_statement and self.step.is_statement
+        # In `x / 255`, `x - mean`, `x / std`, the shift belongs with the division after it.
+        is_taken = first.with_previous or any(one.previous is self and one.scales for one in self.later)
+        is_pair = (first.shifts and self.scales) or (first.scales and self.shifts and not is_taken)
+        if not (are_statements and is_pair and len(early.slope) == len(late.slope)):
+            return None
+        whole = dataclasses.replace(first.whole, after=self.whole.after)
+        both = Scaling(whole, self.is_picture, first.earlier, later=self.later)
+        both.affine = Affine(early.slope * late.slope, early.shift * late.slope + late.shift)
+        return both
 
     @property
     def reverses_channels(self) -> bool:
         return self.reversals >= max(2, _AGREEING * len(self.fits))
+
+
+def standardising(steps: list[Scaling]) -> list[Scaling]:
+    """Those of some steps that standardise, alone or with the statement before."""
+    return [one for one in (step.with_previous or step for step in steps) if one.standardises]
 
 
 def _scale_of(version: FieldVersion) -> Scale | None:
@@ -165,10 +202,20 @@ class Scalings:
                 if after.field.size > 1 and before.field.finite and after.field.finite:
                     key = _key(batch.loader, after)
                     if key not in self._scalings and len(self._scalings) < _MOST_SCALINGS:
-                        whole = Change(Evidence(batch.loader, after.step), before.is_float)
-                        self._scalings[key] = Scaling(whole, after.is_picture, self.along(batch.loader, before))
+                        self._scalings[key] = self._begin(batch.loader, before, after)
                     if key in self._scalings:
                         self._scalings[key].add(trace, before, after)
+
+    def _begin(self, loader: LoaderKey, before: FieldVersion, after: FieldVersion) -> Scaling:
+        earlier = self.along(loader, before)
+        previous = self._scalings.get(_key(loader, before))
+        # An op may standardise as a whole where none of its statements does.
+        wholes = [one for one in self.along(loader, before.by_op) if one.step.op and one not in earlier]
+        whole = Change(Evidence(loader, after.step), before.is_float)
+        scaling = Scaling(whole, after.is_picture, [*wholes, *earlier], previous=previous)
+        for one in earlier:
+            one.later.append(scaling)
+        return scaling
 
     def along(self, loader: LoaderKey, version: FieldVersion) -> list[Scaling]:
         """The scalings of the steps that made a version, earliest first."""
@@ -176,11 +223,16 @@ class Scalings:
         return [self._scalings[key] for key in reversed(keys) if key in self._scalings]
 
     def __iter__(self) -> Iterator[Scaling]:
-        return iter(self._scalings.values())
+        """Ask only at the end. A pair of statements comes after the second of them."""
+        for scaling in self._scalings.values():
+            yield scaling
+            if scaling.with_previous:
+                yield scaling.with_previous
 
 
 def _key(loader: LoaderKey, version: FieldVersion) -> object:
     # One op may be called twice in a row on the same field.
     step = version.step
-    repeats = sum(one.step.op is step.op and one.step.stage == step.stage for one in version.lineage())
+    alike = (one.step for one in version.lineage() if one.step.op is step.op and one.step.stage == step.stage)
+    repeats = sum(one.key == step.key for one in alike)
     return loader, step.key, version.field.path, repeats

@@ -9,10 +9,17 @@ from PIL import Image
 from torchvision import tv_tensors
 
 FAULTS, HEALTHY = [], []
+LINED, SOURCES = set(), {}  # the faults whose line has the comment "culprit", and the file that each must name
 
 
-def fault(code, op=None, indices=None):
-    return lambda build: FAULTS.append(pytest.param(build, code, op, indices, id=build.__name__)) or build
+def fault(code, op=None, indices=None, *, line=False, source=None):
+    def declare(build):
+        FAULTS.append(pytest.param(build, code, op, indices, id=build.__name__))
+        LINED.update([build] * line)
+        SOURCES[build] = source
+        return build
+
+    return declare
 
 
 def healthy(build):
@@ -24,6 +31,10 @@ def albumentations():
     """Its containers, and MONAI's, seed themselves from fresh entropy unless they are told otherwise."""
     module = pytest.importorskip("albumentations")
     return SimpleNamespace(**{**vars(module), "Compose": functools.partial(module.Compose, seed=1)})
+
+
+def opencv():
+    return pytest.importorskip("cv2")
 
 
 def monai():
