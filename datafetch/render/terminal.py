@@ -17,7 +17,8 @@ def console(**options: Any) -> Console:
 
 
 def show(result: Any, *, stderr: bool = False) -> None:
-    console(stderr=stderr).print(result)
+    # A `file:line` that is wider than the terminal stays whole.
+    console(stderr=stderr).print(result, crop=False)
 
 
 def encodable(text: Text, encoding: str) -> Text:
@@ -30,7 +31,7 @@ def encodable(text: Text, encoding: str) -> Text:
 
 def as_text(result: Any) -> str:
     file = io.StringIO()
-    console(file=file, width=shutil.get_terminal_size().columns, color_system=None, force_jupyter=False).print(result)
+    console(file=file, width=shutil.get_terminal_size().columns, color_system=None, force_jupyter=False).print(result, crop=False)
     return file.getvalue().rstrip("\n")
 
 

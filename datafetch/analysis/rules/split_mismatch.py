@@ -212,7 +212,7 @@ def _scales_differ(ours: _Input, theirs: _Input, our_steps: list[Scaling], their
     ratio, gap = _ratio(one.std, other.std), abs(one.mean - other.mean) / spread
     (slope, shift), (their_slope, their_shift) = _chained_line(our_steps), _chained_line(their_steps)
     steps_differ = _ratio(slope, their_slope) >= _SMALL_RATIO or abs(shift - their_shift) > _SMALL_GAP * spread
-    roots = [list(side.first.lineage())[-1] for side in (ours, theirs)]
+    roots = [list(side.first.by_op.lineage())[-1] for side in (ours, theirs)]
     are_traced = {(root.step.stage, root.field.dtype) for root in roots} == {("load_sample", roots[0].field.dtype)}
     if steps_differ and are_traced and (ratio > _SMALL_RATIO or gap > _SMALL_GAP):
         return True

@@ -112,13 +112,15 @@ def _is_harmless(trace: SampleTrace, version: FieldVersion, pair: Pair) -> bool:
     if syntax_of(version.step.line).operators & {ast.Mod, ast.BitAnd, ast.BitXor} or _is_hue(version, pair):
         return True
     moved = pair[1] - pair[0]
-    wrapped = np.abs(moved - np.median(moved)) > np.ptp(moved) / 2
+    wrapped = moved > (moved.min() + moved.max()) / 2
     for later in (one for one in trace.made if version in one.inputs and one.shape == version.shape):
         # `later` may carry on another array, as `np.where(a > b, difference, 0)` does.
         then = paired(version.numbers, later.numbers)
         if then is not None and then[0].shape == wrapped.shape and wrapped.any() and not wrapped.all():
             changed = then[0] != then[1]
-            if changed[wrapped].mean() > _REPAIRED > _UNTOUCHED > changed[~wrapped].mean():
+            # The numbers that wrapped may as well be the majority.
+            shares = sorted(changed[part].mean() for part in (wrapped, ~wrapped))
+            if shares[0] < _UNTOUCHED and shares[1] > _REPAIRED:
                 return True
             if _LEAST_BELOW_ZERO < changed.mean() < _REPAIRED and syntax_of(later.step.line).compares:
                 return True
