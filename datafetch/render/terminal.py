@@ -31,7 +31,9 @@ def encodable(text: Text, encoding: str) -> Text:
 
 def as_text(result: Any) -> str:
     file = io.StringIO()
-    console(file=file, width=shutil.get_terminal_size().columns, color_system=None, force_jupyter=False).print(result, crop=False)
+    console(file=file, width=shutil.get_terminal_size().columns, color_system=None, force_jupyter=False).print(
+        result, crop=False
+    )
     return file.getvalue().rstrip("\n")
 
 

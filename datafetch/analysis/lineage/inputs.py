@@ -12,6 +12,8 @@ from datafetch.values.walk import Path
 
 # An array with no more numbers than this is a size, a box or a constant for each channel, unless the result is too.
 _LARGEST_PARAMETER = 4
+# A row of this length may become a plane, as a waveform becomes a spectrogram. A shorter one only says what to draw.
+_SHORTEST_SIGNAL = 256
 
 
 class Input(NamedTuple):
@@ -23,26 +25,31 @@ class Input(NamedTuple):
     is_result: bool = False  # an op or a function that the statement called gave it
 
 
-def main_input(path: Path, new: Field, inputs: Sequence[Input], taken: Collection[FieldVersion]) -> FieldVersion | None:
+def main_input(
+    path: Path, version: FieldVersion, inputs: Sequence[Input], taken: Collection[FieldVersion]
+) -> FieldVersion | None:
     """The parent of the field that was bound at `path`. `taken` are those of the statement's other results."""
+    new = version.field
     if new.size <= 1:
         # A number may be an index or a size as well as the source, so only its name can vouch for it.
         return next((one.version for one in inputs if one.path == path and one.version.field.size == 1), None)
-    fitting = [one for one in inputs if _may_become(one, path, new)]
+    fitting = [one for one in inputs if _may_become(one, path, version)]
     if len(fitting) <= 1:
         return fitting[0].version if fitting else None
     return max(fitting, key=lambda one: _likelihood(one, path, new, one.version in taken)).version
 
 
-def _may_become(one: Input, path: Path, new: Field) -> bool:
-    old = one.version.field
+def _may_become(one: Input, path: Path, version: FieldVersion) -> bool:
+    old, new = one.version.field, version.field
     # A blank canvas gives nothing to what is drawn on it.
     if old.size <= 1 or (old.std == 0 and new.std and not (old.nan or old.inf or new.nan or new.inf)):
         return False
     if one.path == path:
         return True
-    if is_planar(new.shape or ()):
-        return is_planar(old.shape or ()) or old.size >= new.size
+    if version.is_batch and not one.version.is_batch:
+        return True
+    if is_planar(version.sample_shape):
+        return is_planar(old.shape or ()) or old.size >= min(new.size, _SHORTEST_SIGNAL)
     return not one.is_index and (old.size > _LARGEST_PARAMETER or new.size <= _LARGEST_PARAMETER**2)
 
 

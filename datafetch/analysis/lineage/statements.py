@@ -20,6 +20,8 @@ from datafetch.values.walk import Path
 _SAME_SCALE = 1.5
 # A statement that read more arrays than this read a list of samples, and its results are paired with them by position.
 _MOST_COMPARED = 8
+# Stands for the variable of an argument, which has none.
+_UNBOUND = " "
 
 
 class _Node(NamedTuple):
@@ -147,7 +149,7 @@ class StatementTracer:
                 # The statement that is running has computed it for the op, as in `transform(image / 255)`.
                 step = Step(whole.step.stage, caller.entry.op, caller.entry.line, True)
                 version = self._add(dataclasses.replace(whole, step=step, parent=None, turn=self._turn))
-                self._link(version, ("", *field.path), caller, caller.inputs, taken, may_be_row=False)
+                self._link(version, (_UNBOUND, *field.path), caller, caller.inputs, taken, may_be_row=False)
                 whole.step = whole.step._replace(line=step.line)
             else:
                 version = self._add(dataclasses.replace(whole, parent=parent, turn=self._turn))
@@ -211,7 +213,7 @@ class StatementTracer:
             if version is None and field.size > 1 and caller is not None and caller.entry.line:
                 # The caller has computed it for this function. It has no copy.
                 version = self._add(FieldVersion(field, Step.of(caller.entry), None, None, self._turn, self._is_batch))
-                self._link(version, ("",), caller, caller.inputs, set())
+                self._link(version, (_UNBOUND,), caller, caller.inputs, set())
                 self._remember(version, field.path)
             if version is not None:
                 found.append(Input(field.path, version, field.path[0] in syntax.as_index))
@@ -237,7 +239,7 @@ class StatementTracer:
                 version = self._known(content) if field.size > 1 else numbers.get(content)
                 if version is None:
                     version = FieldVersion(field, step, None, value, self._turn, self._is_batch, log.depth >= PROBE)
-                    version.variable = str(path[0])
+                    version.variable, version.is_written = str(path[0]), entry.wrote and not field.path
                     fresh.append((path, self._add(version)))
                     if field.size > 1 and not self._is_batch:
                         self._remember(version, path)
@@ -247,7 +249,7 @@ class StatementTracer:
                     self._remember(version, path)
                 else:
                     self._variables.setdefault(str(path[0]), []).append(version)
-        taken: set[FieldVersion] = set()
+        taken = {one for name in names or prefix for one in self._variables[name]}
         inputs = running.inputs if fresh else []
         by_position = _by_position(inputs) if len(fresh) > 1 else {}
         for path, version in fresh:
@@ -281,8 +283,11 @@ class StatementTracer:
         """Give a new version its parent among the inputs of the statement that made it."""
         entry, field = running.entry, version.field
         files = entry.statement.files if entry.statement else ()
+        syntax = syntax_of(entry.line)
+        # A call's result that came from no variable is used once.
+        inputs = [one for one in inputs if (syntax.may_use(path, one.path) if one.path else one.version not in taken)]
         version.inputs = [one.version for one in inputs]
-        parent = main_input(path, field, inputs, taken)
+        parent = main_input(path, version, inputs, taken)
         if field.size <= 1:
             version.parent = parent
             return

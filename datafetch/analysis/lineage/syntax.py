@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
-from typing import NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from datafetch.records.entry import Line
+from datafetch.values.walk import Path
 
 # These say what form an array has, and nothing of its numbers.
 _FORM_ATTRIBUTES = {"shape", "size", "ndim", "dim", "dtype", "device", "width", "height", "mode", "numel"}
@@ -21,6 +24,13 @@ class Syntax(NamedTuple):
     calls: tuple[str, ...] = ()  # the dotted names of what it calls, outermost first
     operators: frozenset[type[ast.operator]] = frozenset()
     compares: bool = False
+    # By the start of a result's path, the variables that its expression reads, each with a key if only that is read.
+    uses: Mapping[Path, frozenset[Path]] = MappingProxyType({})
+
+    def may_use(self, result: Path, read: Path) -> bool:
+        """Whether the result at one path can be made from the field at another. Both begin with a variable's name."""
+        used = next((self.uses[result[:length]] for length in (2, 1, 0) if result[:length] in self.uses), None)
+        return used is None or result == read or read[:1] in used or read[:2] in used
 
 
 def syntax_of(line: Line | None) -> Syntax:
@@ -45,6 +55,43 @@ def _parsed(text: str) -> Syntax:
         tuple(_dotted(node.func) for node in nodes if isinstance(node, ast.Call)),
         frozenset(type(node.op) for node in nodes if isinstance(node, ast.BinOp | ast.AugAssign)),
         any(isinstance(node, ast.Compare) for node in nodes if node not in conditions),
+        {path: _used(value) for path, value in _results(nodes[1])} if len(nodes) > 1 else {},
+    )
+
+
+def _results(statement: ast.AST) -> Iterator[tuple[Path, ast.AST]]:
+    """The expression that an assignment, a `return` or a `yield` evaluates, and those of its items."""
+    value = getattr(statement, "value", None)
+    is_yield = isinstance(value, ast.Yield)
+    value = value.value if isinstance(value, ast.Yield) else value
+    if value is None or not (is_yield or isinstance(statement, ast.Assign | ast.Return)):
+        return
+    yield (), value
+    target = statement.targets[0] if isinstance(statement, ast.Assign) else ast.Name("")
+    items: list[tuple[Any, ast.AST]] = []
+    if isinstance(value, ast.Tuple | ast.List) and not any(isinstance(one, ast.Starred) for one in value.elts):
+        items = list(enumerate(value.elts))
+    elif isinstance(value, ast.Dict):
+        items = [
+            (key.value, one) for key, one in zip(value.keys, value.values, strict=True) if type(key) is ast.Constant
+        ]
+    if isinstance(target, ast.Name):
+        yield from (((target.id, key), one) for key, one in items)
+    elif isinstance(target, ast.Tuple) and len(target.elts) == len(items):
+        yield from (
+            ((name.id,), one) for name, (_, one) in zip(target.elts, items, strict=True) if type(name) is ast.Name
+        )
+
+
+def _used(value: ast.AST) -> frozenset[Path]:
+    nodes = list(ast.walk(value))
+    keys = {
+        node.value: node.slice.value
+        for node in nodes
+        if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant) and type(node.slice.value) is str
+    }
+    return frozenset(
+        (node.id, keys[node]) if node in keys else (node.id,) for node in nodes if isinstance(node, ast.Name)
     )
 
 

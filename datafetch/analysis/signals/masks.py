@@ -17,13 +17,13 @@ def mask_histories(trace: SampleTrace) -> dict[Path, list[FieldVersion]]:
         start = _start(history)
         levels = None if start is None else history[start].levels
         if levels and (are_ids(levels) or are_scaled_ids(levels)):
-            found[path] = history[start:]
+            found[path] = _since_painted(history[start:])
     return found
 
 
 def _start(history: list[FieldVersion]) -> int | None:
     """Where the mask begins. Before any op sees it, statements may make it of a photo or of colours."""
-    start = None
+    start: int | None = None
     for at, version in enumerate(history):
         if not version.is_picture:
             continue
@@ -39,6 +39,16 @@ def _start(history: list[FieldVersion]) -> int | None:
         if version.whole or not version.step.is_statement:
             break
     return start
+
+
+def _since_painted(history: list[FieldVersion]) -> list[FieldVersion]:
+    """Ids that a statement writes into a sound mask, object by object, are the mask's own."""
+    start = 0
+    for at, version in enumerate(history[1:], 1):
+        before, ids = history[at - 1].levels, history[start].levels
+        if version.is_written and are_ids(version.levels) and before and ids and before <= ids:
+            start = at
+    return history[start:]
 
 
 def _has_colours(version: FieldVersion) -> bool:

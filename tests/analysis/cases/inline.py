@@ -431,6 +431,19 @@ def lines_move_an_image_and_an_unrelated_mask_alike():
     return inline(list(zip(photos(), coins(), strict=True)), load)
 
 
+@fault("mask-values", line=True)
+def a_stored_mask_joins_the_sample_late(bad):
+    rows = coins()
+
+    def load(at):
+        sample = {"image": rows[at]["image"] / np.float32(255)}
+        sample["mask"] = rows[at]["mask"]
+        sample["mask"] = ndimage.zoom(sample["mask"], 2, order=int(bad))[::2, 1::2]  # culprit
+        return sample["image"], sample["mask"]
+
+    return inline(range(32), load)
+
+
 @fault("no-labels", line=True)
 def a_line_masks_every_token(bad):
     def load(text):
