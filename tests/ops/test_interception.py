@@ -184,3 +184,13 @@ def test_the_note_on_an_exception_cannot_command_a_terminal():
     with pytest.raises(ZeroDivisionError) as caught:
         datafetch.peek(dataset)
     assert caught.value.__notes__[0].endswith(r"file /photos/\x1b[2J\u202e.jpg")
+
+
+def test_a_lazy_module_may_change_its_class_while_it_is_recorded():
+    layer = torch.nn.LazyLinear(2)
+    loader = datafetch.wrap(DataLoader(Items([torch.ones(3)] * 4, layer), 2))
+    with loader.data_fetcher.enable("light"), torch.no_grad():
+        shapes = [tuple(batch.shape) for batch in loader]
+    assert shapes == [(2, 2), (2, 2)]
+    assert type(layer) is torch.nn.Linear
+    assert sum(record.op is not None for record in loader.data_fetcher.capture.records) >= 2
