@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from datafetch.analysis.channels import CHANNELS_FACT, channel_means
 from datafetch.api.peek import peek
 from datafetch.api.rewind import Rewind
 from datafetch.api.scan import scan
@@ -99,6 +100,8 @@ def _without_values(capture: Capture) -> Capture:
     source = capture._selection.store
     store = Store(source.budget)
     store.run = source.run
+    for loader, steps in channel_means(capture._selection).items():
+        store.run.facts.setdefault(loader, {})[CHANNELS_FACT] = steps
     for log in source.logs:
         log.generators, log.files = {}, []
         store.add(log, with_values=False)

@@ -15,7 +15,7 @@ from datafetch.values.walk import Path, name_of
 Calls = list[Entry]
 _Seen = list[tuple[Field, Field | None]]  # each output, with the input that it came from
 # A diff makes some hundred comparisons, and must not cry wolf in a test suite that runs all day.
-_UNLIKELY = 1e-7
+UNLIKELY = 1e-7
 
 
 def difference_in(old: Calls, new: Calls, *, same_data: bool, samples_vary: bool) -> tuple[str, str] | None:
@@ -64,7 +64,7 @@ def _form(old: _Seen, new: _Seen, is_batch: bool, samples_vary: bool) -> tuple[s
             if is_batch and not axis:
                 differs |= max(ours) != max(theirs) and not samples_vary
             else:
-                differs |= (enough and len(set(ours)) == len(set(theirs)) == 1 and ours[0] != theirs[0]) or _apart(
+                differs |= (enough and len(set(ours)) == len(set(theirs)) == 1 and ours[0] != theirs[0]) or are_apart(
                     ours, theirs
                 )
     was_shape, now_shape = ("×".join(map(str, side[0])) or "scalar" for side in shapes)
@@ -95,7 +95,7 @@ def _values(old: _Seen, new: _Seen, same_data: bool, is_batch: bool) -> tuple[st
         differs |= bool(low.max() > 0 and high.min() > (4 if is_batch else 30) * low.max())
     if same_data:
         tests = (spreads, means, figures(_gain), figures(lambda field, _: float(field.is_spoilt)))
-        differs |= any(_apart(*pair) for pair in tests)
+        differs |= any(are_apart(*pair) for pair in tests)
     if not differs:
         return None
     was, now = (f"mean {mean.mean():.3g}, std {spread.mean():.3g}" for mean, spread in zip(means, spreads, strict=True))
@@ -111,7 +111,7 @@ def _fixed_apart(sides: list[np.ndarray], scale: float) -> bool:
     return bool(gap > 1e-3 * max(scale, abs(ours.mean())) and gap > 30 * max(np.ptp(ours), np.ptp(theirs)))
 
 
-def _apart(ours: np.ndarray | tuple[int, ...], theirs: np.ndarray | tuple[int, ...]) -> bool:
+def are_apart(ours: np.ndarray | tuple[int, ...], theirs: np.ndarray | tuple[int, ...]) -> bool:
     """The two-sample Kolmogorov-Smirnov test, on figures rounded past what float32 arithmetic can tell apart."""
     one, other = (np.sort([float(f"{figure:.3g}") for figure in side]) for side in (ours, theirs))
     if not (one.size and other.size) or math.isclose(one.mean(), other.mean(), rel_tol=0.02, abs_tol=1e-5):
@@ -121,5 +121,5 @@ def _apart(ours: np.ndarray | tuple[int, ...], theirs: np.ndarray | tuple[int, .
         np.searchsorted(one, both, "right") / one.size - np.searchsorted(other, both, "right") / other.size
     ).max()
     if distance == 1:
-        return 2 / math.comb(both.size, min(one.size, other.size, 100)) < _UNLIKELY
-    return 2 * math.exp(-2 * distance**2 * one.size * other.size / both.size) < _UNLIKELY
+        return 2 / math.comb(both.size, min(one.size, other.size, 100)) < UNLIKELY
+    return 2 * math.exp(-2 * distance**2 * one.size * other.size / both.size) < UNLIKELY

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from datafetch.analysis.channels import Means, channel_means, is_reordered, step_name
 from datafetch.analysis.comparison import Calls, difference_in
 from datafetch.analysis.result import Result
 from datafetch.records.selection import Selection
@@ -71,6 +72,7 @@ class Diff(Result):
 class _Side:
     def __init__(self, selection: Selection) -> None:
         self.totals, self.run = selection.totals(), selection.store.run
+        self.channels = channel_means(selection)
         self.calls: dict[tuple[Key, str, str | None], Calls] = defaultdict(list)
         for log, positions in selection.records.parts:
             entries = log.entries
@@ -81,6 +83,9 @@ class _Side:
 
     def of(self, key: Key, row: RowTotal) -> Calls:
         return self.calls[key, row.stage, row.op.label if row.op else None]
+
+    def channels_of(self, key: Key, row: RowTotal) -> dict[str, list[Means]]:
+        return self.channels.get(key, {}).get(step_name(row.stage, row.op), {})
 
 
 def diff_of(first: Selection, second: Selection) -> Diff:
@@ -104,6 +109,9 @@ def diff_of(first: Selection, second: Selection) -> Diff:
             found.append(
                 Difference("removed", ours[0], "load_sample", None, f"Only the first has {ours[0]} loader {ours[1]}.")
             )
+    if bool(old.channels) != bool(new.channels) and not found:
+        which = "second" if old.channels else "first"
+        notes.append(f"The order of channels was not compared, as the {which} capture has no values.")
     for key in new.totals.keys() - pairs.values():
         found.append(Difference("added", key[0], "load_sample", None, f"Only the second has {key[0]} loader {key[1]}."))
     versions = [
@@ -144,8 +152,12 @@ def _steps(old: _Side, new: _Side, ours: Key, theirs: Key) -> list[Difference]:
             add("settings", now, f"has other settings: {changes}")
         elif not found:
             calls = old.of(ours, was), new.of(theirs, now)
+            channels = old.channels_of(ours, was), new.channels_of(theirs, now)
             if what := difference_in(*calls, same_data=ours[0] == theirs[0], samples_vary=samples_vary):
                 add(what[0], now, what[1])
+            elif (name := _reordered_field(*channels, ours[0] == theirs[0])) is not None:
+                where = f", in the field {name}" if name else ""
+                add("values", now, f"gives its channels in another order, as when RGB becomes BGR{where}")
             if now.stage == "per_sample_transform" and now.op is None:
                 samples_vary = any(
                     low != high
@@ -155,6 +167,10 @@ def _steps(old: _Side, new: _Side, ours: Key, theirs: Key) -> list[Difference]:
                     for low, high in axes
                 )
     return found
+
+
+def _reordered_field(old: dict[str, list[Means]], new: dict[str, list[Means]], same_data: bool) -> str | None:
+    return next((name for name in old if name in new and is_reordered(old[name], new[name], same_data=same_data)), None)
 
 
 def _settings(row: RowTotal) -> dict[str, Any]:

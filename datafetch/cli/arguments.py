@@ -49,7 +49,8 @@ def parser() -> argparse.ArgumentParser:
     for field in dataclasses.fields(FabricConfig):
         flags = dict.fromkeys((f"--{field.name.replace('_', '-')}", f"--{field.name}"))
         ranks.add_argument(*flags, type=literal, help=field.metadata["help"], metavar="X")
-    run = command("run", "run a script unchanged, and report on its loaders", "html", "save")
+    run = command("run", "run a script unchanged, and report on its loaders", "json", "html", "save")
+    run.add_argument("--batches", type=int, metavar="N", help="end the script after N training batches")
     run.add_argument("--level", choices=("light", "stats", "values"), default="light")
     for one in (scan, run):
         about = "report a wait this long for a batch (default: 60)"
@@ -63,9 +64,21 @@ def parser() -> argparse.ArgumentParser:
     for one in (show, check, export):
         one.add_argument("files", nargs="+", metavar="FILE", help="a capture, or those of several ranks")
     export.add_argument("output", metavar="OUTPUT")
-    for one in (peek, show, export):
+    replay = command("replay", "make one sample of a saved capture again, step by step", "json", "html", "save")
+    replay.add_argument("target", metavar="TARGET", help=_TARGET)
+    replay.add_argument("file", metavar="FILE", help="the capture")
+    replay.add_argument("--index", type=literal, required=True, metavar="I", help="the sample's index")
+    replay.add_argument("--split", choices=SPLITS, help="by default the first split that has the index")
+    replay.add_argument("--epoch", type=int, default=0, metavar="N", help="(default: 0)")
+    for name in ("batch", "loader", "rank"):
+        replay.add_argument(f"--{name}", type=int, metavar="N", help="says which, if the sample came several times")
+    show.add_argument("--index", type=literal, action="append", metavar="I", help="only this sample; may be repeated")
+    for one in (peek, scan, run, replay, show, check, export):
+        about = "say what a field is, as in b=mask or 1=label"
+        one.add_argument("--role", type=_role, action="append", default=[], metavar="FIELD=ROLE", help=about)
+    for one in (peek, replay, show, export):
         one.add_argument("--full", action="store_true", help="show every statement, op and field, with nothing folded")
-    for one in (scan, check):
+    for one in (scan, run, check):
         one.add_argument("--ignore", action="append", default=[], metavar="CODE", help="drop findings of this code")
     diff = command("diff", "compare two saved captures", "json", "html")
     diff.add_argument("files", nargs=2, metavar="FILE")
@@ -80,6 +93,17 @@ def literal(text: str) -> Any:
         except (ValueError, SyntaxError, RecursionError):
             continue
     return text
+
+
+def _role(text: str) -> tuple[str | int, str]:
+    field, equals, role = text.rpartition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not FIELD=ROLE, such as b=mask")
+    return int(field) if field.isdecimal() else field, role
+
+
+def ignored_codes(options: argparse.Namespace) -> list[str]:
+    return [code for codes in options.ignore for code in codes.split(",")]
 
 
 def target_arguments(words: list[str]) -> dict[str, str]:

@@ -5,19 +5,19 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import importlib.util
-import json
 import os
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, redirect_stdout
+from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import datafetch
 from datafetch.api.fabric_config import FabricConfig
 from datafetch.cli import errors
-from datafetch.cli.arguments import UsageError, parser, target_arguments
+from datafetch.cli.arguments import UsageError, ignored_codes, parser, target_arguments
+from datafetch.cli.json_output import print_json, stdout_to_stderr
 from datafetch.cli.target import load_target, without_our_arguments
 
 # What to print, the capture to save or export, and the exit code.
@@ -31,12 +31,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         grammar.error(f"unrecognized arguments: {' '.join(others)}")
     try:
         _check_outputs(options)
+        options.roles = dict(getattr(options, "role", ()))
         if options.command == "run":
             from datafetch.cli.script import run
 
             return run(options)
         options.arguments = target_arguments(others)
-        with _stdout_to_stderr() if options.json else nullcontext():
+        with stdout_to_stderr() if options.json else nullcontext():
             results, capture, code = _COMMANDS[options.command](options)
         if os.environ.get("RANK", "0") == os.environ.get("LOCAL_RANK", "0") == "0" or options.command != "scan":
             _deliver(options, results, capture)
@@ -65,21 +66,6 @@ def _check_outputs(options: argparse.Namespace) -> None:
             raise UsageError(f"--html writes a page, so {html} should end in .html.")
 
 
-@contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """Send stdout to stderr. The file descriptor is redirected too, which covers workers, programs and C code."""
-    sys.stdout.flush()
-    real, saved = sys.stdout, os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    finally:
-        real.flush()
-        os.dup2(saved, 1)
-        os.close(saved)
-
-
 def _deliver(options: argparse.Namespace, results: list[Any], capture: Any) -> None:
     """Write the files that were asked for, and print the results."""
     from datafetch.render.terminal import show
@@ -92,11 +78,9 @@ def _deliver(options: argparse.Namespace, results: list[Any], capture: Any) -> N
 
         Path(options.html).write_text(result_html(results[0], whole_page=True), encoding="utf-8")
     elif getattr(options, "html", None):
-        capture.export(options.html, full=full)
+        capture.export(options.html, roles=options.roles, full=full)
     if options.json:
-        print(
-            json.dumps(results[-1].to_dict() if results else {"written": options.output}, allow_nan=False), flush=True
-        )
+        print_json(results[-1].to_dict() if results else {"written": options.output})
     else:
         for result in results:
             show(result._table(full) if result is capture else result)
@@ -105,7 +89,11 @@ def _deliver(options: argparse.Namespace, results: list[Any], capture: Any) -> N
 def _peek(options: argparse.Namespace) -> Outcome:
     with without_our_arguments(options.target):
         capture = datafetch.peek(
-            load_target(options.target, options.arguments), options.split, options.batches, lines=options.lines
+            load_target(options.target, options.arguments),
+            options.split,
+            options.batches,
+            roles=options.roles,
+            lines=options.lines,
         )
     return [capture], capture, 0
 
@@ -113,7 +101,7 @@ def _peek(options: argparse.Namespace) -> Outcome:
 def _scan(options: argparse.Namespace) -> Outcome:
     from datafetch.analysis.checking import checked_codes
 
-    checked_codes(_ignored(options))
+    checked_codes(ignored_codes(options))
     given = {field.name: getattr(options, field.name) for field in dataclasses.fields(FabricConfig)}
     given = {
         name: list(value) if isinstance(value, tuple) else value for name, value in given.items() if value is not None
@@ -124,19 +112,21 @@ def _scan(options: argparse.Namespace) -> Outcome:
     may_relaunch = "strategy" in given or "num_nodes" in given
     with nullcontext() if may_relaunch else without_our_arguments(options.target):
         capture = datafetch.scan(
-            source, options.split, options.batches, fabric=fabric, lines=options.lines, stall=options.stall
+            source,
+            options.split,
+            options.batches,
+            fabric=fabric,
+            roles=options.roles,
+            lines=options.lines,
+            stall=options.stall,
         )
     results, capture, code = _findings(capture, options)
     # A scan that was cut short has not shown the data to be clean.
     return results, capture, code or 2 * capture._selection.store.run.interrupted
 
 
-def _ignored(options: argparse.Namespace) -> list[str]:
-    return [code for codes in options.ignore for code in codes.split(",")]
-
-
 def _findings(capture: Any, options: argparse.Namespace) -> Outcome:
-    findings = capture.check(ignore=_ignored(options))
+    findings = capture.check(ignore=ignored_codes(options), roles=options.roles)
     return [findings], capture, int(bool(findings.alarms))
 
 
@@ -152,6 +142,21 @@ def _profile(options: argparse.Namespace) -> Outcome:
 
 def _show(options: argparse.Namespace) -> Outcome:
     capture = datafetch.load(*options.files)
+    capture._roles(options.roles)
+    if options.index:
+        for index in options.index:
+            if not capture.select(index=[index]).records:
+                raise UsageError(f"{', '.join(options.files)} has no sample with the index {index!r}.")
+        capture = capture.select(index=options.index)
+    return [capture], capture, 0
+
+
+def _replay(options: argparse.Namespace) -> Outcome:
+    recorded = datafetch.load(options.file)
+    options.roles = recorded._roles(options.roles)
+    which = {name: getattr(options, name) for name in ("split", "epoch", "batch", "loader", "rank")}
+    with without_our_arguments(options.target):
+        capture = datafetch.replay(load_target(options.target, options.arguments), recorded, options.index, **which)
     return [capture], capture, 0
 
 
@@ -161,7 +166,7 @@ def _diff(options: argparse.Namespace) -> Outcome:
 
 
 def _export(options: argparse.Namespace) -> Outcome:
-    datafetch.load(*options.files).export(options.output, full=options.full)
+    datafetch.load(*options.files).export(options.output, roles=options.roles, full=options.full)
     return [], None, 0
 
 
@@ -186,6 +191,7 @@ _COMMANDS = {
     "peek": _peek,
     "scan": _scan,
     "profile": _profile,
+    "replay": _replay,
     "show": _show,
     "check": lambda options: _findings(datafetch.load(*options.files), options),
     "diff": _diff,

@@ -5,30 +5,48 @@ from __future__ import annotations
 import argparse
 import os
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from datafetch.cli.arguments import UsageError
+from datafetch.cli.arguments import UsageError, ignored_codes
 from datafetch.cli.as_main import Program
-from datafetch.cli.errors import print_uncaught
+from datafetch.cli.errors import print_uncaught, report
+from datafetch.cli.json_output import print_json, stdout_to_stderr
+
+if TYPE_CHECKING:
+    from datafetch.capture import Capture
 
 
 def run(options: argparse.Namespace) -> int:
     target, *arguments = options.program[1:] if options.program[0] == "--" else options.program
     program = Program(target, arguments, is_module=options.is_module)
     program.enter()
+    from datafetch.analysis.checking import checked_codes
+    from datafetch.analysis.given_roles import checked_roles
     from datafetch.api.everywhere import everywhere
+    from datafetch.cli.batch_limit import EnoughBatches, LimitedFetcher
     from datafetch.hooks.fetcher import BaseDataFetcher
     from datafetch.hooks.group import CallbackGroup
     from datafetch.hooks.plain_loop import following
     from datafetch.hooks.supervisor import Supervisor
     from datafetch.recording.session import checked_settings
+    from datafetch.render.words import count
 
-    fetcher, process = BaseDataFetcher(), os.getpid()
+    if options.batches is not None and options.batches < 1:
+        raise UsageError(f"--batches {options.batches} must be 1 or more.")
+    checked_codes(ignored_codes(options))
+    roles = checked_roles(options.roles)
+    fetcher, process = LimitedFetcher(options.batches) if options.batches else BaseDataFetcher(), os.getpid()
+    fetcher._session.store.run.roles = tuple(roles.items())
+    output = stdout_to_stderr() if options.json else nullcontext()
     supervisor = Supervisor(fetcher, checked_settings(options.level, to=options.save, stall=options.stall))
     html = options.html and Path(options.html).absolute()
     try:
-        with supervisor, everywhere(fetcher, options.level), following(supervisor):
+        with output, supervisor, everywhere(fetcher, options.level), following(supervisor):
             program.run()
+    except EnoughBatches:
+        print(f"datafetch: ended the script after {count(options.batches, 'training batch')}.", file=sys.stderr)
     except (SystemExit, UsageError):
         raise
     except BaseException as error:
@@ -37,10 +55,13 @@ def run(options: argparse.Namespace) -> int:
     finally:
         if os.getpid() == process:
             sys.stdout.flush()
-            CallbackGroup.get_instance().on_app_end()
+            with stdout_to_stderr() if options.json else nullcontext():
+                CallbackGroup.get_instance().on_app_end()
             store = supervisor.session.store
+            if options.json:
+                supervisor.guarded(_print_json, fetcher.capture, options)
             if fetcher.capture.records or store.run.incidents:
-                supervisor.report(fetcher.capture, stderr=True)
+                supervisor.guarded(_report, fetcher.capture, options)
                 if html:
                     supervisor.guarded(fetcher.capture.export, html)
             elif store.run.facts:
@@ -48,3 +69,21 @@ def run(options: argparse.Namespace) -> int:
             else:
                 print("datafetch: the script iterated no DataLoader in this process.", file=sys.stderr)
     return 0
+
+
+def _print_json(capture: Capture, options: argparse.Namespace) -> None:
+    print_json(capture.check(ignore=ignored_codes(options)).to_dict() | {"profile": capture.profile().to_dict()})
+    # The script's threads and exit handlers may print later still.
+    os.dup2(2, 1)
+
+
+def _report(capture: Capture, options: argparse.Namespace) -> None:
+    from datafetch.render.terminal import show
+
+    if not options.json:
+        show(capture.check(ignore=ignored_codes(options)), stderr=True)
+        show(capture.profile(), stderr=True)
+    try:
+        capture._roles(options.roles)
+    except ValueError as error:
+        report(error)

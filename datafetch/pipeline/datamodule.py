@@ -96,7 +96,10 @@ class DataModule(InstrumentedHooks, ShowsBatches, LightningDataModule):
 
     def _connect(self, fetcher: BaseDataFetcher, transform: InputTransform) -> None:
         if not isinstance(fetcher, BaseDataFetcher):
-            raise TypeError(f"data_fetcher must be a BaseDataFetcher, but is {fetcher!r}.")
+            raise TypeError(
+                f"data_fetcher must be a BaseDataFetcher, but is {fetcher!r}. Give any other callback to the "
+                "transform's add_callbacks()."
+            )
         self._data_fetcher, self._input_transform = fetcher, transform
         if "_datafetch_instrumentation" in vars(self):
             vars(self)["_datafetch_instrumentation"].sink.connect(fetcher, transform)

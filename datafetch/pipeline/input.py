@@ -128,6 +128,11 @@ class Input(_InputBase, Dataset[Any]):
         return self._load(self.data[index])
 
     def __len__(self) -> int:
+        if self.data is not None and not isinstance(self.data, Sized):
+            raise TypeError(
+                f"{type(self).__name__}.data is a {type(self.data).__name__}, which has no length. "
+                "For a stream, use IterableInput."
+            )
         return 0 if self.data is None else len(self.data)
 
 

@@ -1,12 +1,15 @@
 import json
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch.utils.data import DataLoader
 from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
 
 import datafetch
+from datafetch.testing import assert_matches
 from tests.analysis import cases
 from tests.support import printed, seed
 from tests.training import module_of
@@ -93,3 +96,48 @@ def test_val_against_train(photos):
     assert [(one.kind, one.op) for one in diff] == [("removed", "Normalize (transform.2)")]
     with pytest.raises(ValueError, match="second capture has no records"):
         capture.diff(capture.select(split="test"))
+
+
+class Reorder:
+    def __init__(self, order):
+        self._order = order
+
+    def __call__(self, image):
+        return image[self._order()]
+
+
+def test_an_op_that_now_reverses_the_channels(photos):
+    rgb, bgr = (
+        look(photos, at, scale=Reorder(lambda order=order: order), tensor=T.ToTensor(), choice=None)
+        for at, order in enumerate(([0, 1, 2], [2, 1, 0]))
+    )
+    assert [(one.op, "channels" in one.message) for one in rgb.diff(bgr)] == [("Reorder (transform.3)", True)]
+
+
+def test_channels_that_are_shuffled_at_random_are_no_difference(photos):
+    ops = {"scale": Reorder(lambda: torch.randperm(3)), "tensor": T.ToTensor()}
+    captures = [look(photos, value, **ops) for value in range(8)]
+    assert [str(diff) for one in captures for other in captures if (diff := one.diff(other))] == []
+
+
+def reading(photos, step, shuffle=False):
+    def load(path):
+        return np.array(Image.open(path))[..., ::step].copy()
+
+    return DataLoader(ImageFolder(photos, T.Compose([T.ToTensor(), T.RandomCrop(64)]), loader=load), 8, shuffle)
+
+
+def test_a_loader_that_now_reads_bgr(photos, tmp_path):
+    diff = datafetch.peek(reading(photos, 1)).diff(datafetch.peek(reading(photos, -1)))
+    assert [(one.stage, "channels" in one.message) for one in diff] == [("load_sample", True)]
+    assert_matches(reading(photos, 1, True), tmp_path / "base.db", update=True)
+    assert not any(record.kept for record in datafetch.load(tmp_path / "base.db").records)
+    assert_matches(reading(photos, 1, True), tmp_path / "base.db")
+    with pytest.raises(AssertionError, match="channels"):
+        assert_matches(reading(photos, -1, True), tmp_path / "base.db")
+
+
+def test_it_is_said_where_channels_cannot_be_compared(photos):
+    diff = datafetch.peek(reading(photos, 1)).diff(datafetch.peek(reading(photos, -1), budget="60kB"))
+    assert not diff
+    assert "channels was not compared" in diff.notes[-1]

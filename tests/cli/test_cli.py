@@ -286,3 +286,70 @@ def test_run_leaves_the_script_its_arguments_output_and_exit_code(tmp_path, endi
     assert len(capture.select(split="train", loader=0, epoch=1, op="Noise").records) == 12
     if ending == "exit":
         assert python("train.py", ending, "--level", "x", cwd=tmp_path).stdout == result.stdout
+
+
+def test_replay_and_show_one_sample(cli):
+    cli("scan", "my_data.py:Data", "low=0", "--save", "a.db")
+    code, out, _ = cli("replay", "my_data.py:Data", "a.db", "--index", 5, "low=0", "--html", "a.html")
+    assert (code, "Sample 5 of epoch 0 was reproduced" in out, "1 sample" in out) == (0, True, True)
+    code, _, err = cli("replay", "my_data.py:Data", "a.db", "--index", 5)
+    assert (code, "cannot be reproduced" in err) == (2, True)
+    records = json.loads(cli("show", "a.db", "--index", 5, "--index", 7, "--json")[1])["records"]
+    assert {record["index"] for record in records} == {5, 7}
+    code, _, err = cli("show", "a.db", "--index", 99)
+    assert (code, "no sample with the index 99" in err) == (2, True)
+
+
+def test_roles_and_full(cli):
+    assert json.loads(cli("scan", "my_data.py:Data", "--role", "=label", "--json")[1])["roles"] == {
+        "train": {"": "label"}
+    }
+    cli("peek", "my_data.py:Data", "--save", "a.db")
+    assert "label (the sample)" in cli("check", "a.db", "--role", "=label")[1]
+    for command in (["show", "a.db"], ["check", "a.db"], ["export", "a.db", "a.html"], ["peek", "my_data.py:Data"]):
+        code, _, err = cli(*command, "--role", "b=mask")
+        assert (code, "no sample has" in err) == (2, True)
+    assert json.loads(cli("peek", "my_data.py:Data", "--no-lines", "--json")[1])["lines"] == []
+    assert "Folded" not in cli("show", "a.db", "--full")[1]
+
+
+ENDLESS = """
+import atexit, sys, lightning, torch
+from torch.utils.data import DataLoader
+from tests.support import Numbers
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(2, 1)
+
+    def training_step(self, batch):
+        print("step")
+        return self.layer(batch[0].nan_to_num(neginf=0)).sum()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 1e-3)
+
+atexit.register(print, "late")
+model, loader = Model(), DataLoader(Numbers(12, torch.log), 4, num_workers=1)
+if sys.argv[1] == "trainer":
+    lightning.Trainer(barebones=True, max_epochs=50, accelerator="cpu").fit(model, loader)
+for epoch in range(50):
+    try:
+        for batch in loader:
+            model.training_step(batch).backward()
+    except Exception:
+        pass
+print("saved")
+"""
+
+
+@pytest.mark.parametrize(("loop", "ignored"), [("plain", []), ("trainer", ["--ignore", "non-finite"])])
+def test_run_ends_the_script_after_some_batches(tmp_path, loop, ignored):
+    (tmp_path / "train.py").write_text(ENDLESS)
+    result = python("-m", "datafetch", "run", "--batches", 5, "--json", *ignored, "train.py", loop, cwd=tmp_path)
+    lines = result.stderr.splitlines()
+    assert (result.returncode, lines.count("step"), "saved" in lines) == (0, 5, False), result.stderr
+    report = json.loads(result.stdout)
+    assert [one["code"] for one in report["findings"] if one["severity"] == "error"] == ["non-finite"] * (not ignored)
+    assert report["profile"]["ops"]

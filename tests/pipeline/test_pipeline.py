@@ -304,3 +304,16 @@ def test_spawned_workers_get_neither_callbacks_nor_lightning():
     loader.multiprocessing_context = "spawn"
     assert "lightning" in sys.modules
     assert [batch.tolist() for batch in loader] == [batch.tolist() for batch in seen] == [[False, False]]
+
+
+def test_what_flash_lets_pass_is_refused_with_a_remedy():
+    with pytest.raises(TypeError, match="add_callbacks"):
+        DataModule(Input("train", range(4)), batch_size=2, data_fetcher=datafetch.FlashCallback())
+    assigned = Input("train")
+    assigned.data = iter("ab")
+    with pytest.raises(TypeError, match="use IterableInput"):
+        len(assigned)
+    with pytest.raises(ValueError, match="Did you mean 'collate'"):
+        datafetch.BaseVisualization().show({}, "train", ["load_sample", "colate"])
+    with pytest.raises(ValueError, match="one value for each"):
+        ApplyToKeys(["a", "b"], lambda values: [*values, 3])({"a": 1, "b": 2})

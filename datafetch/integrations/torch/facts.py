@@ -14,7 +14,8 @@ from torch.utils.data import IterableDataset
 
 from datafetch.integrations.torch.distributed import world_size
 from datafetch.ops.datasets import inner_datasets
-from datafetch.ops.declared import keep_apart
+from datafetch.ops.declared import Stages, keep_apart
+from datafetch.ops.description import name_of
 from datafetch.values.reach import attributes_of
 from datafetch.values.roles import has_word
 
@@ -42,7 +43,16 @@ def facts_of(loader: Any, trainer: Any) -> dict[str, Any]:
     }
     with suppress(Exception):
         facts["class_maps"] = list(_class_maps(dataset))
+    with suppress(Exception):
+        facts["collate"] = _collator_name(loader.collate_fn)
     return facts
+
+
+def _collator_name(collate: Any) -> str:
+    """The name of a loader's collate function, or nothing for torch's own and ours."""
+    collate = collate.collate if isinstance(collate, Stages) else collate
+    module = str(getattr(collate, "__module__", ""))
+    return "" if collate is None or module.startswith(("torch.utils.data", "datafetch.")) else name_of(collate)
 
 
 def _class_maps(dataset: Any) -> Iterator[dict[str, int]]:
