@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningDataModule
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
 from datafetch.api.rewind import Rewind
-from datafetch.api.wrap import instrumentation_in, not_a_source, observers_for
+from datafetch.api.sources import Splits, has_splits, loader_of, splits_of
+from datafetch.api.wrap import instrument_any, instrumentation_in, observers_for
 from datafetch.hooks.fetcher import fetcher_for
+from datafetch.integrations import transformers
+from datafetch.integrations.iterables.contents import contents_of
+from datafetch.integrations.iterables.instrument import unwrapped
 from datafetch.integrations.lightning.datamodule import (
     DataModuleInstrumentation,
     each_loader,
@@ -28,15 +35,12 @@ from datafetch.integrations.lightning.transfer import is_default
 from datafetch.integrations.models.reading import note_model
 from datafetch.integrations.torch import driving
 from datafetch.integrations.torch.iteration import LoaderInstrumentation
-from datafetch.integrations.torch.loader import instrument_loader
 from datafetch.integrations.wrappers import torch_loader
-from datafetch.ops.declared import keep_apart
 from datafetch.recording.loading import NoBatch
 from datafetch.recording.session import Session
+from datafetch.records.alerts import reason_for
 from datafetch.records.stages import SPLITS, split_of
 
-# A bare dataset has no batches; this many samples count as one.
-_DATASET_BATCH = 8
 _END: Any = object()
 
 
@@ -67,16 +71,23 @@ class DryRun(ExitStack):
         self._tolerant, self._fabric = tolerant, fabric
         if model is not None and not isinstance(model, torch.nn.Module):
             raise TypeError(f"model= is an nn.Module, such as a LightningModule, but got a {type(model).__name__}.")
+        self._is_trainer = transformers.is_trainer(source)
+        model = source.model if self._is_trainer and model is None else model
         note_model(session.store.run, model)
         # From here on, only a model with transfer hooks takes part.
         model = model if hasattr(model, "on_after_batch_transfer") else None
         self._source, self._model, self._asked = source, model, None if split is None else split_of(split)
         self._set_up: set[str] = set()
         self._session = session
-        self._loader: Any = None
-        if not is_datamodule(source):
-            self._loader = source if torch_loader(source) is not None else _dataset_loader(caller, source)
+        self._splits: Splits | None = None  # of a source that is no datamodule
+        self.is_lone = not (is_datamodule(source) or has_splits(source))  # whether it is one loader or dataset
+        if self.is_lone:
+            loader = loader_of(caller, source)
             self._asked = self._asked or getattr(instrumentation_in(source), "split", None) or "train"
+            self._splits = {self._asked: lambda: [loader]}
+        elif not is_datamodule(source):
+            self._splits = splits_of(caller, source, session.note)
+        self.errors: dict[str, Exception] = {}  # of the splits that could not be set up
         self._observers = observers_for(source, fetcher_for(session), callbacks_of(fabric))
         self.trainer = StandInTrainer(model, trainer_states(source))
         if fabric is not None:
@@ -97,13 +108,14 @@ class DryRun(ExitStack):
         self.callback(self._pass_on_notes)
         self.enter_context(self._rewind)
         self._rewind.remember_device(self.trainer.strategy.root_device)
-        self._rewind.remember([self._source, self._model])
+        self._rewind.remember([transformers.data_of(self._source) if self._is_trainer else self._source, self._model])
         datamodule = self._source
-        if self._loader is not None:
+        if self._splits is not None:
             if self._model is None:
                 return
             datamodule = LightningDataModule()
-            setattr(datamodule, f"{self._asked}_dataloader", lambda: self._loader)
+            for split in self._splits:
+                setattr(datamodule, f"{split}_dataloader", functools.partial(self._own_loaders, split))
         self.datamodule = self.trainer.datamodule = instrument_datamodule(
             datamodule, DataModuleInstrumentation(self._observers, self.trainer)
         )
@@ -118,10 +130,10 @@ class DryRun(ExitStack):
 
     def splits(self) -> list[str]:
         """The split that was asked for, or else all that the source defines."""
-        if self._loader is not None:
-            return [self._asked or "train"]
         defined = [split for split in SPLITS if self._defines(split)]
         name = type(self._source).__name__
+        if not defined and self._is_trainer:
+            raise ValueError(f"{name} has no data: it was given neither a train_dataset nor an eval_dataset.")
         if not defined:
             raise ValueError(f"{name} has no data: it defines no train_dataloader, nor a loader for another split.")
         if self._asked and self._asked not in defined:
@@ -129,16 +141,30 @@ class DryRun(ExitStack):
         return [self._asked] if self._asked else defined
 
     def _defines(self, split: str) -> bool:
-        return self._loader is None and not is_default(own_hook(self._source, f"{split}_dataloader"))
+        if self._splits is not None:
+            return split in self._splits
+        return not is_default(own_hook(self._source, f"{split}_dataloader"))
 
     def _function(self, split: str) -> str:
         """The Trainer's function that would run this split."""
         return {"train": "fit", "val": "fit" if self._defines("train") else "validate"}.get(split, split)
 
-    @property
-    def is_lone(self) -> bool:
-        """Whether the source is a loader or a dataset, and not a datamodule."""
-        return self._loader is not None
+    def _own_loaders(self, split: str) -> Any:
+        """The loader of a split of a source that is no datamodule, or a list if it has several."""
+        assert self._splits is not None
+        loaders = self._splits[split]()
+        return loaders[0] if len(loaders) == 1 else loaders
+
+    def loaders_if_any(self, split: str) -> Any:
+        """As `loaders`, but `None` for one of several splits that cannot be set up. Its exception is in `errors`."""
+        try:
+            return self.loaders(split)
+        except Exception as error:
+            if len(self.splits()) == 1:
+                raise
+            self.errors[split] = error
+            self._session.note(f"The {split} split was left out, as it could not be set up: {reason_for(error)}")
+            return None
 
     def loaders(self, split: str, *, set_up_anew: bool = True) -> Any:
         """What the split's hook returns, instrumented, after the `setup` that a Trainer would have called."""
@@ -147,9 +173,8 @@ class DryRun(ExitStack):
         self.trainer.enter(function, split)
         loaders: Any = None
         if self.datamodule is None:
-            instrumentation = LoaderInstrumentation(self._observers, split)
-            instrumentation.stand_in_trainer = self.trainer
-            loaders = instrument_loader(self._loader, instrumentation, detached=True)
+            numbers = itertools.count()
+            loaders = map_loaders(self._own_loaders(split), lambda one: self._instrumented(one, split, next(numbers)))
         elif not set_up_anew:
             # A second setup might split the data differently, so it runs only if there has been none.
             with suppress(Exception):
@@ -167,9 +192,22 @@ class DryRun(ExitStack):
         for _, loader in each_loader(loaders):
             inner = torch_loader(loader)
             self._rewind.remember(loader if inner is None else vars(inner))
-            self._rewind.remember_samplers(inner)
             self.callback(driving.stop_persistent_workers, inner)
+            for one in loaders_in(loader):
+                self._rewind.remember_samplers(one)
+                if inner is None:
+                    self.enter_context(driving.detached(one))
+            if inspect.isgenerator(unwrapped(loader)):
+                self._session.note(f"The {split} source is a generator, so the batches that were read are used up.")
         return loaders
+
+    def _instrumented(self, loader: Any, split: str, number: int) -> Any:
+        observers = self._observers
+        if not self.is_lone and (earlier := instrumentation_in(loader)):
+            observers = observers.merged(earlier.sink)
+        instrumentation = LoaderInstrumentation(observers, split, number)
+        instrumentation.stand_in_trainer = self.trainer
+        return instrument_any(loader, instrumentation, detached=True)
 
     def _distributed(self, loader: Any) -> Any:
         """The loader as Fabric sets it up, with a distributed sampler and seeded workers."""
@@ -186,19 +224,21 @@ class DryRun(ExitStack):
                     self.datamodule.prepare_data()
             self.trainer.strategy.barrier()
         if function not in self._set_up:
-            self._set_up.add(function)
             with self._rewind.keeping():
                 self.datamodule.setup(stage=self.trainer.state.fn)
+            self._set_up.add(function)
 
-    def alone(self, split: str, loader: Any, number: int, epoch: int, batches: int) -> Generator[None, None, None]:
-        """Run one loader of a split, and only its last batch through the transfer hooks."""
+    def alone(
+        self, split: str, loader: Any, number: int, epoch: int, batches: int | None, is_wanted: Callable[[], bool]
+    ) -> Generator[None, None, None]:
+        """Run one loader of a split. A batch goes through the transfer hooks only if it `is_wanted` once it is made."""
         self.trainer.current_epoch = epoch
         hooks_run = (
             self.datamodule is not None and split not in self.datamodule._datafetch_instrumentation.transfers.paths
         )
         with self._in_mode(split):
-            for step, (_, parts) in enumerate(_zipped([loader], epoch, batches), 1):
-                if hooks_run and step == batches and parts[0] is not NoBatch:
+            for _, parts in _zipped([loader], epoch, batches, self._is_trainer):
+                if hooks_run and is_wanted() and parts[0] is not NoBatch:
                     self.transfer(parts[0], number)
                 yield
 
@@ -210,7 +250,7 @@ class DryRun(ExitStack):
         together = self.datamodule is not None and split in self.datamodule._datafetch_instrumentation.transfers.paths
         with self._in_mode(split):
             for group in [list(range(len(flat)))] if together else [[number] for number in range(len(flat))]:
-                for fresh, parts in _zipped([flat[number] for number in group], epoch, batches):
+                for fresh, parts in _zipped([flat[number] for number in group], epoch, batches, self._is_trainer):
                     if self.datamodule is not None and not any(part is NoBatch for part in parts):
                         batch = _combined(loaders, parts) if together else parts[0]
                         self.transfer(batch, 0 if together else group[0])
@@ -241,21 +281,21 @@ class DryRun(ExitStack):
                 module.training = training
 
 
-def _dataset_loader(caller: str, dataset: Any) -> DataLoader[Any]:
-    indexable = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
-    if isinstance(dataset, type | str | bytes | dict) or not (isinstance(dataset, Dataset) or indexable):
-        raise TypeError(not_a_source(caller, dataset, "a LightningDataModule, a DataLoader or a Dataset"))
-    if isinstance(dataset, list | tuple) and dataset and torch_loader(dataset[0]) is not None:
-        raise TypeError(f"{caller}() takes one loader, but got several. Pass each, or a datamodule that returns them.")
-    return DataLoader(dataset, batch_size=_DATASET_BATCH, collate_fn=keep_apart)
+def loaders_in(loader: Any) -> list[Any]:
+    """A `DataLoader` itself, or those inside another iterable of batches."""
+    inner = torch_loader(loader)
+    return contents_of(unwrapped(loader)).loaders if inner is None else [inner]
 
 
-def _zipped(loaders: list[Any], epoch: int, batches: int | None) -> Iterator[tuple[list[int], list[Any]]]:
+def _zipped(
+    loaders: list[Any], epoch: int, batches: int | None, tells_streams: bool
+) -> Iterator[tuple[list[int], list[Any]]]:
     """Yield which loaders gave a new batch, and a batch of each, until the longest ends. Others repeat their last."""
     iterators = []
     try:
         for loader in loaders:
-            driving.set_epoch(torch_loader(loader), epoch)
+            for inner in loaders_in(loader):
+                driving.set_epoch(inner, epoch, of_dataset=tells_streams)
             iterators.append(iter(loader))
         parts, step = [NoBatch] * len(loaders), 0
         while batches is None or step < batches:

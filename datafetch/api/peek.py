@@ -13,6 +13,7 @@ from datafetch.analysis.given_roles import checked_roles, require_fields
 from datafetch.api.dry_run import DryRun, checked_batches
 from datafetch.capture import Capture
 from datafetch.integrations.lightning.datamodule import each_loader
+from datafetch.integrations.wrappers import torch_loader
 from datafetch.recording.request import RecordRequest
 from datafetch.recording.session import DEFAULT_BUDGET, Session, Settings
 from datafetch.records.store import parse_budget
@@ -37,12 +38,13 @@ def peek(
     roles: Mapping[Any, str] | None = None,
     lines: bool = True,
 ) -> Capture:
-    """Record the first batches of each split of a datamodule, loader or dataset, with their values.
+    """Record the first batches of each split of a source, with their values.
 
     `prepare_data`, `setup` and the ops really run. What the ops, datasets and samplers change is put back afterwards.
 
     Args:
-        source: A `LightningDataModule`, a `DataLoader` or a dataset.
+        source: A `LightningDataModule`, a `DataLoader`, any other iterable of batches, a dataset, a dict of the last
+            three by split, or transformers' `Trainer`.
         split: The one split to look at. For a loader or a dataset, the split that it is.
         batches: How many batches to take of each loader.
         model: Any `nn.Module`, to check the batches against. A `LightningModule`'s transfer hooks run too.
@@ -57,26 +59,34 @@ def peek(
     with DryRun("peek", source, split, model, session) as dry_run:
         splits = dry_run.splits()
         for number, name in enumerate(splits, 1):
-            loaders = dry_run.loaders(name)
+            if (loaders := dry_run.loaders_if_any(name)) is None:
+                taken[name] = 0
+                continue
             session.limit = batches if all(_is_ordered(loader) for _, loader in each_loader(loaders)) else None
             with (
                 session.configured(Settings(budget=budget * number // len(splits), lines=lines)),
                 closing(dry_run.epoch(name, loaders, 0, batches)) as steps,
             ):
                 taken[name] = sum(1 for _ in steps)
-    require_data(session, source, taken)
+    require_data(session, source, taken, dry_run.errors)
     require_fields(given, session.store)
     return Capture(session.store)
 
 
 def _is_ordered(loader: Any) -> bool:
     """Whether the first batches to be asked for are the first to arrive."""
-    return getattr(loader, "in_order", True) and not isinstance(getattr(loader, "dataset", None), IterableDataset)
+    inner = torch_loader(loader)
+    return inner is not None and getattr(inner, "in_order", True) and not isinstance(inner.dataset, IterableDataset)
 
 
-def require_data(session: Session, source: object, taken: Counter[str]) -> None:
-    """Refuse a source that gave no batch at all, and note each split that gave none."""
+def require_data(session: Session, source: object, taken: Counter[str], errors: dict[str, Exception]) -> None:
+    """Refuse a source that gave no batch at all, and note each split that gave none.
+
+    `errors` are those of the splits that could not be set up.
+    """
     empty = [split for split, count in taken.items() if not count]
+    if len(empty) == len(taken) and errors:
+        raise next(iter(errors.values()))
     if len(empty) == len(taken):
         raise ValueError(
             f"{type(source).__name__} has no data: its {' and '.join(empty)} loader gave no batch. "
@@ -85,4 +95,5 @@ def require_data(session: Session, source: object, taken: Counter[str]) -> None:
     if not (session.store.logs or session.store.dropped):
         raise ValueError(" ".join([f"Nothing could be recorded of {type(source).__name__}.", *session.store.run.notes]))
     for split in empty:
-        session.note(f"The {split} split gave no batch.")
+        if split not in errors:
+            session.note(f"The {split} split gave no batch.")

@@ -7,7 +7,7 @@ from contextlib import closing
 from typing import Any
 
 from datafetch.analysis.lineage.traces import batches_of
-from datafetch.api.dry_run import DryRun
+from datafetch.api.dry_run import DryRun, loaders_in
 from datafetch.capture import Capture
 from datafetch.integrations.lightning.datamodule import each_loader
 from datafetch.integrations.torch import driving
@@ -24,6 +24,7 @@ from datafetch.records.store import parse_budget
 from datafetch.values.generators import restore_states
 
 _BUDGET = parse_budget("2GiB")
+_MOST_EARLIER_BATCHES = 128
 
 
 class _ReplaySession(Session):
@@ -42,8 +43,11 @@ class _ReplaySession(Session):
         return RecordRequest(LIGHT, tolerant=True, restore=self.earlier.get(batch))
 
     def receive(self, log: BatchLog) -> None:
-        if log.origin.batch == self.at:
+        if log.origin.batch == self.at and log.origin.loader is not None:
             self.store.add(dataclasses.replace(log, origin=self.wanted[0].origin), with_values=True)
+
+    def has_made(self) -> bool:
+        return bool(self.store.logs)
 
 
 def replay(
@@ -61,7 +65,7 @@ def replay(
     """Make one sample of a capture again, op by op and with values, together with the stages of its batch.
 
     Args:
-        source: The datamodule, loader or dataset that was recorded.
+        source: What was recorded, of any kind that `peek` takes.
         capture: Its records, at any level.
         index: The sample's index.
         split: By default the first split that has the index.
@@ -78,30 +82,71 @@ def replay(
     logs = _recorded(capture, index, {key: wanted for key, wanted in filters.items() if wanted is not None})
     log, origin = logs[0], logs[0].origin
     sample = next(at for at, one in enumerate(log.indices) if is_index(one, index))
-    session = _ReplaySession(logs)
-    with DryRun("replay", source, origin.split, model, session, tolerant=True) as dry_run:
-        flat = [one for _, one in each_loader(dry_run.loaders(origin.split, set_up_anew=False))]
-        number = 0 if dry_run.is_lone else origin.loader or 0
-        inner = torch_loader(flat[number]) if number < len(flat) else None
-        if inner is None:
-            raise ValueError(f"The source has no DataLoader number {number} in its {origin.split} split.")
-        _prepare_loader(inner, session, capture)
-        restore_states(seeding_generators(inner), log.generators, START)
-        with closing(dry_run.alone(origin.split, inner, number, origin.epoch, session.at + 1)) as steps:
-            for _ in steps:
-                pass
+    session = _run(source, model, capture, logs, [])
+    history = [] if _difference(logs, session.store.logs, sample) is None else _history(capture, log)
+    if history:
+        # A dataset may keep what it has loaded, as a mosaic draws on the images before.
+        session = _run(source, model, capture, logs, history)
     store = session.store
-    _verify(logs, store.logs, sample, index)
+    if (where := _difference(logs, store.logs, sample)) is not None:
+        raise ValueError(
+            f"Sample {index!r} cannot be reproduced: it differs from its recorded fingerprint{where}. The data or the "
+            "ops have changed since, or an op depends on something that was not recorded, such as a counter, the "
+            "clock, a generator that it makes afresh, or samples that were loaded in batches that the capture lacks."
+        )
     session.note(f"Sample {index} of epoch {origin.epoch} was reproduced: it matches its recorded fingerprint.")
+    if history:
+        session.note(
+            f"It depends on what was loaded before it, so its worker's {len(history)} earlier batches ran too."
+        )
     if note := _batch_note(logs, store.logs):
         session.note(note)
     return Capture(store, (("sample", sample),))
 
 
+def _run(source: Any, model: Any, capture: Capture, logs: list[BatchLog], history: list[BatchLog]) -> _ReplaySession:
+    """Make the batch of these logs again, after the batches in `history`."""
+    session, origin = _ReplaySession(logs), logs[0].origin
+    with DryRun("replay", source, origin.split, model, session, tolerant=True) as dry_run:
+        flat = [one for _, one in each_loader(dry_run.loaders(origin.split, set_up_anew=False))]
+        number = 0 if dry_run.is_lone or len(flat) == 1 else origin.loader or 0
+        if number >= len(flat):
+            raise ValueError(f"The source has no DataLoader number {number} in its {origin.split} split.")
+        inside = loaders_in(flat[number])
+        inner = inside[0] if len(inside) == 1 else None
+        _prepare_loader(inner, session, capture, history)
+        restore_states(seeding_generators(inner), logs[0].generators, START)
+        loader = inner if torch_loader(flat[number]) is not None else flat[number]
+        # Only a DataLoader's batches are sure to come one for each step.
+        batches = session.at + 1 if loader is inner else None
+        with closing(dry_run.alone(origin.split, loader, number, origin.epoch, batches, session.has_made)) as steps:
+            for _ in steps:
+                if session.has_made():
+                    break
+    return session
+
+
+def _history(capture: Capture, log: BatchLog) -> list[BatchLog]:
+    """The batches that the same worker made earlier in the epoch. Empty for a stream, which is read from its start."""
+    if capture._selection.store.run.facts.get(log.origin[:2], {}).get("stream"):
+        return []
+    earlier = [
+        one for one in _of_epoch(capture, log) if one.worker == log.worker and one.origin.batch < log.origin.batch
+    ]
+    return earlier[-_MOST_EARLIER_BATCHES:]
+
+
+def _of_epoch(capture: Capture, log: BatchLog) -> list[BatchLog]:
+    """The loader's logs of the epoch that a log is of."""
+    logs = (one for one, _ in capture._selection.records.parts if not one.follows)
+    return [one for one in logs if one.origin._replace(batch=0) == log.origin._replace(batch=0)]
+
+
 def _recorded(capture: Capture, index: Any, filters: dict[str, Any]) -> list[BatchLog]:
     """The logs of the one recorded batch that holds the sample."""
     groups = [[log for log, _ in parts] for parts in batches_of(capture._selection.records)]
-    holding = [logs for logs in groups if any(is_index(one, index) for one in logs[0].indices) and logs[0].generators]
+    groups = [logs for logs in groups if logs[0].generators and logs[0].origin.loader is not None]
+    holding = [logs for logs in groups if any(is_index(one, index) for one in logs[0].indices)]
     found = [logs for logs in holding if all(getattr(logs[0].origin, key) == wanted for key, wanted in filters.items())]
     if not found:
         places = sorted({f"{logs[0].origin.split} epoch {logs[0].origin.epoch}" for logs in holding})
@@ -125,23 +170,24 @@ def _recorded(capture: Capture, index: Any, filters: dict[str, Any]) -> list[Bat
     return found[0]
 
 
-def _prepare_loader(loader: Any, session: _ReplaySession, capture: Capture) -> None:
-    """Set our private copy of the loader up so that the same worker makes the same batch."""
+def _prepare_loader(loader: Any, session: _ReplaySession, capture: Capture, history: list[BatchLog]) -> None:
+    """Set our private copy of the `DataLoader`, if there is one, up so that the same worker makes the same batch."""
     log = session.wanted[0]
-    driving.use_worker(loader, log.worker)
-    if driving.is_stream(loader):
+    if loader is not None:
+        driving.use_worker(loader, log.worker)
+    if loader is None or driving.is_stream(loader):
         # A stream can only be read from its start.
         # After a resume, the trainer's numbers go on where the stream starts again.
         offsets = capture._selection.store.run.facts.get(log.origin[:2], {}).get("offsets", ())
         first = max((at for epoch, at in offsets if epoch == log.origin.epoch and at <= log.origin.batch), default=0)
         session.at = log.origin.batch - first
-        for earlier, _ in capture._selection.records.parts:
-            if not earlier.follows and earlier.origin._replace(batch=0) == log.origin._replace(batch=0):
-                session.earlier[earlier.origin.batch - first] = earlier.generators
+        session.earlier = {one.origin.batch - first: one.generators for one in _of_epoch(capture, log)}
     else:
-        # Batches go to the workers in turn, so the workers before ours each get one too.
-        session.at = log.worker or 0
-        driving.repeat_batch(loader, log.indices, session.at + 1)
+        # Batches go to the workers in turn, so the other workers each get one too.
+        turn = max(loader.num_workers, 1)
+        batches = [*(one for one in history for _ in range(turn)), *[log] * ((log.worker or 0) + 1)]
+        session.at, session.earlier = len(batches) - 1, dict(enumerate(one.generators for one in batches))
+        driving.give_batches(loader, [one.indices for one in batches])
 
 
 def _outputs(logs: list[BatchLog], sample: int | None) -> list[Entry]:
@@ -157,22 +203,18 @@ def _agree(recorded: Entry, made: Entry) -> bool:
     return all(field.fingerprint in (None, fingerprints.get(field.path)) for field in recorded.summary.fields)
 
 
-def _verify(recorded: list[BatchLog], made: list[BatchLog], sample: int, index: Any) -> None:
+def _difference(recorded: list[BatchLog], made: list[BatchLog], sample: int) -> str | None:
+    """`None` if a sample was reproduced, or else the words that say where it first differs, if that is known."""
     if made and made[0].fingerprints[sample : sample + 1] == recorded[0].fingerprints[sample : sample + 1]:
         pairs = zip(_outputs(recorded[:1], sample)[-1:], _outputs(made[:1], sample)[-1:], strict=False)
         if all(_agree(*pair) for pair in pairs):
-            return
+            return None
     steps = zip(
         *([entry for entry in logs[0].entries if entry.sample == sample] for logs in (recorded, made) if logs),
         strict=False,
     )
     first = next((pair[0] for pair in steps if len(pair) == 2 and not _agree(*pair)), None)
-    where = f", first at {first.op.label if first.op else first.stage}" if first else ""
-    raise ValueError(
-        f"Sample {index!r} cannot be reproduced: it differs from its recorded fingerprint{where}. The data or the ops "
-        "have changed since, or an op depends on something that was not recorded, such as a counter, the clock or a "
-        "generator that it makes afresh."
-    )
+    return f", first at {first.op.label if first.op else first.stage}" if first else ""
 
 
 def _batch_note(recorded: list[BatchLog], made: list[BatchLog]) -> str | None:

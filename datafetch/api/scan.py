@@ -15,11 +15,13 @@ import torch
 
 from datafetch.analysis.given_roles import checked_roles, require_fields
 from datafetch.analysis.streaming import StreamingJudge
-from datafetch.api.dry_run import DryRun, checked_batches
+from datafetch.api.dry_run import DryRun, checked_batches, loaders_in
 from datafetch.api.fabric_config import FabricConfig
 from datafetch.api.peek import require_data
 from datafetch.api.ranks import on_ranks
 from datafetch.capture import Capture
+from datafetch.integrations.iterables.contents import counts_its_own_epochs
+from datafetch.integrations.iterables.instrument import unwrapped
 from datafetch.integrations.lightning.datamodule import each_loader
 from datafetch.recording.request import RecordRequest
 from datafetch.recording.session import DEFAULT_BUDGET, DEFAULT_STALL, Session, Settings, checked_stall
@@ -74,7 +76,8 @@ def scan(
     has.
 
     Args:
-        source: A `LightningDataModule`, a `DataLoader` or a dataset.
+        source: A `LightningDataModule`, a `DataLoader`, any other iterable of batches, a dataset, a dict of the last
+            three by split, or transformers' `Trainer`.
         split: The one split to read. For a loader or a dataset, the split that it is.
         batches: The most batches to take of each loader.
         model: Any `nn.Module`, to check the batches against. A `LightningModule`'s transfer hooks run too.
@@ -122,7 +125,7 @@ def _scan(
                 share = (budget - store.used) // (len(splits) - number)
                 taken[name] = _scan_split(dry_run, session, name, batches, share)
         if fabric is None:
-            require_data(session, source, taken)
+            require_data(session, source, taken, dry_run.errors)
     except KeyboardInterrupt:
         session.note("The scan was interrupted, so it covers only a part of the data.")
         store.run.interrupted = True
@@ -134,8 +137,10 @@ def _scan(
 
 def _scan_split(dry_run: DryRun, session: _ScanSession, split: str, batches: int | None, share: int) -> int:
     """Read a split within its `share` of the budget, and return the number of batches in its first epoch."""
-    store, loaders = session.store, dry_run.loaders(split)
-    flat = [loader for _, loader in each_loader(loaders)]
+    store, loaders = session.store, dry_run.loaders_if_any(split)
+    if loaders is None:
+        return 0
+    flat = [inner for _, loader in each_loader(loaders) for inner in loaders_in(loader)] or [None]
     workers = [getattr(loader, "num_workers", 0) for loader in flat]
     prefetched = sum(
         count * (getattr(one, "prefetch_factor", 0) or 0) for count, one in zip(workers, flat, strict=True)
@@ -146,7 +151,7 @@ def _scan_split(dry_run: DryRun, session: _ScanSession, split: str, batches: int
     store.budget, store.values_spent = start + int(share * _FIRST_EPOCH_SHARE), False
     store.value_ceiling = start + int(share * _VALUE_SHARE)
     taken = _run(dry_run, session, split, loaders, 0, batches)
-    if split == "predict" or not taken:
+    if split == "predict" or not taken or any(counts_its_own_epochs(unwrapped(one)) for _, one in each_loader(loaders)):
         return taken
     store.budget, session.room = start + share, 0
     per_batch = max(1, session.samples // max(1, session.batches))

@@ -17,7 +17,7 @@ def timed(source: Any, split: str | None, batches: int, *, lines: bool = True) -
     session, taken = Session(Settings("light", lines=lines)), Counter[str]()
     with DryRun("profile", source, split, None, session) as dry_run:
         for name in dry_run.splits():
-            with closing(dry_run.epoch(name, dry_run.loaders(name), 0, batches)) as steps:
+            with closing(dry_run.epoch(name, dry_run.loaders_if_any(name), 0, batches)) as steps:
                 taken[name] = sum(1 for _ in steps)
-    require_data(session, source, taken)
+    require_data(session, source, taken, dry_run.errors)
     return Capture(session.store)

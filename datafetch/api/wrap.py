@@ -8,11 +8,14 @@ from typing import Any, TypeVar, cast
 from datafetch.hooks.fetcher import BaseDataFetcher
 from datafetch.hooks.names import checked_callbacks
 from datafetch.hooks.observers import Observers
+from datafetch.integrations.iterables.contents import is_iterable_of_batches
+from datafetch.integrations.iterables.instrument import instrument_iterable
 from datafetch.integrations.lightning.datamodule import DataModuleInstrumentation, instrument_datamodule
 from datafetch.integrations.lightning.packages import is_datamodule
 from datafetch.integrations.torch.iteration import LoaderInstrumentation
 from datafetch.integrations.torch.iterator import instrumentation_of
 from datafetch.integrations.torch.loader import instrument_loader
+from datafetch.integrations.transformers import is_trainer
 from datafetch.integrations.wrappers import torch_loader
 from datafetch.records.stages import split_of
 
@@ -31,7 +34,7 @@ def wrap(
     The result is of a subclass of the source's class, and shares its attributes. Wrapping twice records once.
 
     Args:
-        source: A `DataLoader` or a `LightningDataModule`.
+        source: A `DataLoader`, any other iterable of batches, or a `LightningDataModule`.
         data_fetcher: The fetcher to record into, in the place of a new one.
         callbacks: Objects with `on_<stage>` hooks, or dicts of such functions.
         split: The split of a lone loader. Without it, that is what a Trainer uses the loader for, or else "train".
@@ -44,8 +47,10 @@ def wrap(
     if is_datamodule(source):
         if split is not None:
             raise ValueError("split= names the split of a lone loader. A datamodule's hooks already name theirs.")
-    elif torch_loader(source) is None:
-        raise TypeError(not_a_source("wrap", source, "a DataLoader or a LightningDataModule"))
+    elif torch_loader(source) is None and not is_iterable_of_batches(source):
+        raise TypeError(
+            not_a_source("wrap", source, "a DataLoader or a LightningDataModule, or an iterable of batches")
+        )
     if instrumentation_in(source) and data_fetcher is None and not callbacks and split is None:
         return source
     observers = observers_for(source, data_fetcher, callbacks)
@@ -57,7 +62,14 @@ def wrap(
         number = earlier.number
     else:
         number = observers.fetcher._session.number_loader(split or "train")
-    return cast(Source, instrument_loader(source, LoaderInstrumentation(observers, split, number)))
+    return cast(Source, instrument_any(source, LoaderInstrumentation(observers, split, number)))
+
+
+def instrument_any(loader: Any, instrumentation: LoaderInstrumentation, *, detached: bool = False) -> Any:
+    """Instrument a `DataLoader` or another iterable of batches. Only the former can be `detached`."""
+    if torch_loader(loader) is None:
+        return instrument_iterable(loader, instrumentation)
+    return instrument_loader(loader, instrumentation, detached=detached)
 
 
 def fetcher_of(loader: Any) -> BaseDataFetcher:
@@ -70,11 +82,10 @@ def fetcher_of(loader: Any) -> BaseDataFetcher:
 
 
 def instrumentation_in(source: Any) -> Any:
-    return (
-        getattr(source, "_datafetch_instrumentation", None)
-        if is_datamodule(source)
-        else instrumentation_of(torch_loader(source))
-    )
+    if is_datamodule(source):
+        return getattr(source, "_datafetch_instrumentation", None)
+    inner = torch_loader(source)
+    return instrumentation_of(source if inner is None else inner)
 
 
 def observers_for(source: Any, fetcher: BaseDataFetcher | None, callbacks: Iterable[Any] = ()) -> Observers:
@@ -92,4 +103,8 @@ def not_a_source(caller: str, source: object, kinds: str) -> str:
         name = source.__name__
         return f"{caller}() takes {kinds}, but got the class {name}. Pass an instance: {name}(...)."
     hint = " Put a dataset in a DataLoader first." if caller == "wrap" and hasattr(source, "__getitem__") else ""
+    if caller == "wrap" and is_trainer(source):
+        hint = " To record its run, pass it callbacks=[datafetch.TransformersMonitor()]."
+    elif caller == "wrap" and type(source) is dict:
+        hint = " Wrap each of its loaders, with split= and one data_fetcher for all."
     return f"{caller}() takes {kinds}, but got a {type(source).__name__}.{hint}"

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from datafetch.integrations.frames import calling_frames, module_of
+from datafetch.integrations.wrappers import torch_loader
 from datafetch.ops.subclass import lookalike, per_class, reduced_as
 
 _MODULE = "transformers.trainer"
@@ -19,6 +20,41 @@ SAVE_CHECKPOINT = "_save_checkpoint"
 
 def is_trainer(source: object) -> bool:
     return any(cls.__module__ == _MODULE and cls.__name__ == "Trainer" for cls in type(source).__mro__)
+
+
+def loaders_by_split(trainer: Any) -> dict[str, Callable[[], list[Any]]]:
+    """For each split that a Trainer has data for, the function that makes its loaders as the Trainer does."""
+
+    def evaluation() -> list[Any]:
+        names = trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else [None]
+        return [trainer.get_eval_dataloader(name) for name in names]
+
+    def is_defined(kind: str) -> bool:
+        getter = getattr(trainer, f"get_{kind}_dataloader")
+        is_own = getattr(getter, "__module__", "").partition(".")[0] not in ("transformers", "trl")
+        return is_own or getattr(trainer, f"{kind}_dataset") is not None
+
+    found = {"train": ("train", lambda: [trainer.get_train_dataloader()]), "val": ("eval", evaluation)}
+    return {
+        split: functools.partial(_unnoticed, trainer, make) for split, (kind, make) in found.items() if is_defined(kind)
+    }
+
+
+def _unnoticed(trainer: Any, make: Callable[[], list[Any]]) -> list[Any]:
+    """Make loaders that neither the Trainer nor its accelerator keeps, and that are not those which it keeps."""
+    prepared, kept = list(trainer.accelerator._dataloaders), vars(trainer).pop("_eval_dataloaders", None)
+    try:
+        # Accelerate's part of a loader only moves the batches, and would tell the accelerator of our iterating.
+        return [loader if (inner := torch_loader(loader)) is None else inner for loader in make()]
+    finally:
+        trainer.accelerator._dataloaders[:] = prepared
+        vars(trainer).pop("_eval_dataloaders", None)
+        vars(trainer).update({} if kept is None else {"_eval_dataloaders": kept})
+
+
+def data_of(trainer: Any) -> list[Any]:
+    """The objects of a Trainer that reading its data may change."""
+    return [trainer.train_dataset, trainer.eval_dataset, trainer.data_collator]
 
 
 def calling_trainer() -> Any:

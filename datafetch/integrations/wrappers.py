@@ -11,21 +11,17 @@ class LoaderWrapper(NamedTuple):
     """Where a wrapper keeps the loader that does the work."""
 
     attribute: str
-    is_first_of_list: bool = False
 
     def inner(self, wrapper: Any) -> Any:
-        held = vars(wrapper)[self.attribute]
-        return held[0] if self.is_first_of_list else held
+        return vars(wrapper)[self.attribute]
 
     def replace_inner(self, wrapper: Any, loader: Any) -> None:
-        held = vars(wrapper)[self.attribute]
-        vars(wrapper)[self.attribute] = [loader, *held[1:]] if self.is_first_of_list else loader
+        vars(wrapper)[self.attribute] = loader
 
 
 _LOADER_WRAPPERS = {
     "_FabricDataLoader": LoaderWrapper("_dataloader"),
     "DataLoaderAdapter": LoaderWrapper("base_dataloader"),
-    "WebLoader": LoaderWrapper("pipeline", is_first_of_list=True),
 }
 _MODEL_WRAPPERS = {
     "DistributedDataParallel": "module",

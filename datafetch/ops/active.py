@@ -28,6 +28,9 @@ class CallRecorder(Protocol):
     def reading(self, path: Any) -> None:
         """Take note that the user's code is opening a file to read it."""
 
+    def named(self, name: str | None, path: str | None) -> None:
+        """Take note that a sample with this name, from this archive, is being loaded."""
+
     def guard(self, work: Callable[..., Any], *args: Any) -> Any:
         """Do work of our own, whose time is no op's and whose exceptions are not the run's."""
 

@@ -8,13 +8,15 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
 from datafetch.ops.active import active_recorder
+from datafetch.ops.choices import reporting_choice
 from datafetch.ops.interception import installed
-from datafetch.ops.libraries import conventions_of
+from datafetch.ops.libraries import conventions_of, library_of
 from datafetch.ops.proxy import without_proxies
 from datafetch.ops.subclass import base_of, lookalike, per_class
 
@@ -44,10 +46,28 @@ class ClassSwap:
 
 def op_swap(op: object) -> ClassSwap | None:
     """The swap that intercepts an op object's calls, or `None` if its class cannot be changed."""
-    subclass = _op_class(base_of(type(op)))
+    return _tried(op, _op_class(base_of(type(op))))
+
+
+def loading_swap(dataset: object) -> ClassSwap | None:
+    """The swap that reports a dataset's `__getitem__` as a call of that bound method, where others do the indexing."""
+    return _tried(dataset, _dataset_class(base_of(type(dataset))))
+
+
+def naming_swap(decoder: object) -> ClassSwap | None:
+    """The swap through which a callable that is part of loading tells the recorder the name of each sample."""
+    return _tried(decoder, _naming_class(base_of(type(decoder))))
+
+
+def has_changeable_class(cls: type) -> bool:
+    """Whether a class was made in Python, so that its instances can be given another."""
+    return cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+
+
+def _tried(obj: object, subclass: type | None) -> ClassSwap | None:
     if subclass is None:
         return None
-    swap = ClassSwap(op, subclass)
+    swap = ClassSwap(obj, subclass)
     # Only a try shows whether Python takes the two classes' layouts for the same.
     with installed.lock:
         if swap.can_apply():
@@ -84,7 +104,7 @@ def _intercepting_class(base: type, methods: dict[str, Callable[..., Any]]) -> t
 
 @per_class
 def _op_class(base: Any) -> type | None:
-    if issubclass(base, type) or base.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) != _HEAP_TYPE:
+    if issubclass(base, type) or not has_changeable_class(base):
         return None
 
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -102,6 +122,18 @@ def _op_class(base: Any) -> type | None:
 
         return method
 
+    def reporting_call(name: str) -> Callable[..., Any]:
+        def method(self: Any, data: Any, /, *context: Any, **kwargs: Any) -> Any:
+            plain, recorder = getattr(super(subclass, self), name), active_recorder.get()
+            if recorder is None or recorder.is_running(self):
+                return plain(data, *context, **kwargs)
+            return recorder.call_op(self, lambda value: plain(value, *context, **kwargs), (data,), {})
+
+        return method
+
+    def reporting_choices(name: str) -> Callable[..., Any]:
+        return lambda self, /, *args, **kwargs: reporting_choice(getattr(super(subclass, self), name))(*args, **kwargs)
+
     def reporting_draw(name: str) -> Callable[..., Any]:
         def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             drawn = getattr(super(subclass, self), name)(*args, **kwargs)
@@ -116,8 +148,11 @@ def _op_class(base: Any) -> type | None:
         if inspect.isfunction(base.__call__):
             # Some callers choose what to pass by the signature.
             vars(__call__)["__signature__"] = inspect.signature(base.__call__)
-        methods: dict[str, Callable[..., Any]] = {"__call__": __call__}
+        is_callable = any("__call__" in vars(cls) for cls in base.__mro__)
+        methods: dict[str, Callable[..., Any]] = {"__call__": __call__} if is_callable else {}
+        methods |= {name: reporting_call(name) for name in library.call_methods if hasattr(base, name)}
         methods |= {name: reporting_keyword_call(name) for name in library.keyword_call_methods if hasattr(base, name)}
+        methods |= {name: reporting_choices(name) for name in library.choice_methods if hasattr(base, name)}
         methods |= {name: reporting_draw(name) for name in library.drawing_methods if hasattr(base, name)}
         subclass: Any = _intercepting_class(base, methods)
     except Exception:
@@ -133,3 +168,22 @@ def _concat_class(base: Any) -> type:
         return load(index) if recorder is None else recorder.call_in_part(self, index, load)
 
     return _intercepting_class(base, {"__getitem__": __getitem__})
+
+
+@per_class
+def _dataset_class(base: Any) -> type | None:
+    def __getitem__(self: Any, index: Any) -> Any:
+        recorder, load = active_recorder.get(), MethodType(base.__getitem__, self)
+        return load(index) if recorder is None else recorder.call_op(load, load, (index,), {})
+
+    return _intercepting_class(base, {"__getitem__": __getitem__}) if has_changeable_class(base) else None
+
+
+@per_class
+def _naming_class(base: Any) -> type:
+    def __call__(self: Any, sample: Any) -> Any:
+        if (recorder := active_recorder.get()) is not None:
+            recorder.named(*library_of(base).names_of(sample))
+        return base.__call__(self, sample)
+
+    return _intercepting_class(base, {"__call__": __call__})

@@ -26,16 +26,16 @@ def inner_datasets(dataset: object) -> list[tuple[str, Any]]:
     """The datasets among a dataset's attributes, each with its path."""
     found: list[tuple[str, Any]] = []
     for name, item in attributes_of(dataset).items():
-        if _is_dataset(item):
+        if is_dataset(item):
             found.append((name, item))
-        elif type(item) in (list, tuple) and item and _is_dataset(item[0]):
+        elif type(item) in (list, tuple) and item and is_dataset(item[0]):
             found += [(f"{name}.{at}", part) for at, part in enumerate(item)]
-        elif type(item) is dict and item and _is_dataset(next(iter(item.values()))):
+        elif type(item) is dict and item and is_dataset(next(iter(item.values()))):
             found += [(f"{name}.{key}", part) for key, part in item.items()]
     return found
 
 
-def _is_dataset(item: object) -> bool:
+def is_dataset(item: object) -> bool:
     cls = type(item)
     if issubclass(cls, Dataset):
         return True

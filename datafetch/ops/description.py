@@ -33,7 +33,7 @@ def name_of(op: Any) -> str:
         return name_of(op.func)
     if inspect.isroutine(op) or isinstance(op, type) or type(op).__name__ == "ufunc":
         return str(getattr(op, "__name__", "function"))
-    name, attributes = type(op).__name__, attributes_of(op)
+    name, attributes = conventions_of(type(op)).name_of(op), attributes_of(op)
     inner = attributes.get("lambd") or attributes.get("func") if name.startswith("Lambda") else None
     return f"{name}:{name_of(inner)}" if inner and name_of(inner) != "<lambda>" else name
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -14,7 +15,8 @@ from typing import Any
 from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
 
-from datafetch.ops.class_swap import concat_swap, op_swap
+from datafetch.ops.choices import reporting_choice
+from datafetch.ops.class_swap import concat_swap, naming_swap, op_swap
 from datafetch.ops.datasets import inner_datasets, is_large_concat
 from datafetch.ops.description import is_chain
 from datafetch.ops.graph import OpGraph, OpNode
@@ -23,12 +25,25 @@ from datafetch.ops.libraries import UNKNOWN, conventions_of, library_of, package
 from datafetch.ops.libraries.torch import is_bookkeeping, submodules_of
 from datafetch.ops.marking import mark_of
 from datafetch.ops.proxy import ItemSwap, Proxy, can_proxy, unproxied
-from datafetch.values.reach import attributes_of, class_state, names_in, referenced
+from datafetch.ops.subclass import base_of
+from datafetch.values.reach import attributes_of, class_state, is_user_code, names_in, referenced
 from datafetch.values.roles import words_of
 
 # A callable under such a name produces the sample or reports on it: it is part of load_sample, not its first op.
 _LOADING_WORDS = {"load", "loader", "read", "reader", "open", "opener", "imread", "logger", "log", "print"}
+# An installed library's callable is an op if its class, a base class or their modules have one of these in the name.
+_OP_WORDS = {
+    "transform",
+    "transforms",
+    "augment",
+    "augmentation",
+    "augmentations",
+    "augmenters",
+    "processor",
+    "extractor",
+}
 _FRAMEWORKS = ("lightning", "pytorch_lightning", "lightning_fabric", "typing", "abc")
+_CONTAINERS = (list, tuple, dict, OrderedDict, defaultdict)
 _MOST_DEPTH = 12
 # A list that is longer than this is taken for data, unless it begins with an op.
 _LONGEST_MIXED_LIST = 256
@@ -48,6 +63,8 @@ class OpFinder:
         self._graph, self._stage = graph, stage
         self._dataset: int | None = None
         self._ancestors: list[int] = []
+        self._names_in_order = False  # whether the dataset's loading callables may name its samples
+        self._machinery: str | None = None  # the package of the installed iterable that is being searched
 
     def in_dataset(self, dataset: Any, place: str = "") -> None:
         """Find the ops of a dataset, and of the datasets that it wraps."""
@@ -55,6 +72,7 @@ class OpFinder:
             return
         with self._inside(dataset):
             self._dataset = id(dataset)
+            self._names_in_order = not self._graph.datasets and library_of(type(dataset)).names_in_order(dataset)
             self._graph.datasets.append(dataset)
             self._in_object(dataset, place, None, is_dataset=True)
             if is_large_concat(dataset):
@@ -80,6 +98,17 @@ class OpFinder:
     def in_owner(self, owner: object) -> None:
         """Find the ops that a datamodule or a model holds for its hooks to call."""
         self._in_object(owner, "", None)
+
+    def in_parts(self, parts: dict[str, Any]) -> None:
+        """Find the ops that an iterable of batches holds, and the iterables inside it. `parts` has them by place."""
+        for place, part in parts.items():
+            cls = base_of(type(part))
+            self._machinery = "" if is_user_code(cls.__module__) else package_of(cls)
+            for holder in holders_of(part):
+                for name, item in list(holder.items()):
+                    if isinstance(name, str) and not name.startswith("__") and not _is_machinery(item, self._machinery):
+                        self._in_item(holder, name, _join(place, name.lstrip("_")), None, classes_are_ops=False)
+            self._in_references(class_state(cls) if not self._machinery else (), place, None)
 
     def _is_too_deep(self, obj: object) -> bool:
         return id(obj) in self._ancestors or len(self._ancestors) > _MOST_DEPTH
@@ -167,7 +196,7 @@ class OpFinder:
             # Most classes that an object holds are dtypes, exceptions or types to test for.
             is_op = classes_are_ops or not isinstance(value, type)
             return self._add(value, place, parent, is_replaceable=True) if is_op else None
-        if type(value) not in (list, tuple, dict) or not _may_hold_ops(value) or id(value) in self._ancestors:
+        if type(value) not in _CONTAINERS or not _may_hold_ops(value) or id(value) in self._ancestors:
             return None
         if len(value) > _MOST_OPS_IN_A_LIST:
             self._graph.notes[f"The {len(value):,} callables in {place} are too many to be recorded as ops."] = None
@@ -189,8 +218,13 @@ class OpFinder:
     def _add(self, op: Any, place: str, parent: OpNode | None, *, is_replaceable: bool) -> Proxy | None:
         """Add an op and those inside it. Returns a proxy if only that can intercept it."""
         op = unproxied(op)
-        if self._is_too_deep(op) or library_of(type(op)).is_part_of_loading(op):
+        if library_of(type(op)).is_part_of_loading(op):
+            if self._names_in_order and (naming := naming_swap(op)):
+                self._graph.swaps.setdefault(id(op), naming)
             return None
+        if self._is_too_deep(op):
+            return None
+        self._add_choices(op)
         is_marked = mark_of(op) is not None
         swap = None if is_marked else op_swap(op)
         if not (swap or is_marked or (is_replaceable and can_proxy(op))):
@@ -198,8 +232,9 @@ class OpFinder:
         target = op.__func__ if is_marked and inspect.ismethod(op) else op
         if parent is not None:
             parent.is_container = True
-        # torchvision's datasets hold their transform twice, under one name.
-        if not self._graph.has(target, place or self._stage, self._stage, self._dataset):
+        # torchvision's datasets hold their transform twice, under one name. An iterable's parts do so under several.
+        is_known = self._graph.has(target, place or self._stage, self._stage, self._dataset)
+        if not (is_known or (self._machinery is not None and parent is None and self._graph.nodes_of(target))):
             node = OpNode(target, place or self._stage, parent, self._stage, self._dataset, self._graph.may_read)
             self._graph.add(node)
             with self._inside(op):
@@ -207,6 +242,14 @@ class OpFinder:
         if swap and self._graph.swaps.setdefault(id(op), swap) is swap:
             self._graph.watch(lambda: [op.__class__])
         return None if swap or is_marked else Proxy(op)
+
+    def _add_choices(self, op: Any) -> None:
+        """Intercept the function through which an op applies its choices, if that is one of its module's."""
+        for name in conventions_of(type(op)).choice_functions:
+            namespace = getattr(getattr(type(op), "forward", None), "__globals__", {})
+            if name in namespace and library_of(namespace[name]) is conventions_of(type(op)):
+                swap = ItemSwap(namespace, name, reporting_choice(namespace[name]))
+                self._graph.swaps.setdefault((id(namespace), name), swap)
 
 
 def _graph_of(dataset: Any, place: str = "", stage: str = "") -> OpGraph:
@@ -227,10 +270,21 @@ def _placed_parts(dataset: Any, place: str) -> Iterator[tuple[Any, str]]:
 
 
 def _is_op(item: object) -> bool:
-    if not callable(item) or isinstance(item, Dataset | DataLoader) or type(item).__name__ == "Trainer":
+    if not callable(item):
+        methods = conventions_of(type(item)).call_methods
+        return any(hasattr(item, name) for name in methods) and not hasattr(type(item), "__iter__")
+    if isinstance(item, Dataset | DataLoader) or type(item).__name__ == "Trainer":
         return False
     # A lock or a timer is callable because it can also decorate a function.
     return not hasattr(type(item), "__enter__")
+
+
+def _is_machinery(item: Any, package: str) -> bool:
+    """Whether this is one of the functions or private objects with which an installed package's iterable works."""
+    item = item.func if isinstance(item, functools.partial) else unproxied(item)
+    code: Any = item if inspect.isroutine(item) else type(item)
+    is_private = code is item or code.__name__.startswith("_")
+    return callable(item) and is_private and package_of(code) in (package, "builtins")
 
 
 def _is_likely_op(obj: object) -> bool:
@@ -238,6 +292,10 @@ def _is_likely_op(obj: object) -> bool:
     cls = type(obj)
     package = package_of(cls)
     if conventions_of(cls) is not UNKNOWN or cls.__module__.startswith("torch.nn."):
+        return True
+    if not _OP_WORDS.isdisjoint(
+        word for base in cls.__mro__ for word in words_of(f"{base.__module__}.{base.__name__}")
+    ):
         return True
     origin = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
     return package in ("torchaudio", "datafetch") or not (
@@ -275,7 +333,7 @@ def _callables_in(holder: Any) -> list[Any]:
 def _may_hold_ops(container: Any, depth: int = 2) -> bool:
     """Whether it holds an op, or pairs such as (op, probability). It looks no further into data than it must."""
     return any(
-        _is_op(item) or (depth > 1 and type(item) in (list, tuple, dict) and _may_hold_ops(item, depth - 1))
+        _is_op(item) or (depth > 1 and type(item) in _CONTAINERS and _may_hold_ops(item, depth - 1))
         for item in islice(_items_of(container), _LONGEST_MIXED_LIST if len(container) <= _LONGEST_MIXED_LIST else 1)
     )
 

@@ -141,7 +141,7 @@ class BatchLoader:
         if finite is False:
             self._add_statistics(batch)
         self.recorder.files.check()
-        files = [tuple(self.recorder.files.by_sample.get(sample, ())) for sample in range(len(table))]
+        files = table.add_files(self.recorder.files)
         for entry in (self.recorder.entries[position] for position in self.recorder.failures):
             if entry.sample is not None and entry.sample < len(table) and not files[entry.sample]:
                 table.sources[entry.sample] = table.sources[entry.sample] or self.recorder.files.missing.get(

@@ -23,6 +23,7 @@ class OpenedFiles:
     def __init__(self) -> None:
         _listen()
         self.by_sample: dict[int | None, list[str]] = {}
+        self.names: dict[int | None, list[str | None]] = {}  # those of the members that were read from archives
         self.missing: dict[int | None, str] = {}  # the latest file that was asked for, but is not there
         self._attempts: list[tuple[int | None, str]] = []
 

@@ -187,6 +187,12 @@ class Recorder:
             if error is None:
                 self.guard(lambda: self._leave_op(outer, frame, block.output(python_frame)))
 
+    def named(self, name: str | None, path: str | None) -> None:
+        """Take note that a sample with this name, from this archive, is being loaded."""
+        if self._frame is not None:
+            self.files.names.setdefault(self.sample, []).append(name)
+            self.reading(path)
+
     def reading(self, path: Any) -> None:
         """Take note that the user's code is opening a file to read it."""
         self.guard(self.add_file, path)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
 from datafetch.ops.datasets import locate
+from datafetch.recording.opened_files import OpenedFiles
 from datafetch.recording.probes import StoredRows
-from datafetch.recording.sources import FileLists, named_file
+from datafetch.recording.sources import FileLists, named_file, shard_of
 from datafetch.values.fingerprints import strided_fingerprint
 from datafetch.values.plain import plain
 
@@ -22,6 +24,7 @@ class SampleTable:
         self.datasets: list[tuple[int, ...]] = []  # the ids of the datasets that each passes through
         self.sources: list[str | None] = []
         self.fingerprints: list[int | None] = []
+        self._shards: dict[int, str] = {}
         self._finished: list[tuple[int, Any]] = []
 
     def __len__(self) -> int:
@@ -57,7 +60,25 @@ class SampleTable:
         for sample, value in self._finished:
             self.fingerprints[sample] = strided_fingerprint(value)
             self.sources[sample] = self.sources[sample] or named_file(value)
+            if shard := shard_of(value):
+                self._shards[sample] = shard
         self._finished.clear()
+
+    def add_files(self, opened: OpenedFiles) -> list[tuple[str, ...]]:
+        """Name the samples that were the only one read from an archive, and return the files of each sample."""
+        files = []
+        for sample, source in enumerate(self.sources):
+            if source is None and len(names := opened.names.get(sample, [])) == 1:
+                self.sources[sample] = names[0]
+            own = tuple(opened.by_sample.get(sample, ()))
+            if sample in self._shards:
+                # The shard that was opened meanwhile may be one that a shuffle buffer is being filled from.
+                shard = self._shards[sample]
+                own = (shard, *(one for one in own if os.path.splitext(one)[1] != os.path.splitext(shard)[1]))
+            elif source and not own and source in opened.by_sample.get(None, ()):
+                own = (source,)  # it was read in one call for the whole batch
+            files.append(own)
+        return files
 
     def rewritten(self) -> tuple[int, ...]:
         """The samples whose stored data changed while the batch was made, where that was watched."""

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from datafetch.ops.datasets import inner_datasets, locate
+from datafetch.ops.libraries import library_of
 from datafetch.values.arrays import is_image, is_tensor
 from datafetch.values.reach import attributes_of
 from datafetch.values.roles import has_word
@@ -38,10 +39,14 @@ class FileLists:
         if id(dataset) not in self._ways:
             self._ways[id(dataset)] = _way_to_files(dataset)
         way, how = self._ways[id(dataset)]
+        if way == "library":
+            found: str | None = how(index)
+            return found
         if way == "list":
             row = getattr(dataset, how)[index]
             # torchvision's (path, class) is by far the commonest.
-            return row[0] if type(row) is tuple and type(row[0]) is str else _file_in(row, named=_names_files(how))
+            is_pair = type(row) is tuple and type(row[0]) is str and type(row[-1]) is int
+            return row[0].strip() if is_pair else _file_in(row, named=_names_files(how))
         if way == "column":
             return str(attributes_of(dataset)[how[0]][how[1]].iloc[index])
         if way == "inner":
@@ -52,7 +57,9 @@ class FileLists:
 
 
 def _way_to_files(dataset: Any) -> tuple[str, Any]:
-    """Where a dataset keeps its files: in a "list", in a "column" of a table, in an "inner" dataset, or in "none"."""
+    """Where a dataset keeps its files: a "list", a table's "column", an "inner" dataset, its "library", or "none"."""
+    if finder := library_of(type(dataset)).file_finder(dataset):
+        return "library", finder
     size, attributes = len(dataset), attributes_of(dataset)
     aligned = {
         name: item
@@ -85,15 +92,16 @@ def _file_in(row: Any, *, named: bool = False) -> str | None:
     if isinstance(row, os.PathLike):
         return str(os.fspath(row))
     if isinstance(row, str):
-        return str(row) if (named and row) or _FILE.fullmatch(row) else None
+        row = row.strip()  # a list may come from readlines()
+        return row if (named and row) or _FILE.fullmatch(row) else None
     if isinstance(row, Mapping):
         keys = sorted(row, key=_names_targets)
         found = (_file_in(row[key], named=_names_files(key)) for key in keys if not has_word(str(key), {"text"}))
         return next(filter(None, found), None)
     if isinstance(row, Sequence) and not isinstance(row, bytes):
-        return next(
-            filter(None, (_file_in(item, named=named) for item in row[:2] if isinstance(item, str | os.PathLike))), None
-        )
+        # In a row such as (class name, path), what looks like a file comes first.
+        items = [item for item in row[:2] if isinstance(item, str | os.PathLike)]
+        return next(filter(None, (_file_in(item, named=sure) for sure in (False, named) for item in items)), None)
     return None
 
 
@@ -117,6 +125,12 @@ def named_file(value: Any) -> str | None:
         if found is None and (isinstance(leaf, os.PathLike) or (isinstance(leaf, str) and _is_file(name, leaf))):
             found = str(leaf)
     return found
+
+
+def shard_of(sample: Any) -> str | None:
+    """The shard that a sample of WebDataset says it came from."""
+    shard = sample.get("__url__") if type(sample) is dict else None
+    return shard if isinstance(shard, str) else None
 
 
 def _is_file(name: object, text: str) -> bool:

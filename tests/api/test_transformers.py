@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import datafetch
-from tests.support import generator_states, same, seed
+from tests.support import generator_states, outputs, same, seed
 from tests.training import BAD_BATCH, Costs, spikes
 
 transformers = pytest.importorskip("transformers")
@@ -128,3 +128,34 @@ def test_evaluate_and_predict_alone_and_a_removed_monitor(tmp_path):
     monitor.data_fetcher.reset()
     trainer.evaluate()
     assert not monitor.capture.records
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_dry_runs_use_the_trainers_loaders_and_leave_training_as_it_was(tmp_path, workers):
+    options = {"kind": transformers.Trainer, "max_steps": 3, "dataloader_num_workers": workers}
+    options["dataloader_persistent_workers"] = workers > 0
+    monitor = datafetch.TransformersMonitor()
+    bare = outcome(trainer_for(tmp_path, monitor, **options))
+    trainer = trainer_for(tmp_path, **options)
+    peeked, scanned = datafetch.peek(trainer), datafetch.scan(trainer, batches=3)
+    datafetch.replay(trainer, scanned, outputs(scanned, "load_sample")[5].index)
+    assert same(outcome(trainer), bare)
+    batches = outputs(peeked, "collate")
+    assert [(one.split, one.loader, len(one.value["labels"])) for one in batches] == [
+        ("train", 0, 4),
+        ("val", 0, 40),
+        ("val", 1, 40),
+    ]
+    assert list(batches[0].value) == ["features", "labels"]
+    trained = [one.index for one in outputs(monitor.capture, "load_sample", split="train")]
+    assert [one.index for one in outputs(scanned, "load_sample", split="train", epoch=0)] == trained[:12]
+    assert peeked._selection.store.run.model.name == "Net"
+
+
+def test_a_trainer_without_data_or_given_to_wrap_is_refused(tmp_path):
+    trainer = trainer_for(tmp_path)
+    trainer.train_dataset = trainer.eval_dataset = None
+    with pytest.raises(ValueError, match="neither a train_dataset nor an eval_dataset"):
+        datafetch.peek(trainer)
+    with pytest.raises(TypeError, match="TransformersMonitor"):
+        datafetch.wrap(trainer)

@@ -2,8 +2,9 @@
 
 Why it matters: The model meets the same batches again and again, which slows convergence and lets it learn the order.
 
-How it is detected: Up to 512 samples of each epoch are compared with the first epoch, by index or, in a stream, by
-content. A Trainer with `overfit_batches` turns shuffling off on purpose, and is passed over.
+How it is detected: Up to 512 samples of each epoch are compared with the first epoch, by index and file or, in a
+stream and in a dataset that ignores its index, by content. A Trainer with `overfit_batches` turns shuffling off on
+purpose, and is passed over.
 
 When it can be wrong: A lone loader is not training data. Pass `split="val"` then.
 
@@ -43,8 +44,8 @@ class FixedOrder(Rule):
         if batch.split == "train" and batch.samples and not is_exempt:
             batches = self._orders[batch.loader, batch.origin.rank].setdefault(batch.origin.epoch, {})
             if len(batches) * len(batch.samples) < _MOST_COMPARED or len(batches) < 2:
-                is_stream = self.context.fact(batch.loader, "stream")
-                batches[batch.origin.batch] = [_content(one) if is_stream else repr(one.index) for one in batch.samples]
+                is_stream = any(self.context.fact(batch.loader, name) for name in ("stream", "ignores_index"))
+                batches[batch.origin.batch] = [_content(one) if is_stream else _place(one) for one in batch.samples]
 
     def conclude(self) -> Iterator[Verdict]:
         found = {}
@@ -62,6 +63,12 @@ class FixedOrder(Rule):
                 )
                 found[loader] = self.verdict(Evidence(loader), "warning", message)
         yield from found.values()
+
+
+def _place(sample: SampleTrace) -> object:
+    """A dataset that shuffles its own list gives another file for the same index."""
+    sources = sample.batch.logs[0].sources
+    return repr(sample.index), sources[sample.sample or 0] if sources else None
 
 
 def _content(sample: SampleTrace) -> object:

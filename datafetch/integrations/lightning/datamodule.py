@@ -6,8 +6,9 @@ import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from datafetch.integrations.iterables.contents import is_iterable_of_batches
+from datafetch.integrations.iterables.instrument import instrument_iterable
 from datafetch.integrations.lightning.transfer import AFTER, BEFORE, MOVE, Transfers, is_default
-from datafetch.integrations.torch.iterables import instrument_iterable
 from datafetch.integrations.torch.iteration import LoaderInstrumentation
 from datafetch.integrations.torch.iterator import instrumentation_of
 from datafetch.integrations.torch.loader import instrument_loader
@@ -92,7 +93,7 @@ class DataModuleInstrumentation:
     def _instrument_one(self, loader: Any, split: str, number: int) -> Any:
         known, inner = self._loaders.get((split, number)), torch_loader(loader)
         # Whoever already listens to this loader keeps doing so.
-        earlier = instrumentation_of(inner)
+        earlier = instrumentation_of(loader if inner is None else inner)
         sink = self.sink if earlier is None or earlier.sink is self.sink else self.sink.merged(earlier.sink)
         if known is None or known.sink is not sink:
             epochs = known.epochs if known else 0
@@ -133,7 +134,7 @@ def _is_collection(nested: Any) -> bool:
     if not isinstance(nested, dict | list | tuple) or not nested:
         return False
     items = nested.values() if isinstance(nested, dict) else nested
-    return any(torch_loader(item) is not None or _is_collection(item) for item in items)
+    return any(torch_loader(item) is not None or is_iterable_of_batches(item) or _is_collection(item) for item in items)
 
 
 class InstrumentedHooks:

@@ -2,16 +2,35 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-def set_epoch(loader: Any, epoch: int) -> None:
-    """Tell the loader's samplers the epoch, as a Trainer does."""
-    batch_sampler = getattr(loader, "batch_sampler", None)
-    samplers = {id(one): one for one in (getattr(loader, "sampler", None), getattr(batch_sampler, "sampler", None))}
-    for sampler in samplers.values():
-        if callable(tell := getattr(sampler, "set_epoch", None)):
+from datafetch.integrations.accelerate import samplers_of
+from datafetch.integrations.torch.loader import LazyIterator, detached_attributes
+
+
+def set_epoch(loader: Any, epoch: int, *, of_dataset: bool = False) -> None:
+    """Tell the loader's samplers the epoch, as a Trainer does. That of transformers tells a stream too."""
+    told = [getattr(loader, "sampler", None), *samplers_of(loader)]
+    told += [loader.dataset] if of_dataset and is_stream(loader) else []
+    for one in {id(one): one for one in told}.values():
+        if callable(tell := getattr(one, "set_epoch", None)):
             tell(epoch)
+
+
+@contextmanager
+def detached(loader: Any) -> Iterator[None]:
+    """Give a loader a copy of its attributes, with no workers running, inside a block."""
+    own = vars(loader)
+    object.__setattr__(loader, "__dict__", detached_attributes(loader, loader))
+    try:
+        yield
+    finally:
+        stop_persistent_workers(loader)
+        object.__setattr__(loader, "__dict__", own)
 
 
 def close_iterator(loader: Any, iterator: Any) -> None:
@@ -21,7 +40,10 @@ def close_iterator(loader: Any, iterator: Any) -> None:
 
 
 def stop_persistent_workers(loader: Any) -> None:
-    getattr(getattr(loader, "_iterator", None), "_shutdown_workers", lambda: None)()
+    """End the workers of the iterators that a detached loader keeps."""
+    for kept in list(getattr(loader, "__dict__", {}).values()):
+        if issubclass(type(kept), _BaseDataLoaderIter | LazyIterator):
+            getattr(kept, "_shutdown_workers", lambda: None)()
 
 
 def is_stream(loader: Any) -> bool:
@@ -38,9 +60,17 @@ def use_worker(loader: Any, worker: int | None) -> None:
         attributes.update(num_workers=worker + 1, prefetch_factor=2)
 
 
-def repeat_batch(loader: Any, indices: list[Any], times: int) -> None:
-    """Set a detached loader up so that it gives nothing but this batch, so many times."""
-    if loader.batch_sampler is None:
-        vars(loader)["sampler"] = [indices[0]] * times
-    else:
-        vars(loader)["batch_sampler"] = [indices] * times
+class _FixedOrder(list[Any]):
+    """Stands for a sampler, whose attributes a subclass of `DataLoader` may read."""
+
+    sampler_replaced: Any = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.sampler_replaced, name)
+
+
+def give_batches(loader: Any, batches: list[list[Any]]) -> None:
+    """Set a detached loader up so that it gives nothing but the batches with these indices."""
+    name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+    order = _FixedOrder([indices[0] for indices in batches] if name == "sampler" else batches)
+    order.sampler_replaced, vars(loader)[name] = vars(loader)[name], order

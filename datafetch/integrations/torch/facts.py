@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -41,6 +42,8 @@ def facts_of(loader: Any, trainer: Any) -> dict[str, Any]:
         # seed_everything() gives every rank the same seed, unless it is asked to tell workers apart.
         "seeded_alike": getattr(trainer, "launch_seed", os.environ.get("PL_GLOBAL_SEED")) == str(torch.initial_seed()),
     }
+    if _ignores_index(dataset):
+        facts["ignores_index"] = True
     with suppress(Exception):
         facts["class_maps"] = list(_class_maps(dataset))
     with suppress(Exception):
@@ -53,6 +56,15 @@ def _collator_name(collate: Any) -> str:
     collate = collate.collate if isinstance(collate, Stages) else collate
     module = str(getattr(collate, "__module__", ""))
     return "" if collate is None or module.startswith(("torch.utils.data", "datafetch.")) else name_of(collate)
+
+
+def _ignores_index(dataset: Any) -> bool:
+    """Whether `__getitem__` never reads its argument, as in a queue of patches or a dataset that draws at random."""
+    code = getattr(getattr(type(dataset), "__getitem__", None), "__code__", None)
+    if code is None or code.co_argcount != 2 or isinstance(dataset, IterableDataset):
+        return False
+    operands = [step.argval for step in dis.get_instructions(code)]
+    return not any(code.co_varnames[1] in (one if isinstance(one, tuple) else (one,)) for one in operands)
 
 
 def _class_maps(dataset: Any) -> Iterator[dict[str, int]]:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import ast
+import inspect
+import textwrap
 from collections.abc import Callable
 from typing import Any
 
 from torch.utils.data import DataLoader
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from datafetch.integrations import accelerate, torchdata
 from datafetch.integrations.torch.iteration import LoaderInstrumentation
@@ -31,9 +35,32 @@ def instrument_loader(loader: Any, instrumentation: LoaderInstrumentation, *, de
         return outer
     instrumented = twin_of(loader, instrumented_class(base_of(type(loader)), instrumentation))
     if detached:
-        object.__setattr__(instrumented, "__dict__", {**vars(loader), "_iterator": None})
-        torchdata.detach_state(vars(instrumented))
+        object.__setattr__(instrumented, "__dict__", detached_attributes(loader, instrumented))
     return instrumented
+
+
+class LazyIterator:
+    """Stands for an iterator that a subclass made in its constructor, to keep its workers over all epochs."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+        self._iterator: Any = None
+
+    def __next__(self) -> Any:
+        if self._iterator is None:
+            self._iterator = self._loader._get_iterator()
+        return next(self._iterator)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_iterator"), name)
+
+
+def detached_attributes(loader: Any, owner: Any) -> dict[str, Any]:
+    """A copy of a loader's attributes for `owner`, which shares no running iterator with it."""
+    running = [name for name, item in vars(loader).items() if issubclass(type(item), _BaseDataLoaderIter)]
+    attributes = {**vars(loader), **{name: LazyIterator(owner) for name in running}, "_iterator": None}
+    torchdata.detach_state(attributes)
+    return attributes
 
 
 def instrument_in_place(loader: Any, instrumentation: LoaderInstrumentation) -> Callable[[], None]:
@@ -56,8 +83,26 @@ def instrumented_class(base: Any, instrumentation: LoaderInstrumentation) -> typ
 
 
 def makes_iterators(cls: type) -> bool:
-    """Whether this is the library's class that defines `_get_iterator`, and not a user's subclass of it."""
-    return "_get_iterator" in vars(cls) and cls.__module__.startswith(("torch.", "torchdata."))
+    """Whether this class's `_get_iterator` returns one of torch's iterators as it is, and so can be recorded."""
+    method = vars(cls).get("_get_iterator")
+    if method is None or cls.__module__.startswith(("torch.", "torchdata.")):
+        return method is not None
+    try:
+        method = inspect.unwrap(method)
+        tree = ast.parse(textwrap.dedent(inspect.getsource(method)))
+    except (OSError, TypeError, SyntaxError):
+        return False
+    returned = [node.value for node in ast.walk(tree) if isinstance(node, ast.Return)]
+    names = [getattr(call.func, "id", "") if isinstance(call, ast.Call) else "" for call in returned]
+    return bool(names) and all(_is_plain_iterator(method.__globals__.get(name)) for name in names)
+
+
+def _is_plain_iterator(cls: Any) -> bool:
+    """Whether this is a class of torch's iterators, or a subclass that never handles the batches itself."""
+    if not (isinstance(cls, type) and issubclass(cls, _BaseDataLoaderIter)):
+        return False
+    methods = (getattr(cls, name, None) for name in ("__next__", "_next_data", "_process_data", "_get_data"))
+    return all(method is None or method.__module__.startswith("torch.") for method in methods)
 
 
 def _make_class(base: Any, instrumentation: LoaderInstrumentation) -> type:

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from datafetch.ops.libraries.albumentations import Albumentations
 from datafetch.ops.libraries.base import Library
+from datafetch.ops.libraries.datasets import Datasets
+from datafetch.ops.libraries.grain import Grain
 from datafetch.ops.libraries.kornia import Kornia
 from datafetch.ops.libraries.monai import Monai
+from datafetch.ops.libraries.timm import Timm
 from datafetch.ops.libraries.torch import Torch
 from datafetch.ops.libraries.torchvision import Torchvision
 from datafetch.ops.libraries.webdataset import WebDataset
@@ -17,11 +20,13 @@ _KNOWN = (
     Albumentations("albumentations", ("transforms",)),
     Monai("monai", ("transforms",)),
     Kornia("kornia"),
+    Timm("timm", ("transforms", "transform", "ops", "policy")),
+    Grain("grain"),
     WebDataset("webdataset", ("pipeline", "args", "kw")),
     Library("torchaudio"),
     Library("transformers"),
     Library("tokenizers"),
-    Library("datasets", ("_format_kwargs",)),
+    Datasets("datasets", ("_format_kwargs",)),
     Library("datafetch", ("transforms",)),
 )
 _BY_PACKAGE = {library.package: library for library in _KNOWN}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from datafetch.ops.subclass import per_class
@@ -27,10 +28,15 @@ class Library:
     covers_subclasses = False
     # The methods besides __call__ through which its containers run an op. They take the data as keywords.
     keyword_call_methods: tuple[str, ...] = ()
+    # The methods through which its pipelines run an op that is not callable. The data is their first argument.
+    call_methods: tuple[str, ...] = ()
     # The keywords of a call that are options, and so no part of the data.
     call_options: frozenset[str] = frozenset()
     # The methods through which an op draws its random parameters, and returns them.
     drawing_methods: tuple[str, ...] = ()
+    # The private methods of an op, and functions of its module, that apply one named choice: (data, name, ...).
+    choice_methods: tuple[str, ...] = ()
+    choice_functions: tuple[str, ...] = ()
     # Whether its containers call an op once for each item of a list, as for the patches of an image.
     maps_over_lists = False
     # Whether its containers may hold so many modules that they look like a network.
@@ -39,6 +45,10 @@ class Library:
     def __init__(self, package: str = "", op_attributes: tuple[str, ...] = ()) -> None:
         """`op_attributes` are where its containers keep their ops. Any other callable that they hold is a detail."""
         self.package, self.op_attributes = package, op_attributes
+
+    def name_of(self, op: Any) -> str:
+        """The name of an op that is an object."""
+        return type(op).__name__
 
     def attributes(self, op: Any) -> dict[str, Any]:
         """The attributes among which an op's settings are."""
@@ -56,6 +66,18 @@ class Library:
     def is_part_of_loading(self, op: Any) -> bool:
         """Whether this callable produces samples, and so is no op."""
         return False
+
+    def names_in_order(self, dataset: Any) -> bool:
+        """Whether the sample that the dataset's loading callables got last is the one that the dataset gives next."""
+        return False
+
+    def names_of(self, sample: Any) -> tuple[str | None, str | None]:
+        """The name and the file of a sample that a loading callable is given."""
+        return None, None
+
+    def file_finder(self, dataset: Any) -> Callable[[int], str | None] | None:
+        """The function that gives the file of each of a dataset's samples, where the library has its own way."""
+        return None
 
     def must_keep_its_class(self, module: Any) -> bool:
         """Whether a module inside one of this library's containers cannot be intercepted. Its ops still are."""

@@ -24,6 +24,7 @@ _V1_PARAMS = {
 class Torchvision(Library):
     covers_subclasses = True
     drawing_methods = ("make_params", "_get_params", "get_params")
+    choice_methods, choice_functions = ("_apply_image_or_video_transform",), ("_apply_op",)
 
     def params(self, op: Any, call: FinishedCall) -> dict[str, Any]:
         params = {"fired": call.drawn is not None or not call.returned_its_input} if call.has_chance else {}

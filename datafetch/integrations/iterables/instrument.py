@@ -1,0 +1,130 @@
+"""Make an object that behaves like an iterable of batches, and records it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sized
+from typing import Any
+
+from datafetch.integrations.iterables.contents import contents_of
+from datafetch.integrations.iterables.iteration import IterableIteration
+from datafetch.integrations.iterables.over_dataset import DatasetIteration
+from datafetch.integrations.iterables.over_loader import LoaderWrapperIteration
+from datafetch.integrations.torch.iteration import LoaderInstrumentation
+from datafetch.ops.class_swap import has_changeable_class
+from datafetch.ops.subclass import base_of, lookalike, reduced_as, same, twin_namespace, twin_of
+from datafetch.recording.request import starting_workers
+from datafetch.records.alerts import reason_for
+from datafetch.values.reach import slots_of
+
+
+class _Forwarding:
+    """Stands for an iterable that can have no subclass which shares its attributes, such as a generator."""
+
+    def __init__(self, iterable: Any) -> None:
+        self._iterable = iterable
+
+    def __iter__(self) -> Any:
+        return iter(self._iterable)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_iterable"), name)
+
+
+class _SizedForwarding(_Forwarding):
+    def __len__(self) -> int:
+        return len(self._iterable)
+
+
+class _ForwardingIterator(_Forwarding):
+    def __next__(self) -> Any:
+        if "_started" not in vars(self):
+            self._started = iter(self)
+        return next(self._started)
+
+
+class _Batches:
+    """Stands for the iterable's own iterator."""
+
+    def __init__(self, iteration: IterableIteration) -> None:
+        self._iteration = iteration
+
+    def __iter__(self) -> _Batches:
+        return self
+
+    def __next__(self) -> Any:
+        return self._iteration.next_batch()
+
+    def close(self) -> None:
+        self._iteration.close()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(getattr(vars(self).get("_iteration"), "iterator", None), name)
+
+
+def instrument_iterable(iterable: Any, instrumentation: LoaderInstrumentation) -> Any:
+    """An instrumented iterable over the same attributes. What cannot be one is returned as it is, with a note."""
+    # Lightning takes a list or a dict apart.
+    if isinstance(iterable, dict | list | tuple) or not isinstance(iterable, Iterable):
+        if iterable is not None and not (isinstance(iterable, Sized) and len(iterable) == 0):
+            reason = f"a {type(iterable).__name__} cannot be wrapped"
+            instrumentation.sink.note(f"Nothing was seen of the {instrumentation.split} loader: {reason}.")
+        return iterable
+    iterable = unwrapped(iterable)
+    base = base_of(type(iterable))
+    # A base class in C has state that a twin would lack.
+    if all(map(has_changeable_class, base.__mro__[:-1])) and hasattr(iterable, "__dict__") and not slots_of(base):
+        return twin_of(iterable, instrumented_class(base, instrumentation))
+    forwarding = _ForwardingIterator if isinstance(iterable, Iterator) else _Forwarding
+    forwarding = _SizedForwarding if isinstance(iterable, Sized) else forwarding
+    return instrumented_class(forwarding, instrumentation)(iterable)
+
+
+def unwrapped(iterable: Any) -> Any:
+    """The iterable that an instrumented one forwards to, or else that one itself."""
+    return iterable._iterable if isinstance(iterable, _Forwarding) else iterable
+
+
+def instrumented_class(base: Any, instrumentation: LoaderInstrumentation) -> Any:
+    def __iter__(self: Any) -> Any:
+        # An iterator's own code, or that of a base class, may ask it for its iterator again.
+        if id(self) in running:
+            return base.__iter__(self)
+        return _iterate(unwrapped(self), functools.partial(as_itself, base.__iter__, self), instrumentation)
+
+    def as_itself(method: Callable[[Any], Any], self: Any) -> Any:
+        running.add(id(self))
+        try:
+            return method(self)
+        finally:
+            running.discard(id(self))
+
+    def __reduce_ex__(self: Any, protocol: Any) -> Any:
+        rebuild = (same, base) if starting_workers.get() else (instrumented_class, base, instrumentation)
+        return reduced_as(super(cls, self).__reduce_ex__(protocol), cls, *rebuild)
+
+    running: set[int] = set()
+    namespace = {
+        "__iter__": __iter__,
+        "__reduce_ex__": __reduce_ex__,
+        "_datafetch_instrumentation": instrumentation,
+        "data_fetcher": property(lambda self: instrumentation.sink.fetcher),
+    }
+    cls: Any = lookalike(base, namespace | twin_namespace(base))
+    return cls
+
+
+def _iterate(iterable: Any, make_iterator: Callable[[], Any], instrumentation: LoaderInstrumentation) -> Any:
+    instrumentation.note_driver()
+    iteration: IterableIteration
+    try:
+        contents = contents_of(iterable)
+        if contents.loaders:
+            iteration = LoaderWrapperIteration(instrumentation, iterable, contents)
+        else:
+            iteration = DatasetIteration(instrumentation, iterable)
+    except Exception as error:
+        instrumentation.sink.fail(reason_for(error))
+        return make_iterator()
+    iteration.begin(make_iterator)
+    return _Batches(iteration)
