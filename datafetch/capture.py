@@ -85,7 +85,9 @@ class Capture:
         ignored = checked_codes(ignore, ignore if extra else ())
         found = run_checks(self._selection, ignored, self._roles(roles))
         findings = [*found, *(finding for finding in own if finding.code not in ignored)]
-        return Findings(findings, found.skipped, found.notes, judged=found.judged, roles=found.roles)
+        return Findings(
+            findings, found.skipped, found.notes, judged=found.judged, roles=found.roles, remedies=found._remedies
+        )
 
     def _roles(self, roles: Mapping[Any, str] | None) -> dict[str, str]:
         """The roles that the run was given, with these on top."""

@@ -12,6 +12,7 @@ from datafetch.analysis.findings import Finding, Findings
 from datafetch.analysis.lineage.traces import BatchTrace, batches_of
 from datafetch.analysis.rule import Rule
 from datafetch.analysis.rules import all_rules
+from datafetch.analysis.unchecked import remedies_for
 from datafetch.analysis.wording import loader_name, sample_name
 from datafetch.records.run import Run
 from datafetch.records.selection import Selection
@@ -61,12 +62,14 @@ def run_checks(selection: Selection, ignore: set[str], roles: Mapping[str, str] 
             )
     verdicts = [verdict for verdict in _merge_ranks(judgements, run) if verdict.code not in ignore]
     notes += [f"In {loader_name(*one[:2])}, {limit}" for one in coverage for limit in one.limits]
+    skipped = {code: skipped[code] for code in CODES if code in skipped and code not in ignore}
     return Findings(
         _one_for_each_cause(verdicts),
-        {code: skipped[code] for code in CODES if code in skipped and code not in ignore},
+        skipped,
         dict.fromkeys(notes),
         judged=_amounts(coverage),
         roles={loader_name(*one[:2]): one.roles for one in coverage},
+        remedies=remedies_for(skipped, run, coverage),
     )
 
 

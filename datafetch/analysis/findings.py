@@ -64,6 +64,7 @@ class Findings(Result, list[Finding]):
     # For findings that were pickled before these existed.
     judged: Mapping[str, Mapping[str, int]] = MappingProxyType({})
     roles: Mapping[str, Mapping[str, str]] = MappingProxyType({})
+    _remedies: Mapping[str, str] | None = None  # what to do about each skipped code that could apply to the data
 
     def __init__(
         self,
@@ -73,10 +74,12 @@ class Findings(Result, list[Finding]):
         *,
         judged: Mapping[str, Mapping[str, int]] | None = None,
         roles: Mapping[str, Mapping[str, str]] | None = None,
+        remedies: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity)))
         self.skipped, self.notes = dict(skipped or {}), list(notes)
         self.judged, self.roles = dict(judged or {}), dict(roles or {})
+        self._remedies = remedies
 
     @property
     def alarms(self) -> list[Finding]:

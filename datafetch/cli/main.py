@@ -181,7 +181,6 @@ def _demo(options: argparse.Namespace) -> Outcome:
         capture = datafetch.peek(load_target(target, {"root": folder}))
         spoil(Path(folder))
         findings = datafetch.scan(load_target(target, {"root": folder, "standardize": "true"})).check()
-    findings.skipped.clear()  # the demo has no val split and one rank
     story = "\nNow one photo is blank, and each is divided by its own spread. datafetch.scan(datamodule).check():\n"
     return [capture, story, findings], capture, 0
 

@@ -90,6 +90,21 @@ def calls_by_sample(log: BatchLog, entries: Iterable[Entry]) -> dict[int | None,
 
 
 def _nested(calls: list[Call]) -> list[Call]:
+    return _nested_by_time(calls) if any(call.entry.statement for call in calls) else _nested_by_depth(calls)
+
+
+def _nested_by_depth(calls: list[Call]) -> list[Call]:
+    """An op's record comes after those of the ops inside it, since it ends last."""
+    top: list[Call] = []
+    for call in calls:
+        while call.entry.op and top and top[-1].entry.depth > call.entry.depth:
+            call.inside.insert(0, top.pop())
+        top.append(call)
+    return top
+
+
+def _nested_by_time(calls: list[Call]) -> list[Call]:
+    """Statements are recorded apart from ops, so only their times tell which ran inside which."""
     _mark_raising_statements(calls)
     top = [call for call in calls if call.is_stage]
     running: list[Call] = []
@@ -99,7 +114,7 @@ def _nested(calls: list[Call]) -> list[Call]:
         call.level = call.entry.depth if call.entry.statement else outer.level + 1 if outer else 0
         (outer.inside if outer else top).append(call)
         running.append(call)
-    return top
+    return sorted(top, key=lambda call: _end(call) if call.is_stage else call.entry.start)
 
 
 def _beginning(call: Call) -> tuple[float, float]:

@@ -17,7 +17,7 @@ from datafetch.values.summary import Summary
 from datafetch.values.walk import Path
 
 LoaderKey = tuple[str, int | None]
-# The statements of more samples would take long to add up, and would hardly change the figures.
+# The calls of more samples would take long to add up, and would hardly change the figures.
 _MOST_SAMPLES = 1000
 
 
@@ -62,6 +62,7 @@ class Outline:
     total: LoaderTotal
     nodes: list[Node]
     samples: int = 0  # those whose statements are counted
+    collator: str = ""
 
     def pairs(self, calls: Iterable[Call], nodes: list[Node] | None = None) -> Iterator[tuple[Node, Call]]:
         """Each of a sample's calls with its node. An op that is not at its usual place goes to its first one."""
@@ -89,28 +90,29 @@ def outermost_first(nodes: Iterable[Node]) -> Iterator[Node]:
         yield from outermost_first(node.inside)
 
 
-def innermost_first(nodes: Iterable[Node]) -> Iterator[Node]:
-    """Each node after those inside it, which is the order in which their outputs were made."""
-    for node in nodes:
-        yield from innermost_first(node.inside)
-        yield node
-
-
 def outlines(selection: Selection) -> dict[LoaderKey, Outline]:
     totals, records = selection.totals(each_sample_once=True), dict(selection.records.parts)
     statements = dict(selection.statements.parts)
-    traced: dict[LoaderKey, list[BatchLog]] = defaultdict(list)
-    for log in statements:
-        traced[log.origin[:2]].append(log)
     found = {key: Outline(total, _from_totals(total.rows)) for key, total in totals.items()}
-    for key, logs in traced.items():
+    with_lines = {log.origin for log in statements}
+    traced = {origin[:2] for origin in with_lines}
+    # The totals have no statements, and do not say which container called an op.
+    nested = {key for key, total in totals.items() if any(row.depth for row in total.rows)} - traced
+    walked: dict[LoaderKey, list[BatchLog]] = defaultdict(list)
+    for log in records | statements:
+        if log.origin in with_lines or log.origin[:2] in nested:
+            walked[log.origin[:2]].append(log)
+    for key, logs in walked.items():
         tree = _Tree()
         for log in [log for log in logs if not selection.store.run.is_repeat(log.origin)] or logs:
-            if tree.samples < _MOST_SAMPLES or log.faulty or (log.follows and log.origin in tree.batches):
+            if (log.follows and log.origin in tree.batches) or tree.samples < _MOST_SAMPLES or log.faulty:
                 entries, lines = log.entries, log.statements
-                tree.add(log, [*(entries[at] for at in records.get(log, ())), *(lines[at] for at in statements[log])])
+                chosen = [*(entries[at] for at in records.get(log, ())), *(lines[at] for at in statements.get(log, ()))]
+                tree.add(log, chosen)
         total = totals.get(key, LoaderTotal())
-        found[key] = Outline(total, tree.finished(total), tree.samples)
+        found[key] = Outline(total, tree.finished(total), tree.samples if key in traced else 0)
+    for key, outline in found.items():
+        outline.collator = str(selection.store.run.facts.get(key, {}).get("collate", ""))
     return found
 
 
@@ -134,7 +136,7 @@ def _key_of(entry: Entry) -> object:
 
 
 class _Tree:
-    """Adds up the calls of the batches whose statements were recorded."""
+    """Adds up the calls of some batches."""
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []

@@ -14,9 +14,10 @@ from datafetch.analysis.profile import Profile
 from datafetch.analysis.wording import loader_name
 from datafetch.records.selection import Selection
 from datafetch.render import words
+from datafetch.render.field_lines import NUMERIC
 from datafetch.render.outline import outlines
 from datafetch.render.results import roles_text, section_of
-from datafetch.render.steps import NUMERIC, sheets
+from datafetch.render.steps import sheets
 from datafetch.render.table import EMPTY
 from datafetch.render.tiles import GridBuilder
 
@@ -53,11 +54,11 @@ def capture_html(
         builder = GridBuilder(_TILE_BYTES // len(by_loader), samples or MOST_SAMPLES, tokenizer, full=full)
         of_fields = findings.roles.get(loader_name(*key)) if key[1] is not None else None
         taken_for = f"Fields were taken for: {roles_text(of_fields)}." if of_fields else ""
-        loaders.append((sheet, builder.grid(selection, key, outline, roles), taken_for))
+        loaders.append((sheet, builder.grid(selection, key, outline, sheet.with_values, roles), taken_for))
     notes = selection.notes() if by_loader else [EMPTY]
     # The page has the capture's notes at its top, and the roles above each table.
     own_notes = [note for note in findings.notes if note not in notes]
-    shown = Findings(findings, findings.skipped, own_notes, judged=findings.judged)
+    shown = Findings(findings, findings.skipped, own_notes, judged=findings.judged, remedies=findings._remedies)
     template = _templates().get_template("page.html" if whole_page else "view.html")
     return template.render(
         loaders=loaders,

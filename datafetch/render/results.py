@@ -82,12 +82,20 @@ def _checked(findings: Findings) -> Iterator[Grid | Sentence]:
         loaders_by_roles[roles_text(roles)].append(loader)
     for text, loaders in loaders_by_roles.items():
         yield from [Sentence(f"Fields of {', '.join(loaders)} were taken for: {text}.", "dim")] if text else ()
-    by_reason = defaultdict(list)
-    for code, reason in findings.skipped.items():
-        by_reason[reason].append(code)
-    if by_reason:
-        lacking = "; ".join(f"{', '.join(codes)} ({reason})" for reason, codes in by_reason.items())
+    yield from _not_checked(findings)
+
+
+def _not_checked(findings: Findings) -> Iterator[Sentence]:
+    remedies = findings.skipped if findings._remedies is None else findings._remedies
+    by_remedy = defaultdict(list)
+    for code in findings.skipped:
+        if code in remedies:
+            by_remedy[remedies[code]].append(code)
+    if by_remedy:
+        lacking = "; ".join(f"{', '.join(codes)} ({remedy})" for remedy, codes in by_remedy.items())
         yield Sentence(f"Not checked: {lacking}.", "dim")
+    if others := findings.skipped.keys() - remedies.keys():
+        yield Sentence(f"{words.count(len(others), 'check')} did not apply here; findings.skipped says why.", "dim")
 
 
 def _amount(counts: Mapping[str, int]) -> str:

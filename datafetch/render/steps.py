@@ -4,28 +4,19 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
+from datafetch.records.stages import COLLATE
 from datafetch.records.totals import FieldTotal, RowTotal
-from datafetch.render import words
+from datafetch.render import folds, words
+from datafetch.render.field_lines import COLUMNS, FEW_FIELDS, Fields, Line, groups_of, is_array, is_spoilt, line_of
 from datafetch.render.outline import LoaderKey, Node, Outline, outermost_first, shown_path
 from datafetch.values.walk import Path, name_of
 
-COLUMNS = ("type", "shape", "dtype", "device", "min..max", "mean", "std", "NaN, inf", "bytes")
-# Past this many rows, the statements inside helpers and ops are folded, the innermost first.
-_SCREEN = 48
-NUMERIC = ("mean", "std", "NaN, inf", "bytes", "time")
-
-
-class Line(NamedTuple):
-    """One field of a step's output."""
-
-    name: str
-    cells: dict[str, str]
-    changed: frozenset[str]
-    text: str
-    notes: list[str]
+# Past the first number of rows, the insides of functions are folded, and past the second those of containers too.
+_SCREEN, _TALL_SCREEN = 48, 60
+_UNCHANGED = "field", "that did not change"
 
 
 class Step(NamedTuple):
@@ -50,6 +41,7 @@ class Sheet(NamedTuple):
     about: str
     steps: list[Step]
     folded: str  # says what is not shown
+    with_values: list[Node]  # the steps that show an output, in the order in which they made it
 
     @property
     def columns(self) -> list[str]:
@@ -70,8 +62,7 @@ def sheets(outlines: Mapping[LoaderKey, Outline], *, full: bool = False) -> list
         about = ", ".join(words.count(amount, noun) for amount, noun in amounts if amount)
         if 0 < outline.samples < outline.total.samples:
             about += f" (lines of {outline.samples:,})"
-        maker = _StepMaker(outline, full)
-        found.append(Sheet(split + which, about, *maker.fitted()))
+        found.append(Sheet(split + which, about, *_StepMaker(outline, full).fitted()))
     return found
 
 
@@ -79,98 +70,147 @@ class _StepMaker:
     """Turns the nodes of one outline into steps, and counts what it folds."""
 
     def __init__(self, outline: Outline, full: bool) -> None:
-        self._full, self._top, self._nodes = full, outline.nodes, list(outermost_first(outline.nodes))
-        ops = {node.key: node.row for node in self._nodes if node.row.op}.values()
-        self._names = Counter(row.op.name for row in ops if row.op)
-        self._roots = {(row.stage, row.op.place.partition(".")[0]) for row in ops if row.op and not row.depth}
+        self._outline, self._full, self._nodes = outline, full, list(outermost_first(outline.nodes))
+        ops = {
+            node.key: node.row for node in self._nodes if node.row.op and (full or not folds.is_private_helper(node))
+        }
+        self._names = Counter(row.op.name for row in ops.values() if row.op)
+        self._roots = {(row.stage, row.op.place.partition(".")[0]) for row in ops.values() if row.op and not row.depth}
         self._files = words.short_files(node.line.file for node in self._nodes if node.line)
-        self._stage_before = RowTotal("", None, 0)
         self._closed: set[Node] = set()
+        self._is_tight = False  # whether even an op's one unchanged field is folded
+        self._restart()
+
+    def _restart(self) -> None:
+        self._stages: list[RowTotal] = []
+        self._with_values: list[Node] = []
         self._folded = Counter[tuple[str, str]]()  # by a noun and what is said of it
 
-    def fitted(self) -> tuple[list[Step], str]:
-        """The steps, and a sentence on what was folded."""
-        waiting = [] if self._full else sorted(_closable(self._top, 0), key=lambda found: found[:2])
-        while True:
-            self._stage_before, self._folded = RowTotal("", None, 0), Counter()
-            steps = list(self._steps(self._top, 0))
-            if not waiting or sum(1 + len(step.lines) for step in steps) <= _SCREEN:
-                break
-            self._closed.add(waiting.pop()[2])
-        folded = [f"{words.count(amount, noun)} {about}" for (noun, about), amount in self._folded.items() if amount]
-        return steps, f"Folded: {'; '.join(folded)}." if folded else ""
+    def fitted(self) -> tuple[list[Step], str, list[Node]]:
+        """The steps, a sentence on what was folded, and the nodes whose output is shown."""
+        steps = self._all_steps()
+        if not self._full and _height(steps) > _SCREEN:
+            self._is_tight = True
+            steps = self._all_steps()
+            for node in folds.closing_order(self._outline.nodes):
+                if _height(steps) <= (_TALL_SCREEN if folds.has_ops(node) else _SCREEN):
+                    break
+                self._closed.add(node)
+                steps = self._all_steps()
+        folded = [
+            f"{words.count(amount, noun)} {about}".strip() for (noun, about), amount in self._folded.items() if amount
+        ]
+        return steps, f"Folded: {'; '.join(folded)}." if folded else "", self._with_values
+
+    def _all_steps(self) -> list[Step]:
+        self._restart()
+        return list(self._steps(self._outline.nodes, 0))
 
     def _steps(self, nodes: list[Node], indent: int) -> Iterator[Step]:
         for node in nodes:
-            if node.is_quiet and not self._full:
-                self._folded["statement", "that changed no array, image or text"] += _size([node])
+            if not self._full and node.is_quiet:
+                self._folded["statement", "that changed no array, image or text"] += folds.size([node])
                 continue
-            own_indent = max(indent, 1) if node.row.op else indent
-            yield (self._statement(node) if node.line else self._stage_or_op(node))._replace(indent=own_indent)
+            if not self._full and folds.is_private_helper(node):
+                self._folded["private helper", ""] += 1
+                continue
+            step = self._statement(node) if node.line else self._stage_or_op(node, nodes)
+            step = step._replace(indent=max(indent, 1) if node.row.op else indent)
             if node in self._closed:
-                self._folded["statement", "inside helpers and ops"] += _size(node.inside)
+                self._folded["step", "inside others"] += (inside := folds.size(node.inside))
+                yield step._replace(effect=", ".join(filter(None, (step.effect, f"{inside:,} inside"))))
             else:
-                yield from self._steps(node.inside, own_indent + 1)
+                yield step
+                yield from self._steps(node.inside, step.indent + 1)
+            if not node.line or step.lines:
+                self._with_values.append(node)
 
-    def _stage_or_op(self, node: Node) -> Step:
-        row = node.row
-        baseline = row.given if row.op else self._stage_before.fields
-        lines = [
-            _line(name_of(path), field, baseline.get(path) or _only(baseline, row))
-            for path, field in row.fields.items()
-        ]
-        effect, name = _effect(row), row.stage
+    def _stage_or_op(self, node: Node, siblings: list[Node]) -> Step:
+        row, effect = node.row, _effect(node.row)
         if row.op:
-            is_ambiguous = self._names[row.op.name] > 1 or sum(stage == row.stage for stage, _ in self._roots) > 1
-            name = row.op.label if is_ambiguous else row.op.name
+            is_one = len(row.given) == len(row.fields) == 1  # an op may rename its one field
+            lines = self._lines(
+                row.fields, dict(zip(row.fields, row.given.values(), strict=True)) if is_one else row.given
+            )
+            lines = self._kept(lines, lambda line, _: bool(line.changed), 0 if self._is_tight else 2)
+            name, own_name = row.op.name, row.op.settings.get("name")
+            if self._is_ambiguous(row, siblings):
+                is_named = isinstance(own_name, str) and not self._full
+                name = f"{name} ({own_name})" if is_named else row.op.label
         else:
-            has_steps = any(other.row.stage == row.stage for other in self._nodes if other.row.op or other.made)
-            if lines and not has_steps and len(lines) == len(baseline) and not any(line.changed for line in lines):
-                effect, lines = f"as {self._stage_before.stage}", []
-            self._stage_before = row
+            name, (effect, lines) = row.stage, self._stage(row)
         error = f"raised in {row.errors:,} of {row.calls:,}: {words.safe(row.first_error)}" if row.errors else ""
         time = words.duration(row.duration / row.calls) if row.duration else ""
         settings = words.assignments(row.op.settings) if row.op else ""
         notes = list(map(words.safe, row.notes))
-        return Step(words.safe(name), row.op is None, 0, time, effect, settings, lines, error, notes)
+        shown = [line for line, _ in lines]
+        return Step(words.safe(name), row.op is None, 0, time, effect, settings, shown, error, notes)
+
+    def _is_ambiguous(self, row: RowTotal, siblings: list[Node]) -> bool:
+        """Whether an op needs its place. Inside a container, only those beside it can be mistaken for it."""
+        assert row.op is not None
+        if row.depth and not self._full:
+            return sum(other.row.op is not None and other.row.op.name == row.op.name for other in siblings) > 1
+        return self._names[row.op.name] > 1 or sum(stage == row.stage for stage, _ in self._roots) > 1
+
+    def _stage(self, row: RowTotal) -> tuple[str, list[tuple[Line, FieldTotal]]]:
+        before = self._stages[-1] if self._stages else RowTotal("", None, 0)
+        earlier = {_keys(path) for stage in self._stages for path in stage.fields}
+        self._stages.append(row)
+        collator = words.safe(self._outline.collator) if row.stage == COLLATE else ""
+        has_steps = any(other.row.stage == row.stage for other in self._nodes if other.row.op or other.made)
+        if row.fields and not has_steps and _are_alike(row.fields, before.fields):
+            return ", ".join(filter(None, (collator, f"as {before.stage}"))), []
+        new = {id(field) for path, field in row.fields.items() if _keys(path) not in earlier}
+
+        def says_something(line: Line, field: FieldTotal) -> bool:
+            if is_array(field):
+                return True
+            is_constant = "None" in field.types or (field.min is not None and field.min == field.max)
+            return not is_constant and (not earlier or id(field) in new or bool(line.changed & {"min..max", "mean"}))
+
+        return collator, self._kept(self._lines(row.fields, before.fields), says_something, FEW_FIELDS)
 
     def _statement(self, node: Node) -> Step:
         assert node.line is not None
         row = node.row
         shown = node.changed if node in self._closed else node.made if node.shows_fields else set()
-        lines = [
-            _line(name_of(path), field, _input_of(path, row.given))
-            for path, field in row.fields.items()
-            if self._full or shown_path(path) in shown
-        ]
+        fields = {path: field for path, field in row.fields.items() if self._full or shown_path(path) in shown}
+        inputs = {path: field for path in fields if (field := _input_of(path, row.given))}
+        lines = [line for line, _ in self._lines(fields, inputs)]
         place = words.safe(f"{self._files[node.line.file]}:{node.line.number}")
         time, notes = words.duration(row.duration / row.calls), list(map(words.safe, row.notes))
         return Step(words.code(node.line.text), False, 0, time, _runs(node), "", lines, "", notes[:1], place)
 
+    def _lines(self, fields: Fields, before: Fields) -> list[tuple[Line, FieldTotal]]:
+        groups = groups_of(fields, full=self._full)
+        self._folded["field", "merged with like ones"] += len(fields) - len(groups)
+        totals = ((group, group.total(fields)) for group in groups)
+        return [(line_of(group.name, total, group.total(before)), total) for group, total in totals if total]
 
-def _size(nodes: list[Node]) -> int:
-    return len(list(outermost_first(nodes)))
-
-
-def _closable(nodes: list[Node], level: int) -> Iterator[tuple[int, int, Node]]:
-    """The nodes whose statements may be folded, each with its level and its size. No op or fault is folded so."""
-    statements = [node for node in nodes if node.line and not node.is_quiet]
-    for node in nodes:
-        inside = list(outermost_first(node.inside))
-        is_plain = all(one.line and not one.raised and not _is_spoilt(one.row) for one in inside)
-        # A function that only calls another has all of its work in that one.
-        if is_plain and not all(one.is_quiet for one in inside) and statements != [node]:
-            yield level, len(inside), node
-        yield from _closable(node.inside, level + 1)
-
-
-def _is_spoilt(row: RowTotal) -> bool:
-    return any(field.nan or field.inf for field in row.fields.values())
+    def _kept(
+        self, lines: list[tuple[Line, FieldTotal]], matters: Callable[[Line, FieldTotal], bool], few: int
+    ) -> list[tuple[Line, FieldTotal]]:
+        """Of more than a `few` lines, those that matter."""
+        if self._full or len(lines) <= few:
+            return lines
+        kept = [(line, field) for line, field in lines if is_spoilt(field) or matters(line, field)]
+        self._folded[_UNCHANGED] += len(lines) - len(kept)
+        return kept
 
 
-def _only(baseline: dict[Path, FieldTotal], row: RowTotal) -> FieldTotal | None:
-    """The one field that an op got, if it gave one too, which it may have renamed."""
-    return next(iter(baseline.values())) if row.op and len(baseline) == len(row.fields) == 1 else None
+def _are_alike(fields: Fields, before: Fields) -> bool:
+    lines = (line_of("", field, before.get(path)) for path, field in fields.items())
+    return len(fields) == len(before) and not any(line.changed for line in lines)
+
+
+def _height(steps: list[Step]) -> int:
+    return sum(1 + len(step.lines) for step in steps)
+
+
+def _keys(path: Path) -> tuple[str | int, ...]:
+    """What a field is called, wherever collation has put it."""
+    return tuple(key for key in path if isinstance(key, str) and key != "*") or path
 
 
 def _input_of(path: Path, given: dict[Path, FieldTotal]) -> FieldTotal | None:
@@ -205,28 +245,3 @@ def _runs(node: Node) -> str:
     elif row.changed and row.changed < row.calls and not node.inside:
         said.append(f"changed {row.changed:,} of {row.calls:,}")
     return ", ".join(said)
-
-
-def _line(name: str, field: FieldTotal, before: FieldTotal | None) -> Line:
-    cells, earlier = _cells(field), _cells(before) if before else {}
-    changed = {column for column, cell in cells.items() if cell != earlier.get(column)}
-    text = words.safe(field.text) if field.text is not None and "None" not in field.types else ""
-    if field.text != (before.text if before else None):
-        changed.add("text")
-    return Line(words.safe(name), cells, frozenset(changed), text, list(map(words.safe, field.notes)))
-
-
-def _cells(field: FieldTotal) -> dict[str, str]:
-    has_spread = field.finite and field.min != field.max
-    cells = (
-        "|".join(field.types),
-        "|".join(words.shape(axes) for _, axes in sorted(field.shapes.items())),
-        "|".join(field.dtypes),
-        "|".join(field.devices),
-        words.span(field.min, field.max),
-        words.number(field.mean) if has_spread else "",
-        words.number(field.std) if has_spread else "",
-        words.anomalies(field.nan, field.inf) or ("0" if field.finite else ""),
-        "" if field.nbytes is None else words.size(field.nbytes / field.seen),
-    )
-    return dict(zip(COLUMNS, map(words.safe, cells), strict=True))

@@ -10,8 +10,9 @@ from rich.text import Text
 
 from datafetch.records.selection import Selection
 from datafetch.render import words
+from datafetch.render.field_lines import COLUMNS, NUMERIC, Line
 from datafetch.render.outline import outlines
-from datafetch.render.steps import COLUMNS, NUMERIC, Line, Sheet, Step, sheets
+from datafetch.render.steps import Sheet, Step, sheets
 from datafetch.render.terminal import encodable
 
 SAME = "·"
@@ -75,7 +76,7 @@ class _Layout:
         while self._total() > width:
             spare = {name: self.widths[name] - least for name, least in _NARROWEST.items() if name in self.widths}
             # Long field names give way first: a name on its own line reads naturally.
-            name = "field" if spare["field"] > 4 else max(spare, key=lambda name: spare[name])
+            name = "field" if spare["field"] > 6 else max(spare, key=lambda name: spare[name])
             if spare[name] > 0:
                 self.widths[name] -= 1
             elif len(self.widths) > 4:

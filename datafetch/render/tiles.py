@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from datafetch.records.entry import Entry, Line
 from datafetch.records.selection import Selection
 from datafetch.render import plots, views, words
-from datafetch.render.outline import LoaderKey, Node, Outline, innermost_first
+from datafetch.render.outline import LoaderKey, Node, Outline, outermost_first
 from datafetch.render.outputs import Output, outputs_by_batch
 from datafetch.render.summaries import field_text
 from datafetch.render.views import View
@@ -17,6 +17,8 @@ from datafetch.values.summary import Field
 from datafetch.values.walk import Path
 
 _MOST_FIELDS, _MOST_CALLS, _MOST_BATCHES = 8, 4, 2
+_MOST_ALIGNED = 10
+_LONGEST_PLACE = 20
 
 
 class Detail(NamedTuple):
@@ -77,9 +79,10 @@ class GridBuilder:
         self._undrawn = 0
         self._files: dict[str, str] = {}
 
-    def grid(self, selection: Selection, key: LoaderKey, outline: Outline, roles: Mapping[str, str]) -> TileGrid:
-        columns = [node for node in innermost_first(outline.nodes) if not node.line or node.shows_fields]
-        self._files = words.short_files(node.line.file for node in innermost_first(outline.nodes) if node.line)
+    def grid(
+        self, selection: Selection, key: LoaderKey, outline: Outline, columns: list[Node], roles: Mapping[str, str]
+    ) -> TileGrid:
+        self._files = words.short_files(node.line.file for node in outermost_first(outline.nodes) if node.line)
         batches: list[Row] = []
         waiting: list[_Outputs] = []
         for outputs in outputs_by_batch(selection, key, outline, roles):
@@ -95,7 +98,8 @@ class GridBuilder:
             if len(waiting) >= self._most_samples:
                 break
         shown = waiting[: self._most_samples]
-        # The same cells in every row, so that columns line up even where a branch was not taken.
+        repeats = set() if self._full else _repeats(columns, shown)
+        columns = [node for node in columns if node not in repeats]
         widths = {node: min(_most_tiles(node), max((len(one[node]) for one in shown), default=0)) for node in columns}
         rows: list[Row] = []
         cost = 0
@@ -107,25 +111,34 @@ class GridBuilder:
             cost = before - self._room
         total = outline.total
         gaps = ((total.samples - len(rows), "sample"), (total.batches - len(batches) if batches else 0, "batch"))
-        left_out = [words.count(amount, noun) for amount, noun in (*gaps, (self._undrawn, "picture")) if amount > 0]
+        left_out = [
+            words.count(amount, noun)
+            for amount, noun in (*gaps, (self._undrawn, "picture"), (len(repeats), "repeated tile"))
+            if amount > 0
+        ]
         return TileGrid(rows, batches, ", ".join(left_out))
 
     def _row(self, outputs: _Outputs, widths: dict[Node, int]) -> Row:
         first = _all(outputs)[0]
         log, sample = first.log, first.entry.sample or 0
         tiles = []
+        # The same cells in every row line the columns up where a branch was not taken, unless rows wrap anyway.
+        is_aligned = self._full or sum(widths.values()) <= _MOST_ALIGNED
         for node, width in widths.items():
             calls = _first_and_last(outputs[node], width)
             tiles += [self._tile(one, self._sample_views) for one in calls]
             name = node.line.text if node.line else node.row.op.name if node.row.op else node.row.stage
             absent = Tile(words.code(name), node.is_stage, absent="did not run", place=self._place(node.line))
-            tiles += [absent] * (width - len(calls))
+            tiles += [absent] * (width - len(calls) if is_aligned else 0)
         title = f"#{log.indices[sample]}" if sample < len(log.indices) else f"sample {sample}"
         source = log.source_of(sample)
         return Row(words.safe(title)[:80], words.safe(source or ""), tiles)
 
     def _place(self, line: Line | None) -> str:
-        return words.safe(f"{self._files[line.file]}:{line.number}") if line else ""
+        if line is None:
+            return ""
+        place = f"{self._files[line.file]}:{line.number}"
+        return words.safe(place if len(place) <= _LONGEST_PLACE else "…" + place[1 - _LONGEST_PLACE :])
 
     def _batch_tiles(self, steps: list[Output]) -> Iterator[Tile]:
         before = None
@@ -196,6 +209,20 @@ class GridBuilder:
         return tile
 
 
+def _repeats(columns: list[Node], samples: list[_Outputs]) -> set[Node]:
+    """The ops whose tile would repeat the one before it in every row."""
+    ran, differs = set[Node](), set[Node]()
+    for outputs in samples:
+        before = None
+        for node in columns:
+            for one in outputs.get(node, ()):
+                ran.add(node)
+                if before is None or _warning(one.entry) or _fingerprints(one.entry) != _fingerprints(before.entry):
+                    differs.add(node)
+                before = one
+    return {node for node in ran - differs if node.row.op}
+
+
 def _all(outputs: _Outputs) -> list[Output]:
     return [one for some in outputs.values() for one in some]
 
@@ -216,7 +243,7 @@ def _name(entry: Entry) -> str:
 def _fingerprints(entry: Entry) -> object:
     fields = entry.summary.fields if entry.summary else ()
     known = any(field.fingerprint is not None for field in fields)
-    return [(field.path, field.shape, field.fingerprint) for field in fields] if known else object()
+    return [(field.path, field.type, field.shape, field.fingerprint) for field in fields] if known else object()
 
 
 def _facts(field: Field, named: bool) -> tuple[str, ...]:

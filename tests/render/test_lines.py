@@ -159,7 +159,7 @@ def test_helpers_are_folded_where_the_table_would_be_long(tmp_path):
     names = {}
     exec(compile(source.read_text(), source, "exec"), names)
     table = printed(datafetch.peek(Items([np.zeros(3)], names["load"])))
-    assert "31 statements inside helpers" in " ".join(table.split())
+    assert "31 steps inside others" in " ".join(table.split())
     assert "30" in row_with(table, "y = helper(x)", 1)
 
 

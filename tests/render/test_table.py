@@ -1,4 +1,6 @@
 import io
+import random
+import re
 
 import pytest
 import torch
@@ -77,3 +79,96 @@ def test_a_long_list_of_targets_is_one_line():
 def test_an_empty_capture_says_what_to_do(capsys):
     datafetch.BaseDataFetcher().capture.show()
     assert "fetcher.enable()" in capsys.readouterr().out
+
+
+def test_fields_that_do_not_change_are_folded(capsys):
+    sample = {"image": torch.ones(3), "mask": torch.ones(2), "version": 1, "tag": "a", "none": None, "x": 0.0, "y": 2}
+    capture = datafetch.peek(Items([sample], lambda one: one | {"image": -one["image"]}), lines=False)
+    table = printed(capture)
+    assert (table.count("  image "), table.count("  mask "), table.count("version")) == (3, 2, 0)
+    assert "fields that did not change" in table
+    capture.show(full=True)
+    assert capsys.readouterr().out.count("version") == 3
+
+
+def test_like_fields_share_a_line_unless_one_is_not_finite():
+    columns = {f"column{at}": float("nan" if at == 20 else at) for at in range(40)}
+    sample = columns | {"objects": [{"id": at, "box": torch.ones(4) * at} for at in range(3)]}
+    table = printed(datafetch.peek([sample]), 120)
+    assert [line.split()[:6] for line in table.splitlines() if "column21" in line] == [
+        ["column21", "…", "column39", "float", "21..39", "30"]
+    ]
+    for text in ("column20 ", "1 NaN", "objects[*].box", "merged with like ones"):
+        assert text in table
+
+
+def _level(image):
+    return 2
+
+
+def double(image):
+    return image * 2
+
+
+def halve(image):
+    return image / 2
+
+
+class Choice:
+    def __init__(self, name, apply):
+        self.name, self.level, self.apply = name, _level, apply
+
+    def __call__(self, image):
+        return self.apply(image) if self.level(image) and random.random() < 0.5 else image
+
+
+def test_ops_stand_under_the_container_that_called_them_and_private_helpers_are_folded(capsys):
+    choices = T.RandomChoice([Choice("up", double), Choice("down", halve)])
+    capture = datafetch.peek(DataLoader(Items([torch.ones(2)] * 32, choices), 32), lines=False)
+    names = [line.split("  ")[1:3] for line in printed(capture).splitlines() if re.match("  (Choice| [dh_])", line)]
+    assert [name[0] for name in names] == ["Choice (up)", " double", "Choice (down)", " halve"]
+    assert "2 private helpers" in printed(capture)
+    capture.show(full=True)
+    assert "_level" in capsys.readouterr().out
+
+
+def test_containers_are_folded_in_a_long_table_but_not_one_with_a_fault():
+    def view(last):
+        return T.RandomApply([*[T.Lambda(torch.exp), T.Lambda(torch.log)] * 4, last], 1)
+
+    ops = T.Compose([*(view(T.Lambda(torch.abs)) for _ in range(5)), view(T.Lambda(torch.acos))])
+    table = printed(datafetch.peek(Items([torch.tensor([0.5, 2.0])], ops), lines=False))
+    assert len(table.splitlines()) < 75
+    for text in ("steps inside others", "9 inside", "acos"):
+        assert text in table
+
+
+def test_the_collator_is_named_without_a_record():
+    class PadCollator:
+        def __call__(self, samples):
+            return torch.stack(samples)
+
+    capture = datafetch.peek(DataLoader([torch.ones(2)] * 2, 2, collate_fn=PadCollator()), lines=False)
+    assert "collate  PadCollator" in printed(capture)
+    assert "PadCollator" in capture._repr_html_()
+    assert not [record.op for record in capture.records if record.op]
+    assert "default_collate" not in printed(datafetch.peek(DataLoader([torch.ones(2)] * 2, 2)))
+
+
+def test_not_checked_lists_only_what_could_apply(capture):
+    text = " ".join(printed(capture.check()).split())
+    listed = text.partition("Not checked: ")[2]
+    assert "mutated-dataset" in listed
+    assert "run datafetch.scan()" in listed
+    for code in ("uneven-ranks", "split-leak", "loss-spike", "duplicated-samples"):
+        assert (code in capture.check().skipped, code in text) == (True, False)
+    assert "did not apply here" in text
+
+
+def test_a_tile_that_repeats_the_one_before_is_left_out(tmp_path):
+    capture = datafetch.peek(Items([torch.rand(3, 16, 16)], T.Compose([T.RandomHorizontalFlip(0), T.RandomInvert(1)])))
+    html = capture._repr_html_()
+    assert ('alt="RandomHorizontalFlip"' in html, 'alt="RandomInvert"' in html) == (False, True)
+    assert "1 repeated tile" in html
+    capture.export(tmp_path / "a.html", full=True)
+    assert 'alt="RandomHorizontalFlip"' in (tmp_path / "a.html").read_text(encoding="utf-8")
