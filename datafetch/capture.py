@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 from datafetch.analysis.findings import Finding, Findings
 from datafetch.analysis.given_roles import checked_roles, require_fields
 from datafetch.files.atomic import checked_destination, replacing
+from datafetch.records.filters import Filters
 from datafetch.records.record import Record
-from datafetch.records.selection import Filters, Selection, wanted_by
+from datafetch.records.selection import Selection, wanted_by
+from datafetch.records.steps import Step
 from datafetch.records.store import Store
 
 if TYPE_CHECKING:
@@ -37,6 +39,14 @@ class Capture:
         return self._selection.lines
 
     @property
+    def steps(self) -> Sequence[Step]:
+        """The journal of level `auto`: an entry for every batch, in the order of the steps and then of the ranks.
+
+        An entry has `step`, `split`, `loader`, `epoch`, `batch`, `rank`, `indices`, `loss`, `wait` and `finite`.
+        """
+        return self._selection.steps
+
+    @property
     def notes(self) -> list[str]:
         """What could not be seen or kept."""
         return self._selection.notes()
@@ -52,13 +62,14 @@ class Capture:
         epoch: int | Iterable[int] = _ANY,
         batch: int | Iterable[int] = _ANY,
         rank: int | Iterable[int] = _ANY,
+        step: int | Iterable[int] = _ANY,
     ) -> Capture:
         """The records that match every filter given. A filter is one value, or a list, set or range of them.
 
         `op` is an op's name or its whole `Record.op`; `op=None` matches the stages' own outputs.
         """
         given = {"split": split, "loader": loader, "stage": stage, "op": op, "index": index}
-        given |= {"epoch": epoch, "batch": batch, "rank": rank}
+        given |= {"epoch": epoch, "batch": batch, "rank": rank, "step": step}
         filters = tuple((key, wanted_by(key, one)) for key, one in given.items() if one is not _ANY)
         return Capture(self._selection.store, self._selection.filters + filters)
 

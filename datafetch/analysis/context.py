@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import shlex
 from collections import Counter
 from functools import cached_property
 from typing import Any, TypeVar
 
 from datafetch.analysis.lineage.traces import LoaderKey, SampleTrace
 from datafetch.records.identity import Ledger
-from datafetch.records.run import Run
+from datafetch.records.run import Run, Spike
 from datafetch.records.selection import Selection
 
 Signal = TypeVar("Signal")
@@ -30,6 +31,18 @@ class CheckContext:
     def fact(self, loader: LoaderKey, name: str, default: Any = None) -> Any:
         """Something that was noted of a loader when it was iterated, such as whether it is a "stream"."""
         return self.run.facts.get(loader, {}).get(name, default)
+
+    @property
+    def spikes(self) -> list[Spike]:
+        return self._selection.spikes() if self._selection else self.run.spikes
+
+    def replay_command(self, loader: LoaderKey, step: int) -> str:
+        """What to type, or without a file what to call, to make the batches of a step again."""
+        file, split = self._selection.store.journal.file if self._selection else None, loader[0]
+        if file is None:
+            return f"replay(source, capture, step={step}{'' if split == 'train' else f', split={split!r}'})"
+        command = f"datafetch replay TARGET {shlex.quote(file)} --step {step}"
+        return command if split == "train" else f"{command} --split {split}"
 
     def signal(self, kind: type[Signal]) -> Signal:
         """The one instance of a class in `signals/`, so that all rules read the same measurements."""

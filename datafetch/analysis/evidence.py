@@ -25,6 +25,7 @@ class Evidence:
         self.loader, self.step = loader, step
         self.detail = detail  # what the rule noted of the first case, for its message
         self.hits = self.unnamed = 0
+        self.first_step: int | None = None  # the training step of the earliest case, at level auto
         self.samples: dict[object, tuple[Any, str | None]] = {}
         self.examples: list[SampleTrace] | None = None  # where the first case is to be handed in
         self._is_stream = is_stream
@@ -32,6 +33,8 @@ class Evidence:
     def add(self, samples: Sequence[SampleTrace], about: FieldVersion | None = None) -> None:
         """Count one case, which concerns these samples. One `about` a field of one sample names that field's file."""
         self.hits += 1
+        if samples and (step := samples[0].batch.logs[0].step) is not None:
+            self.first_step = step if self.first_step is None else min(step, self.first_step)
         if self.hits == 1 and self.examples is not None:
             self.examples += samples[:1]
         for sample in samples:

@@ -28,6 +28,7 @@ class Finding(Result):
         line_text: The code of the statement at `line`.
         line: The statement of your own that introduced the fault, or that called the op that did, as
             `<file>:<number>`. It is `None` where there is none, or where lines were not recorded.
+        step: At level `auto`, the first step whose batch showed the fault, as in `Capture.steps`. Otherwise `None`.
     """
 
     code: str
@@ -39,6 +40,7 @@ class Finding(Result):
     message: str = ""
     line_text: str | None = field(default=None, kw_only=True)
     line: str | None = None
+    step: int | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.severity not in SEVERITIES:

@@ -161,6 +161,10 @@ def profile_of(selection: Selection) -> Profile:
                 times[split, stage, name].dropped_calls += calls
         if pace := next((pace for key, pace in paces.items() if key[:2] == (split, loader)), None):
             pace.dropped_wait, pace.dropped_step = total.wait, total.step
+    for key, journalled in selection.steps.totals.items():
+        if key in paces:
+            paces[key].dropped_wait += journalled.wait
+            paces[key].dropped_step += journalled.busy
     rows = _rows(times)
     startup = {_PHASES.get(name, name): seconds for name, seconds in run.phases.items() if seconds >= 1e-3}
     if (first_calls := sum(one.first_cost for one in times.values())) >= 1e-3:

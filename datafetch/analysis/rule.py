@@ -72,4 +72,5 @@ class Rule:
         split, loader = evidence.loader
         counts = evidence.unnamed, evidence.hits, judged
         step = evidence.step
-        return Verdict(self.code, severity, split, loader, step.label, message, samples, *counts, step.line)
+        verdict = Verdict(self.code, severity, split, loader, step.label, message, samples, *counts, step.line)
+        return verdict._replace(step=evidence.first_step)

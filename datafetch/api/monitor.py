@@ -64,6 +64,13 @@ class DataMonitor(Monitor, FlashCallback):
         if not pl_module.automatic_optimization:
             supervisor.enter_context(supervisor.scaling.watching())
 
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        self._supervisor.session.begin_training(is_resumed=trainer.ckpt_path is not None)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        # A resumed run may validate before it takes a step.
+        self._supervisor.set_step([], max(0, loops.logger_step(trainer) - 1))
+
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._end(trainer)
 
@@ -90,6 +97,7 @@ class DataMonitor(Monitor, FlashCallback):
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         self._batch, self._backpropagated = batch_idx, None
         if not self._pulled.begin_step(trainer):
+            self._supervisor.set_step(self._instrumentation.transfers.current, loops.logger_step(trainer))
             self._supervisor.warn_if_not_finite(self._instrumentation.transfers.current)
         self._emit("on_train_step_start", trainer, batch_idx)
 
@@ -104,6 +112,7 @@ class DataMonitor(Monitor, FlashCallback):
         if origins is None:
             origins = self._instrumentation.transfers.current
         else:
+            supervisor.set_step(origins, loops.logger_step(trainer))
             supervisor.warn_if_not_finite(origins)
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         if loss is None and self._backpropagated is not None:

@@ -60,7 +60,8 @@ class Monitor:
         if not profile.ops:
             return {}
         shares = {f"{prefix}/share/{_metric_name(row.op)}": row.share for row in profile.ops[:_TOP_OPS]}
-        return {f"{prefix}/wait_share": profile.wait_share, **shares}
+        wait_share = session.store.journal.recent_wait_share(split) if session.is_journalling else profile.wait_share
+        return {f"{prefix}/wait_share": wait_share, **shares}
 
 
 def _metric_name(op: str) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 
 from datafetch.analysis.lineage.traces import batches_of
 from datafetch.api.dry_run import DryRun, loaders_in
+from datafetch.api.replay_step import replay_step
 from datafetch.capture import Capture
 from datafetch.integrations.lightning.datamodule import each_loader
 from datafetch.integrations.torch import driving
@@ -17,14 +18,15 @@ from datafetch.recording.request import RecordRequest
 from datafetch.recording.session import Session, Settings
 from datafetch.recording.sink import FOLLOW_UP
 from datafetch.records.entry import Entry
+from datafetch.records.filters import is_index
 from datafetch.records.log import LIGHT, STATS, BatchLog
-from datafetch.records.selection import is_index
 from datafetch.records.stages import SPLITS, split_of
 from datafetch.records.store import parse_budget
 from datafetch.values.generators import restore_states
 
 _BUDGET = parse_budget("2GiB")
 _MOST_EARLIER_BATCHES = 128
+_NO_INDEX: Any = object()
 
 
 class _ReplaySession(Session):
@@ -53,8 +55,9 @@ class _ReplaySession(Session):
 def replay(
     source: Any,
     capture: Capture,
-    index: Any,
+    index: Any = _NO_INDEX,
     *,
+    step: int | None = None,
     split: str | None = None,
     epoch: int = 0,
     batch: int | None = None,
@@ -62,23 +65,41 @@ def replay(
     rank: int | None = None,
     model: Any = None,
 ) -> Capture:
-    """Make one sample of a capture again, op by op and with values, together with the stages of its batch.
+    """Make a sample or a step of a capture again, op by op and line by line, with values.
+
+    A sample comes with the stages of its batch, and a step with all of its batches.
 
     Args:
         source: What was recorded, of any kind that `peek` takes.
         capture: Its records, at any level.
         index: The sample's index.
-        split: By default the first split that has the index.
+        step: A step in the journal of level `auto`. With `index`, only that sample of the step is shown.
+        split: By default the first split that has the index or the step.
         epoch: The epoch in which the sample was recorded.
         batch: With `loader` and `rank`, says which is meant if the sample came several times in that epoch.
         model: Any `nn.Module`, to check the batches against. A `LightningModule`'s transfer hooks run too.
 
     Raises:
-        ValueError: The sample is not in the capture, or does not match its recorded fingerprint.
+        ValueError: The sample or the step is not in the capture, or does not match its recorded fingerprint.
     """
     if not isinstance(capture, Capture):
         raise TypeError(f"replay() takes the source and then a Capture, but got a {type(capture).__name__} second.")
-    filters = {"split": split and split_of(split), "epoch": epoch, "batch": batch, "loader": loader, "rank": rank}
+    filters: dict[str, Any] = {
+        "split": split and split_of(split),
+        "epoch": epoch,
+        "batch": batch,
+        "loader": loader,
+        "rank": rank,
+    }
+    if step is not None:
+        given: dict[str, Any] = {
+            key: wanted for key, wanted in filters.items() if wanted is not None and key != "epoch"
+        }
+        if index is _NO_INDEX:
+            return replay_step(source, capture.select(**given), step, model)
+        return replay_step(source, capture.select(index=index, **given), step, model).select(index=index)
+    if index is _NO_INDEX:
+        raise TypeError("replay() needs the index of a sample, or step=.")
     logs = _recorded(capture, index, {key: wanted for key, wanted in filters.items() if wanted is not None})
     log, origin = logs[0], logs[0].origin
     sample = next(at for at, one in enumerate(log.indices) if is_index(one, index))
@@ -153,6 +174,8 @@ def _recorded(capture: Capture, index: Any, filters: dict[str, Any]) -> list[Bat
         hint = (
             f"It is in: {', '.join(places[:8])}." if places else "Its batch was not recorded, or the budget dropped it."
         )
+        if journalled := capture.select(index=index, **filters).steps[:1]:
+            hint = f"It is only in the journal: pass step={journalled[0].step}."
         raise ValueError(f"The capture has no sample {index!r} with {filters}. {hint}")
     # With no split given, the first that has the index: training, as a rule.
     first = min(SPLITS.index(logs[0].origin.split) for logs in found)

@@ -44,7 +44,7 @@ class TransformersMonitor(Monitor):
 
     def __init__(
         self,
-        level: str = "light",
+        level: str = "auto",
         *,
         budget: int | str = DEFAULT_BUDGET,
         every: int = 1,
@@ -109,7 +109,11 @@ class TransformersMonitor(Monitor):
         supervisor = self._start()
         observers = Observers(self.data_fetcher, self._observers)
         self._splits, self._run = _SPLITS[name], _TrainerRun(trainer, supervisor, observers, self._recent_metrics)
-        note_model(supervisor.session.store.run, trainer.model, may_read_weights=self._options["level"] != "light")
+        note_model(
+            supervisor.session.store.run,
+            trainer.model,
+            may_read_weights=self._options["level"] not in ("light", "auto"),
+        )
 
     def _end(self) -> None:
         if self._is_running:
@@ -152,6 +156,9 @@ class _TrainerRun:
 
     def begin_training(self, loader: Any) -> None:
         self._epoch = int(self.trainer.state.epoch or 0)
+        done = self.trainer.state.global_step
+        self._supervisor.session.begin_training(is_resumed=done > 0)
+        self._supervisor.set_step([], done)
         self._supervisor.guarded(self._instrument, loader, "train", None)
         self._supervisor.callback(transformers.intercept(self.trainer.accelerator, "backward", self._backward))
 
@@ -202,6 +209,7 @@ class _TrainerRun:
     def _training_step(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
         origins = [self._waiting.popleft()] if self._waiting else []
         self._batch, self._latest_split = origins[0].batch if origins else None, "train"
+        self._supervisor.set_step(origins, transformers.logged_step(self.trainer))
         self.emit("on_train_step_start")
         divided = method(*args, **kwargs)
         # The Trainer logs the sum of an accumulation's losses, so this is on the scale of what it logs.

@@ -51,7 +51,7 @@ def parser() -> argparse.ArgumentParser:
         ranks.add_argument(*flags, type=literal, help=field.metadata["help"], metavar="X")
     run = command("run", "run a script unchanged, and report on its loaders", "json", "html", "save")
     run.add_argument("--batches", type=int, metavar="N", help="end the script after N training batches")
-    run.add_argument("--level", choices=("light", "stats", "values"), default="light")
+    run.add_argument("--level", choices=("auto", "light", "stats", "values"), default="light")
     for one in (scan, run):
         about = "report a wait this long for a batch (default: 60)"
         one.add_argument("--stall", type=float, default=60.0, metavar="SECONDS", help=about)

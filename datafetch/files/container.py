@@ -22,6 +22,7 @@ VERSION = 2
 # No batch's records come near this; a file that declares more is damaged or hostile.
 _MOST_BYTES = 1 << 28
 
+_JOURNAL = "CREATE TABLE journal (key TEXT UNIQUE, head BLOB, rows BLOB, indices BLOB, states BLOB, names BLOB);"
 SCHEMA = f"""
 PRAGMA application_id = {APPLICATION_ID};
 PRAGMA user_version = {VERSION};
@@ -29,6 +30,7 @@ CREATE TABLE run (id INTEGER PRIMARY KEY, data BLOB NOT NULL);
 CREATE TABLE logs (id INTEGER PRIMARY KEY, head BLOB NOT NULL);
 CREATE TABLE parts (log INTEGER NOT NULL, name TEXT NOT NULL, data BLOB NOT NULL, UNIQUE (log, name));
 CREATE TABLE buffers (digest TEXT NOT NULL UNIQUE, data BLOB NOT NULL);
+{_JOURNAL}
 """
 
 
@@ -106,7 +108,7 @@ def connect_to_read(path: Path) -> sqlite3.Connection:
             raise CaptureFileError(f"{path} is cut short: it has only {path.stat().st_size:,} bytes.")
         # A view or a trigger could make a query run without end.
         tables = {sql + ";" for (sql,) in connection.execute("SELECT sql FROM sqlite_master WHERE sql IS NOT NULL")}
-        if tables != {line for line in SCHEMA.splitlines() if line.startswith("CREATE")}:
+        if tables | {_JOURNAL} != {line for line in SCHEMA.splitlines() if line.startswith("CREATE")}:
             raise CaptureFileError(f"{path} is damaged: it does not have a capture's tables.")
         connection.execute("COMMIT")
     except BaseException:

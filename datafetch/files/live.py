@@ -19,6 +19,7 @@ from typing import Any
 from datafetch.files import rows
 from datafetch.files.claim import Claim, is_busy
 from datafetch.files.container import connect_to_read, repair, unpacked
+from datafetch.files.journal import JournalWriter, has_journal
 from datafetch.files.writing import Writer, checked_target, with_versions
 from datafetch.records.alerts import warn
 from datafetch.records.log import BatchLog, Origin
@@ -28,7 +29,7 @@ from datafetch.records.totals import Totals
 
 _COMMIT_EVERY, _RETRY_EVERY, _WAIT_AT_THE_END = 0.5, 0.05, 0.5  # seconds
 _WAIT_FOR_COMMIT = 5.0  # seconds; a reader's lock or a hung disk must not hold up the run
-_MOST_WAITING = 64
+_MOST_WAITING, _MOST_RENUMBERED = 64, 256
 _MOST_UNCOMMITTED = 1 << 28
 # A forked process must never collect its parent's connections: closing one would roll back the parent's transaction.
 _OPEN: set[ExitStack] = set()
@@ -63,13 +64,14 @@ def _set_aside(path: Path) -> None:
             path.rename(free)
 
 
-def _run_id_in(path: Path) -> object:
-    """The id of the run that wrote a live file, or `None` for any other file. The caller must hold the claim."""
+def _is_of_run(path: Path, run_id: str, *, is_resumed: bool) -> bool:
+    """Whether a run wrote this file or, if it is resumed, an earlier attempt did. The caller must hold the claim."""
     with suppress(Exception):
         repair(path)
         with closing(connect_to_read(path)) as connection:
-            return unpacked(connection.execute("SELECT data FROM run").fetchone()[0])["about"].get("run_id")
-    return None
+            written_by = unpacked(connection.execute("SELECT data FROM run").fetchone()[0])["about"].get("run_id")
+            return bool(written_by == run_id or (is_resumed and written_by and has_journal(connection)))
+    return False
 
 
 class LiveFile:
@@ -81,6 +83,7 @@ class LiveFile:
 
     def __init__(self, path: Path, run_id: str) -> None:
         self._asked, self._run_id = path, run_id
+        self.goes_on = False  # with the journal of an earlier attempt, as when a trainer resumes
         self._reset()
 
     def _reset(self) -> None:
@@ -89,21 +92,26 @@ class LiveFile:
         self._ranks: tuple[int, int] | None = None
         self._count: int | None = None  # how many logs the file had when this object last wrote to it
         self._earlier: Run | None = None  # what other processes of the run have written
+        self._latest: dict[int, tuple[BatchLog, int | None]] = {}  # by number, with the step that the file has
         self._thread: threading.Thread | None = None
         self._queue: queue.Queue[BatchLog | threading.Event | None] = queue.Queue(_MOST_WAITING)
         self._starting = threading.Lock()  # the watchdog's thread may be the first to write
         self._error: BaseException | None = None
 
-    def write(self, log: BatchLog, store: Store) -> None:
+    def open(self, origin: Origin, store: Store) -> bool:
+        """Begin to write, if this is the first batch, and say whether the file is being written."""
         self._store = store
         if self._process != os.getpid():
             self._reset()  # A forked process has neither the thread nor the locks.
         if self._thread is None:
-            self._start_once(log.origin)
-        if self._error is None:
-            self._queue.put(log)
-        else:
+            self._start_once(origin)
+        if self._error is not None:
             self._warn()
+        return self._error is None
+
+    def write(self, log: BatchLog, store: Store) -> None:
+        if self.open(log.origin, store):
+            self._queue.put(log)
 
     def commit_now(self, origin: Origin, store: Store) -> None:
         """Return once the file holds all that is known of the run. Any thread may call this."""
@@ -141,8 +149,11 @@ class LiveFile:
             with ExitStack() as stack:
                 stack.enter_context(closing(self._claim_file()))
                 writer = stack.enter_context(closing(Writer(self._path)))
+                self._journal, journal = JournalWriter(writer.connection, self._path), self._store.journal
+                journal.file = os.path.relpath(self._asked if self._ranks else self._path)
                 if writer.count != self._count:
                     self._earlier = writer.stored_run()
+                    journal.adopt(self._journal.stored_pages())
                 self._commit(writer, finished=False)
                 opened = stack.pop_all()
         except Exception as error:
@@ -161,7 +172,7 @@ class LiveFile:
             wanted, (self._path, claim) = self._path, _numbered(self._path)
             self._say(f"Another run is writing {wanted}, so datafetch writes this one to {self._path.name}.")
         try:
-            if _run_id_in(self._path) != self._run_id:
+            if not _is_of_run(self._path, self._run_id, is_resumed=self.goes_on):
                 _set_aside(self._path)
         except BaseException:
             claim.close()
@@ -192,12 +203,22 @@ class LiveFile:
     def _commit(self, writer: Writer, *, finished: bool) -> bool:
         """Whether the commit went through. While a reader prevents it, the logs wait in SQLite's memory."""
         try:
+            self._write_steps(writer)
             writer.commit(self._about(finished=finished))
+            self._journal.committed()
         except sqlite3.OperationalError as error:
             if not is_busy(error):
                 raise
             return False
         return True
+
+    def _write_steps(self, writer: Writer) -> None:
+        """Write the journal, and the steps that logs have got since they were written."""
+        self._journal.write(self._store.journal)
+        for number, (log, step) in self._latest.items():
+            if log.step != step:
+                self._latest[number] = log, log.step
+                writer.write_head(number, log, log.size)
 
     def _work(self, writer: Writer, opened: ExitStack) -> None:
         try:
@@ -227,11 +248,19 @@ class LiveFile:
                 if is_blocked and writer.uncommitted_bytes > _MOST_UNCOMMITTED:
                     self._store.run.notes[f"A reader kept {self._path.name} locked, so it lacks some batches."] = None
                 else:
-                    writer.add(log)
+                    self._add(writer, log)
                 is_dirty = True
             if time.monotonic() >= due:
+                is_dirty |= self._journal.is_behind(self._store.journal)
                 is_dirty = is_blocked = is_dirty and not self._commit(writer, finished=False)
                 due = time.monotonic() + (_RETRY_EVERY if is_blocked else _COMMIT_EVERY)
+
+    def _add(self, writer: Writer, log: BatchLog) -> None:
+        step = log.step
+        writer.add(log)
+        if log.attempt:
+            self._latest[writer.count] = log, step
+            self._latest.pop(writer.count - _MOST_RENUMBERED, None)
 
     def _finish(self, writer: Writer) -> None:
         deadline = time.monotonic() + _WAIT_AT_THE_END

@@ -14,11 +14,13 @@ from typing import Any
 
 from datafetch.files import rows
 from datafetch.files.container import CaptureFileError, connect_to_read, digest_of, unpacked
+from datafetch.files.journal import pages_in, read_part
 from datafetch.files.kept import decode_value
 from datafetch.files.live import rank_file, rank_files
 from datafetch.records.entry import Entry
 from datafetch.records.identity import Ledger
 from datafetch.records.log import BatchLog, Origin
+from datafetch.records.pages import PageHead
 from datafetch.records.stages import SPLITS
 from datafetch.records.store import Store
 from datafetch.records.totals import LoaderTotal
@@ -40,6 +42,7 @@ class _File:
             self._connection.execute("BEGIN")
             run = self._connection.execute("SELECT data FROM run").fetchone()
             heads = [unpacked(head) for (head,) in self._connection.execute("SELECT head FROM logs ORDER BY id")]
+            self.pages = pages_in(self._connection, _StoredPages(self))
             self._connection.execute("COMMIT")
             if run is None:
                 raise ValueError("it has no description of its run")
@@ -102,8 +105,26 @@ class _File:
                 digests.update(
                     one for slot in header["slots"] for one in self.part(log.number, f"value {slot}")["buffers"]
                 )
+            for page in self.pages:
+                page.indices(), page.names()
+                digests.update(one for some in page.digests().values() for one in some.values())
             for digest in digests:
                 self.buffer(digest)
+
+
+class _StoredPages:
+    """The `PageSource` of a file that is open."""
+
+    def __init__(self, file: _File) -> None:
+        self._file = file
+
+    def part(self, head: PageHead, name: str) -> bytes:
+        with self._file.reading(), self._file._lock:
+            return read_part(self._file._connection, head, name)
+
+    def state(self, digest: str) -> bytes:
+        with self._file.reading():
+            return self._file.buffer(digest)
 
 
 class _StoredValue:
@@ -157,7 +178,10 @@ class _StoredLog(BatchLog):
 
     def __init__(self, file: _File, number: int, *head: Any) -> None:
         self.file, self.number, self.origin = file, number, Origin(*head[:6])
-        self.size, self.depth, self.follows, self.worker, self.finite, self.suspect = head[6:]
+        self.size, self.depth, self.follows, self.worker, self.finite, self.suspect = head[6:12]
+        self.step, self.attempt = head[12:] or (None, 0)
+        if not isinstance(self.step, int | None) or type(self.attempt) is not int:
+            raise ValueError("a batch is of no step")
         counts = (
             self.size,
             self.depth,
@@ -208,7 +232,7 @@ def read(paths: Sequence[str | os.PathLike[str]], *, into_memory: bool = False) 
         for file in files:
             file.check_whole()
     store = Store(max(file.budget for file in files))
-    store.ledger = Ledger()
+    store.ledger, store.journal.file = Ledger(), str(paths[0]) if len(paths) == 1 else None
     for file in sorted(files, key=lambda file: file.ranks or ()):
         with file.reading():
             _merge(store, store.ledger, file)
@@ -230,6 +254,7 @@ def _of_the_last_run(path: Path) -> list[Path]:
 
 def _merge(store: Store, ledger: Ledger, file: _File) -> None:
     store.logs += file.logs
+    store.journal.pages += file.pages
     store.values_spent |= bool(file.about["values_spent"])
     store.run.absorb(file.run)
     for key, total in file.dropped.items():

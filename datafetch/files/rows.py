@@ -39,6 +39,7 @@ _VERDICT_TYPES: dict[str, Any] = {
     **dict.fromkeys(("unnamed", "hits", "judged", "batches", "with_statistics", "with_values"), int),
     **{"loader": int | None, "op": str | None, "samples": tuple, "limits": tuple, "roles": dict},
     "line": list | None,
+    "step": int | None,
 }
 _MODEL_TYPES: dict[str, Any] = {
     **dict.fromkeys(("outputs", "vocabulary", "positions", "sample_rate", "shifts_labels"), int | None),
@@ -162,7 +163,9 @@ def run_node(run: Run, dropped: Totals, ledger: Ledger | None, **more: Any) -> A
 def run_from(node: Any) -> tuple[Run, Totals, Ledger, dict[str, Any]]:
     found = decode(node)
     run, ledger = Run(**found.pop("run")), Ledger()
-    run.spikes = [Spike(Origin(*origin), loss, usual) for origin, loss, usual in run.spikes]
+    run.spikes = [Spike._make((Origin(*origin), *more)) for origin, *more in (Spike(*one) for one in run.spikes)]
+    if not all(isinstance(spike.step, int | None) and type(spike.attempt) is int for spike in run.spikes):
+        raise CodecError("a spike is of no step")
     run.incidents = tuple(map(_incident_from, run.incidents))
     run.judgements = tuple(map(_judgement_from, run.judgements))
     run.model = None if run.model is None else _model_from(run.model)

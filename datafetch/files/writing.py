@@ -17,6 +17,7 @@ from datafetch.files import rows
 from datafetch.files.atomic import checked_destination, replacing
 from datafetch.files.claim import Claim
 from datafetch.files.container import SCHEMA, digest_of, is_capture, journal_of, packed, unpacked
+from datafetch.files.journal import selected_pages, write_page
 from datafetch.files.kept import encode_value
 from datafetch.records.log import BatchLog
 from datafetch.records.run import Run
@@ -77,9 +78,8 @@ class Writer:
         slots = [slot for slot in log.values if slot in wanted]
         header = rows.header_node(log) | {"failures": list(failures), "slots": slots, "statements": len(statements)}
         header["generators"] = {name: self._buffer(state) for name, state in log.generators.items()}
-        head = [*log.origin, len(entries), log.depth, log.follows, log.worker, log.finite, log.suspect]
         self.count += 1
-        self.connection.execute("INSERT INTO logs VALUES (?, ?)", (self.count, packed([self.count, *head])))
+        self.write_head(self.count, log, len(entries))
         self._part("header", header)
         self._part("entries", rows.entries_node(entries))
         if statements:
@@ -87,6 +87,12 @@ class Writer:
         for slot in slots:
             node, buffers = encode_value(log.values[slot].thaw())
             self._part(f"value {slot}", {"value": node, "buffers": list(map(self._buffer, buffers))})
+
+    def write_head(self, number: int, log: BatchLog, size: int) -> None:
+        """Write what is needed to find a log, or write it again once its step is known."""
+        head = [number, *log.origin, size, log.depth, log.follows, log.worker, log.finite, log.suspect]
+        head += [log.step, log.attempt] if log.attempt or log.step is not None else []
+        self.connection.execute("REPLACE INTO logs VALUES (?, ?)", (number, packed(head)))
 
     def _part(self, name: str, node: Any) -> None:
         data = packed(node)
@@ -112,7 +118,7 @@ class Writer:
     def replace_file(self, path: Path) -> None:
         """Put a copy, with all that is uncommitted, in the file's place. A reader that blocks it keeps the old one."""
         with replacing(path) as draft, closing(Writer(draft)) as copy:
-            for table, columns in (("run", 2), ("logs", 2), ("parts", 3), ("buffers", 2)):
+            for table, columns in (("run", 2), ("logs", 2), ("parts", 3), ("buffers", 2), ("journal", 6)):
                 found = self.connection.execute(f"SELECT * FROM {table}")
                 copy.connection.executemany(f"INSERT INTO {table} VALUES ({', '.join('?' * columns)})", found)
             copy.connection.commit()
@@ -132,6 +138,8 @@ def save(selection: Selection, path: str | os.PathLike[str]) -> None:
             statements = dict(selection.statements.parts) if selection.filters else None
             for log, positions in selection.records.parts:
                 writer.add(log, positions, None if statements is None else statements.get(log, ()))
+            for page in selected_pages(selection.steps):
+                write_page(writer.connection, page)
             writer.commit(
                 rows.run_node(with_versions(selection.run()), selection.dropped(), selection.dropped_samples(), **about)
             )

@@ -16,6 +16,7 @@ from datafetch.ops.graph import OpGraph
 from datafetch.recording import watchdog
 from datafetch.recording.recorder import Recorder
 from datafetch.recording.session import DEFAULT_BUDGET, DEFAULT_STALL, Session, Settings, checked_settings
+from datafetch.recording.sink import FOLLOW_UP
 from datafetch.records import stages
 from datafetch.records.log import Origin
 from datafetch.records.stages import SPLITS, RunningStage, split_of
@@ -53,7 +54,8 @@ class BaseDataFetcher(FlashCallback):
 
         Args:
             level: "light" records types, shapes and times, "stats" adds ranges, means and NaN counts, and "values"
-                adds a copy of each value.
+                adds a copy of each value. "auto" is for a whole run: it keeps a journal of every batch in
+                `capture.steps`, and records a few batches with statistics and lines.
             budget: The most memory that the records may take, as bytes or as text such as "1GiB".
             every: Record one batch in so many.
             to: A capture file to write while the run goes on.
@@ -116,7 +118,7 @@ class BaseDataFetcher(FlashCallback):
     def _record(self, stage: str, value: Any, running_stage: RunningStage) -> None:
         """Record a value that someone hands to a hook, outside any instrumented loader."""
         if self.enabled and not dispatching.get():
-            recorder = Recorder(self._session.request(0), OpGraph())
+            recorder = Recorder(self._session.request(FOLLOW_UP), OpGraph())
             recorder.repeat(stage, None, value)
             origin = Origin(split_of(running_stage), sanity=running_stage == RunningStage.SANITY_CHECKING)
             self._session.receive(recorder.finish(origin=origin, follows=stage != stages.COLLATE))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -12,10 +13,13 @@ from datafetch.hooks.fetcher import BaseDataFetcher, dispatching
 from datafetch.hooks.group import CallbackGroup, phase
 from datafetch.hooks.names import STAGE_HOOKS, hook_of, without_repeats
 from datafetch.recording.arrivals import Arrival
+from datafetch.recording.flight import NOT_FINITE
 from datafetch.recording.request import RecordRequest
+from datafetch.recording.session import Session
 from datafetch.records.alerts import reason_for, warn
 from datafetch.records.entry import Entry
 from datafetch.records.log import BatchLog, Origin
+from datafetch.records.pages import JournalEntry
 from datafetch.records.stages import COLLATE, PER_SAMPLE_ON_DEVICE, STAGES, running_stage_of
 from datafetch.values.frozen import Uncopied
 
@@ -106,6 +110,33 @@ class Observers(ControlFlow):
                 self.run_for_all_callbacks(value, running_stage_of(log.origin.split), method_name=f"on_{entry.stage}")
         finally:
             dispatching.reset(token)
+
+    def wants_detail(self, origin: Origin, batch: int, workers: int, *, is_first: bool) -> bool:
+        answers = [one.wants_detail(origin, batch, workers, is_first=is_first) for one in self._journalling()]
+        return any(answers)
+
+    def journal(self, entry: JournalEntry, batch: Any, dataset: Any) -> None:
+        try:
+            for at, session in enumerate(self._journalling()):
+                session.add_entry(copy.copy(entry) if at else entry, batch, dataset)
+        except Exception as error:
+            self.fail(reason_for(error))
+
+    def keep(self, origin: Origin, batch: Any, stage: str = "") -> None:
+        try:
+            for session in self._journalling():
+                session.keep(origin, batch, NOT_FINITE, stage)
+        except Exception as error:
+            self.fail(reason_for(error))
+
+    def add_states(self, origin: Origin, states: dict[str, bytes]) -> None:
+        for session in self._journalling():
+            if entry := session.store.journal.entry_of(origin):
+                entry.states = entry.states | states
+
+    def _journalling(self) -> list[Session]:
+        sessions = [one._session for one in self._fetchers if one.enabled and one._session.is_journalling]
+        return [] if self._failed else sessions
 
     def learn(self, origin: Origin, facts: dict[str, Any]) -> None:
         for fetcher in self._fetchers:

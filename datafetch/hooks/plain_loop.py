@@ -105,6 +105,9 @@ class PlainLoop:
                 self._inputs.start()
             else:
                 self._inputs.stop()
+        if origins:
+            step = transformers.running_step()
+            self._supervisor.set_step(origins, self._supervisor.session.steps.taken() if step is None else step)
         if origins and self._begun.isdisjoint(origins):
             self._begin(origins[-1])
         self._begun.clear()

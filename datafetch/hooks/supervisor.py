@@ -45,7 +45,10 @@ class Supervisor(ExitStack):
         self._losses, self._warnings = LossTracker(self.session), 0
         if settings is not None:
             self.enter_context(fetcher._enabled(settings))
-        self.scaling = LossScaling(self.add_loss)
+        self.scaling = LossScaling(self.add_loss, lambda: self.guarded(self.session.optimizer_stepped))
+        self.callback(setattr, self.session, "takes_losses", self.session.takes_losses)
+        self.callback(setattr, self.session.steps, "has_trainer", False)
+        self.session.takes_losses = True
         self.callback(self.guarded, lambda: self._losses.read(wait=True))
 
     def emit(self, event: Event) -> None:
@@ -58,6 +61,10 @@ class Supervisor(ExitStack):
         except Exception as error:
             for sink in list(self.session.sinks):
                 sink.fail(reason_for(error))
+
+    def set_step(self, origins: Sequence[Origin], step: int | None) -> None:
+        """Say which step got these batches."""
+        self.guarded(self.session.set_step, origins, step)
 
     def add_loss(self, origins: Sequence[Origin], loss: Any) -> None:
         """Take the loss of a step that got these batches."""

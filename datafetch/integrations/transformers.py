@@ -116,6 +116,19 @@ def running_accumulation() -> int | None:
     return None
 
 
+def running_step() -> int | None:
+    """The step at which the calling Trainer will log its training step. `None` outside one."""
+    for frame in calling_frames() if _MODULE in sys.modules else ():
+        if frame.f_code.co_name == "training_step" and module_of(frame) == _MODULE:
+            return logged_step(frame.f_locals["self"])
+    return None
+
+
+def logged_step(trainer: Any) -> int:
+    """The step at which a Trainer will log the optimizer step that it is working on."""
+    return int(trainer.state.global_step) + 1
+
+
 def accumulation_of(trainer: Any) -> int:
     """How many batches a Trainer is accumulating for its current optimizer step."""
     batches = getattr(trainer, "current_gradient_accumulation_steps", None)

@@ -31,8 +31,8 @@ class LossScaling:
     after exactly that many batches, so the first losses with a new divisor are held until the optimizer steps.
     """
 
-    def __init__(self, report: Callable[[Sequence[Origin], torch.Tensor], None]) -> None:
-        self._report = report
+    def __init__(self, report: Callable[[Sequence[Origin], torch.Tensor], None], on_step: Callable[[], None]) -> None:
+        self._report, self._on_step = report, on_step
         self._scaled: tuple[weakref.ref[torch.Tensor], torch.Tensor, int] | None = None
         self._held: list[_Held] = []
         self._accumulations = {1}
@@ -86,6 +86,7 @@ class LossScaling:
         if self._held and all(one.divisor == self._batches for one in self._held):
             self._accumulations.add(self._batches)
         self._batches = 0
+        self._on_step()
         self._release()
 
     def _release(self) -> None:

@@ -77,7 +77,7 @@ class LossTracker:
             f"Losses could not be tied to the batches of {split} loader {loader}: the loop did not take one batch for "
             "each loss, and the model's input was not recognised as one of them."
         )
-        for origin, loss, _ in doubtful[:_MOST_NOTES]:
+        for origin, loss, *_ in doubtful[:_MOST_NOTES]:
             self._session.note(
                 f"The loss went to {loss:.3g} near epoch {origin.epoch}, batch {origin.batch}, "
                 "but which batch that step got could not be told."
@@ -89,9 +89,9 @@ class LossTracker:
         self._spikes_in_a_row = self._spikes_in_a_row + 1 if is_spike else 0
         # What follows a spike is its damage, not the fault of those batches.
         is_first = self._spikes_in_a_row == 1
-        spikes = [Spike(origin, loss, usual) for origin in origins] if is_first else []
+        spikes = [self._session.spike(origin, loss, usual) for origin in origins] if is_first else []
         self._spikes += spikes[: _MOST_SPIKES - len(self._spikes)]
-        self._session.add_loss(spikes)
+        self._session.add_loss(origins, loss, spikes)
         if math.isfinite(loss) and not is_first:
             self._window.append(loss)
             if len(self._window) <= _FIRST_LOSSES:

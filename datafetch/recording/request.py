@@ -21,9 +21,11 @@ class RecordRequest(NamedTuple):
     restore: dict[str, bytes] | None = None  # generator states to start from, for a replay
     hook_follows: bool = False  # a transfer hook will be this batch's per_batch_transform
     lines: bool = False  # record the statements of the user's own code too
+    journal: bool = False  # make the batch's entry for the journal, which needs no recorder
 
     @property
     def is_empty(self) -> bool:
+        """Whether it asks for no records."""
         return not (self.depth or self.hooks)
 
     def merged(self, other: RecordRequest) -> RecordRequest:
@@ -35,4 +37,5 @@ class RecordRequest(NamedTuple):
             tolerant=self.tolerant or other.tolerant,
             restore=self.restore or other.restore,
             lines=self.lines or other.lines,
+            journal=self.journal or other.journal,
         )

@@ -11,8 +11,8 @@ from datafetch.ops.datasets import locate
 from datafetch.recording.opened_files import OpenedFiles
 from datafetch.recording.probes import StoredRows
 from datafetch.recording.sources import FileLists, named_file, shard_of
+from datafetch.records.pages import plain_index
 from datafetch.values.fingerprints import strided_fingerprint
-from datafetch.values.plain import plain
 
 
 class SampleTable:
@@ -33,7 +33,7 @@ class SampleTable:
     def add(self, indices: Iterable[Any]) -> None:
         """Add the samples that are about to be loaded, with the files that their datasets list."""
         for given in indices:
-            index = given if type(given) is int else _plain_index(given)
+            index = given if type(given) is int else plain_index(given)
             passed: tuple[int, ...] = ()
             source = None
             # A dataset of any shape must load. Its files are a bonus.
@@ -83,9 +83,3 @@ class SampleTable:
     def rewritten(self) -> tuple[int, ...]:
         """The samples whose stored data changed while the batch was made, where that was watched."""
         return self._stored_rows.rewritten() if self._stored_rows else ()
-
-
-def _plain_index(index: Any) -> Any:
-    if isinstance(index, list) or getattr(index, "ndim", 0) == 1:
-        return [plain(one) for one in index]
-    return plain(index)

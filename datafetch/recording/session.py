@@ -8,7 +8,7 @@ import os
 import secrets
 import time
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Real
 from pathlib import Path
@@ -19,20 +19,25 @@ from datafetch.files.live import LiveFile
 from datafetch.files.writing import checked_target
 from datafetch.recording import watchdog
 from datafetch.recording.arrivals import Arrival
+from datafetch.recording.flight import DETAIL, JOURNAL_ONLY, NOT_FINITE, SPIKE, Flight
 from datafetch.recording.request import RecordRequest
+from datafetch.recording.sink import FOLLOW_UP
+from datafetch.recording.step_counter import StepCounter
 from datafetch.records.incidents import MOST_INCIDENTS, Incident
 from datafetch.records.log import LIGHT, STATS, BatchLog, Origin
+from datafetch.records.pages import JournalEntry
 from datafetch.records.run import Spike
 from datafetch.records.stages import unknown
 from datafetch.records.store import Store, parse_budget
 
 DEFAULT_BUDGET = "256MiB"
 DEFAULT_STALL = 60.0
-_DEPTHS = {"light": LIGHT, "stats": STATS, "values": STATS}
+_DEPTHS = {"light": LIGHT, "stats": STATS, "values": STATS, "auto": STATS}
 # A batch under a Trainer has two or three logs, so these cover the last dozen batches or so.
 _RECENT_LOGS = 32
 # They are held beside the budget, so of very large batches there are fewer.
 _RECENT_BYTES, _FEWEST_RECENT_LOGS = 1 << 20, 4
+_MOST_UNNUMBERED = 256
 
 
 class Settings(NamedTuple):
@@ -59,6 +64,8 @@ def checked_settings(
         raise ValueError(unknown("level", level, _DEPTHS))
     if isinstance(every, bool) or not isinstance(every, int) or every < 1:
         raise ValueError(f"every={every!r} must be a whole number from 1 up: one batch in so many is recorded.")
+    if level == "auto" and every != 1:
+        raise ValueError(f"every={every} does not go with level 'auto', which chooses the batches to record itself.")
     target = None if to is None else checked_target(to)
     return Settings(level, parse_budget(budget), every, target, bool(lines), checked_stall(stall))
 
@@ -89,16 +96,21 @@ class Session:
         self.recent: deque[BatchLog] = deque(maxlen=_RECENT_LOGS)  # without values, and whether or not they were kept
         self.loop: LoopFollower | None = None
         self.sinks: WeakSet[Any] = WeakSet()  # those of the sources that report here
+        self.steps = StepCounter()
+        self.flight = Flight(self.note)
+        self.takes_losses = False  # whether a supervisor follows the steps
+        self._is_resumed = False
+        self._unnumbered: deque[BatchLog] = deque(maxlen=_MOST_UNNUMBERED)  # stored logs whose step may yet change
         self._loaders = Counter[str]()
         self._files: dict[Path, LiveFile] = {}
         self._run_id = secrets.token_hex(8)  # shared by the processes of one run, which add to each other's files
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: item for name, item in vars(self).items() if name != "sinks"}
-        return state | {"loop": None, "_files": {}, "_copied_in": os.getpid()}
+        return state | {"loop": None, "_files": {}, "flight": None, "_copied_in": os.getpid()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, sinks=WeakSet())
+        vars(self).update(state, sinks=WeakSet(), flight=Flight(self.note))
         # A spawned rank goes on with the run. A copy in the same process is another run, and leaves this one's file.
         if vars(self).pop("_copied_in", None) in (None, os.getpid()):
             self._run_id, self.settings = secrets.token_hex(8), self.settings._replace(to=None)
@@ -114,6 +126,7 @@ class Session:
             yield
         finally:
             self.settings = outer
+            self.flight.forget()
             if settings.to and settings.to != outer.to:
                 self._file(settings.to).close(self.store, began)
 
@@ -134,22 +147,104 @@ class Session:
         """What to record of the batch with this number."""
         settings = self.settings
         self.store.set_budget(settings.budget)
+        if self.is_journalling:
+            return DETAIL if batch == FOLLOW_UP else JOURNAL_ONLY
         room = self.store.room_for_values if settings.level == "values" else 0
         return RecordRequest(_DEPTHS[settings.level], room, lines=settings.lines)
 
     def receive(self, log: BatchLog) -> None:
         """Store the records of a batch, and write them to the live file."""
         self.store.set_budget(self.settings.budget)
-        log = self.store.add(log, with_values=self.settings.level == "values")
+        if not self.is_journalling:
+            self._store(log, with_values=self.settings.level == "values")
+        elif self.flight.admits(log):
+            self._store_journalled(log, with_values=False)
+
+    def _store(self, log: BatchLog, *, with_values: bool) -> BatchLog:
+        log = self.store.add(log, with_values=with_values)
         self.recent.append(dataclasses.replace(log, values={}) if log.values else log)
         while len(self.recent) > _FEWEST_RECENT_LOGS and sum(len(one.packed) for one in self.recent) > _RECENT_BYTES:
             self.recent.popleft()
         if self.settings.to:
             self._file(self.settings.to).write(log, self.store)
+        return log
+
+    @property
+    def is_journalling(self) -> bool:
+        return self.settings.level == "auto"
+
+    def wants_detail(self, origin: Origin, batch: int, workers: int, *, is_first: bool) -> bool:
+        """Whether a batch of the journal is to have records too."""
+        return self.flight.pacer_of(origin).is_due(batch, workers, is_first=is_first)
+
+    def add_entry(self, entry: JournalEntry, batch: Any, dataset: Any) -> None:
+        """Add a batch to the journal."""
+        origin, to, store = entry.origin, self.settings.to, self.store
+        is_training = origin.split == "train"
+        entry.step = self.steps.arrived() if is_training else self.steps.current or 0
+        self.flight.pacer_of(origin).made(entry.making)
+        self.flight.name_files(entry, dataset, only_new=to is not None)
+        if is_training and self.takes_losses:
+            self.flight.hold(origin, batch, self.settings.budget, is_in_use=store.run.losses > 0)
+        store.run.count_batch(origin)
+        store.journal.add(entry, self.settings.budget, has_file=to is not None and self._file(to).open(origin, store))
+
+    def keep(self, origin: Origin, batch: Any, why: str, stage: str = "") -> None:
+        """Record a batch of the journal that went wrong, with its values."""
+        entry = self.store.journal.entry_of(origin)
+        # A hook only passes on what the loader has made.
+        if entry is not None and not (stage and entry.finite is False):
+            if why == NOT_FINITE:
+                entry.finite = False
+            if log := self.flight.log_of(entry, batch, why, self.store.room_for_values, stage):
+                self._store_journalled(log, with_values=bool(log.values))
+
+    def _store_journalled(self, log: BatchLog, *, with_values: bool) -> None:
+        journal = self.store.journal
+        entry = journal.entry_of(log.origin)
+        # The records of a hook that got several loaders' batches at once have no entry of their own.
+        entry = entry or journal.entry_of(log.origin._replace(loader=0))
+        log = dataclasses.replace(log, step=entry.step if entry else None, attempt=journal.attempt)
+        self._unnumbered.append(self._store(log, with_values=with_values))
+
+    def begin_training(self, *, is_resumed: bool) -> None:
+        """A trainer begins, and will say the numbers of its steps. If it `is_resumed`, it goes on in the same file."""
+        self.steps.has_trainer, self.steps.current = True, None
+        if self.is_journalling:
+            self._is_resumed = is_resumed
+            self.store.journal.begin_attempt()
+            self._unnumbered.clear()
+
+    def set_step(self, origins: Sequence[Origin], step: int | None) -> None:
+        """Say which step got these batches."""
+        if step is None:
+            return
+        self.steps.current = step
+        for origin in origins if self.is_journalling else ():
+            entry = self.store.journal.entry_of(origin)
+            if entry is not None and entry.step != step:
+                entry.step = step
+                if entry.is_detailed or entry.finite is False:
+                    self._number_logs(origin, step)
+
+    def step_of(self, origin: Origin) -> int | None:
+        """The step that got a recent batch, at level `auto`."""
+        entry = self.store.journal.entry_of(origin)
+        return entry.step if entry else None
+
+    def optimizer_stepped(self) -> None:
+        if self.steps.optimizer_stepped():
+            self.set_step([entry.origin for entry in self.store.journal.open_entries("train")], 0)
+
+    def _number_logs(self, origin: Origin, step: int) -> None:
+        for log in (*self._unnumbered, *self.recent):
+            if log.origin in (origin, origin._replace(loader=None)) and log.attempt == self.store.journal.attempt:
+                log.step = step
 
     def reset(self, split: str | None = None) -> None:
         """Go on with a new store, which lacks one split or all of them. Captures of the old one stay as they are."""
         self.store = Store(self.settings.budget) if split is None else self.store.without(split)
+        self.flight = Flight(self.note)
 
     def number_loader(self, split: str) -> int:
         """The number of one more lone loader of a split, so that the records of several stay apart."""
@@ -171,12 +266,22 @@ class Session:
     def time_phase(self, phase: str, seconds: float) -> None:
         self.store.run.time(phase, seconds)
 
-    def add_loss(self, spikes: list[Spike]) -> None:
-        """Count one loss, and keep the records of the batches for which it was a spike."""
+    def add_loss(self, origins: Sequence[Origin], loss: float, spikes: list[Spike]) -> None:
+        """Take the loss of some batches, and keep the records of those for which it was a spike."""
         self.store.run.losses += 1
         for spike in spikes:
             self.store.run.add_spike(spike)
             self.store.protect(spike.origin)
+        for origin in origins if self.is_journalling else ():
+            batch, entry = self.flight.release(origin), self.store.journal.entry_of(origin)
+            if entry is not None:
+                entry.loss = loss
+                if spikes and entry.finite is not False:
+                    self.keep(origin, batch, SPIKE)
+
+    def spike(self, origin: Origin, loss: float, usual: float | None) -> Spike:
+        attempt = self.store.journal.attempt if self.is_journalling else 0
+        return Spike(origin, loss, usual, self.step_of(origin), attempt)
 
     def add_incident(self, incident: Incident) -> None:
         """Keep an incident, and return once the live file has it. The watchdog's thread calls this too."""
@@ -192,9 +297,11 @@ class Session:
         """A store of some of the `recent` logs, for a check or a profile of just those."""
         store = Store(self.settings.budget)
         store.run, store.logs = self.store.run, logs
+        store.journal.file = self.store.journal.file
         return store
 
     def _file(self, path: Path) -> LiveFile:
         if path not in self._files:
             self._files[path] = LiveFile(path, self._run_id)
+        self._files[path].goes_on = self._is_resumed
         return self._files[path]

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from datafetch.recording.arrivals import Arrival
 from datafetch.recording.request import RecordRequest
 from datafetch.records.log import BatchLog, Origin
+from datafetch.records.pages import JournalEntry
 
 # Stands for the number of a batch whose loading was already recorded, when its transfer hooks ask for a request.
 FOLLOW_UP = -1
@@ -35,6 +36,18 @@ class Sink(Protocol):
 
     def deliver(self, log: BatchLog) -> None:
         """Store a batch's records, and call the stage hooks."""
+
+    def wants_detail(self, origin: Origin, batch: int, workers: int, *, is_first: bool) -> bool:
+        """Whether a batch of the journal is to have records too. `is_first` marks the first of an iteration."""
+
+    def journal(self, entry: JournalEntry, batch: Any, dataset: Any) -> None:
+        """Add a batch to the journal, before its records are delivered. The dataset may list its samples' files."""
+
+    def keep(self, origin: Origin, batch: Any, stage: str = "") -> None:
+        """Keep the values of a batch in the journal that is not finite: the loader's, or else those of `stage`."""
+
+    def add_states(self, origin: Origin, states: dict[str, bytes]) -> None:
+        """Add the states of the generators that a transfer hook drew from to a batch's entry."""
 
     def learn(self, origin: Origin, facts: dict[str, Any]) -> None:
         """Keep the facts of a loader and its dataset."""

@@ -67,6 +67,8 @@ class BatchLog:
     files: list[tuple[str, ...]] = field(default_factory=list)  # those that each sample read; empty if none did
     packed_statements: bytes = b""  # the entries of the user's statements, whose values have slots below zero
     untraced: tuple[str, ...] = ()  # notes on the code whose statements were not seen
+    step: int | None = None  # at level auto, once it is known
+    attempt: int = 0  # at level auto, the journal's attempt in which it was made
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
         attributes = state[1]

@@ -12,7 +12,7 @@ from datafetch.values.summary import Summary
 
 _PLAIN = (
     *("split", "loader", "sanity", "stage", "op", "index", "source", "epoch", "batch", "worker", "rank"),
-    *("duration", "settings", "params", "kept", "error", "note", "line", "files"),
+    *("duration", "settings", "params", "kept", "error", "note", "line", "files", "step"),
 )
 
 
@@ -48,6 +48,11 @@ class Record:
     def batch(self) -> int:
         """The batch's number within its epoch."""
         return self._log.origin.batch
+
+    @property
+    def step(self) -> int | None:
+        """The step that got the batch, as in `Capture.steps`. It is `None` at other levels than `auto`."""
+        return self._log.step
 
     @property
     def rank(self) -> int:

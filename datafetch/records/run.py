@@ -20,6 +20,8 @@ class Spike(NamedTuple):
     origin: Origin
     loss: float
     usual: float | None
+    step: int | None = None  # these two are the journal's
+    attempt: int = 0
 
 
 @dataclass
@@ -51,7 +53,10 @@ class Run:
     def count(self, log: BatchLog) -> None:
         """Note that a batch came."""
         if not log.follows:
-            self._note_length(log.origin, log.origin.batch + 1, ended=False)
+            self.count_batch(log.origin)
+
+    def count_batch(self, origin: Origin) -> None:
+        self._note_length(origin, origin.batch + 1, ended=False)
 
     def end(self, origin: Origin) -> None:
         """Note that a loader ran out after `origin.batch` batches."""

@@ -11,27 +11,29 @@ from numbers import Real
 from typing import Any, overload
 
 from datafetch.records.entry import Entry
+from datafetch.records.filters import Filters, is_any, is_any_index
 from datafetch.records.identity import Ledger
 from datafetch.records.log import BatchLog, Origin
 from datafetch.records.record import Record
-from datafetch.records.run import Run
+from datafetch.records.run import Run, Spike
 from datafetch.records.stages import SPLITS, checked_stage, split_of
+from datafetch.records.steps import Steps
 from datafetch.records.store import Store
 from datafetch.records.totals import Totals
 from datafetch.records.verdicts import Coverage, Judgement, Verdict
 
-Filters = tuple[tuple[str, Any], ...]
+_OF_BATCH = (*Origin._fields, "step")
 
 
 class Records(Sequence[Record]):
     """The selected records. `parts` has each log that holds some, with their positions in it."""
 
     def __init__(self, logs: Iterable[BatchLog], filters: Filters = ()) -> None:
-        of_batch = [(key, wanted) for key, wanted in filters if key in Origin._fields]
-        of_entry = [(key, wanted) for key, wanted in filters if key not in Origin._fields]
+        of_batch = [(key, wanted) for key, wanted in filters if key in _OF_BATCH]
+        of_entry = [(key, wanted) for key, wanted in filters if key not in _OF_BATCH]
         self.parts: list[tuple[BatchLog, Sequence[int]]] = []
         for log in logs:
-            if all(_is_any(getattr(log.origin, key), wanted) for key, wanted in of_batch):
+            if all(is_any(log.step if key == "step" else getattr(log.origin, key), wanted) for key, wanted in of_batch):
                 positions = self._positions(log, of_entry)
                 if positions:
                     self.parts.append((log, positions))
@@ -122,17 +124,13 @@ def _op_name(given: Any) -> str | None:
 _CHECKS: dict[str, Callable[[Any], Any]] = {"split": split_of, "stage": checked_stage, "op": _op_name}
 
 
-def _is_any(found: object, wanted: object) -> bool:
-    return found in wanted if isinstance(wanted, tuple | range) else found == wanted
-
-
 def _positions(
     log: BatchLog, entries_of: Callable[[BatchLog], tuple[Entry, ...]], filters: list[tuple[str, Any]]
 ) -> list[int]:
     """The entries that pass. Indices are tested first, since that needs no unpacking."""
     samples: set[int | None] = {*range(len(log.indices)), None}
     for wanted in (wanted for key, wanted in filters if key == "index"):
-        samples = {at for at in samples if _is_any_index(None if at is None else log.indices[at], wanted)}
+        samples = {at for at in samples if is_any_index(None if at is None else log.indices[at], wanted)}
     return [
         position
         for position, entry in enumerate(entries_of(log) if samples else ())
@@ -141,34 +139,16 @@ def _positions(
     ]
 
 
-def _is_any_index(index: Any, wanted: Any) -> bool:
-    if is_index(index, wanted):
-        return True
-    if not isinstance(wanted, range | tuple | list | frozenset):
-        return False
-    if type(index) is int or isinstance(index, str):
-        return index in wanted
-    # A range holds numbers only, and may be too long to go through.
-    if isinstance(wanted, range):
-        return isinstance(index, list) and any(type(one) is int and one in wanted for one in index)
-    return any(is_index(index, one) for one in wanted)
-
-
-def is_index(index: Any, wanted: Any) -> bool:
-    """Whether an index is the wanted one, or holds it: with `batch_size=None`, one fetch may take a list."""
-    return bool(index == wanted or (isinstance(index, list) and wanted in index))
-
-
 def _passes(entry: Entry, key: str, wanted: Any) -> bool:
     if key == "stage":
-        return _is_any(entry.stage, wanted)
+        return is_any(entry.stage, wanted)
     if key == "op":
         names: list[str | None] = (
             [None] if entry.op is None else [entry.op.label, entry.op.name, *entry.op.name.split(":")]
         )
         # A statement matches the op whose body it is in, and its own text.
         names += [entry.line.text] if entry.statement and entry.line else []
-        return any(_is_any(name, wanted) for name in names)
+        return any(is_any(name, wanted) for name in names)
     return entry.sample in (wanted, None)
 
 
@@ -176,6 +156,7 @@ class Selection:
     """A store, seen through filters. It follows the store as that grows."""
 
     _cached_lines: tuple[int, Lines] | None = None
+    _cached_steps: tuple[int, Steps] | None = None
 
     def __init__(self, store: Store, filters: Filters = ()) -> None:
         self.store, self.filters = store, filters
@@ -183,24 +164,48 @@ class Selection:
 
     @property
     def records(self) -> Records:
-        if self._cached is None or self._cached[0] != self.store.version:
-            self._cached = self.store.version, Records(self.store.logs, self.filters)
+        if self._cached is None or self._cached[0] != self._version:
+            self._cached = self._version, Records(self._logs(), self.filters)
         return self._cached[1]
 
     @property
     def statements(self) -> Statements:
-        return Statements(self.store.logs, self.filters)
+        return Statements(self._logs(), self.filters)
 
     @property
     def lines(self) -> Lines:
-        if self._cached_lines is None or self._cached_lines[0] != self.store.version:
-            self._cached_lines = self.store.version, Lines(self.store.logs, self.filters)
+        if self._cached_lines is None or self._cached_lines[0] != self._version:
+            self._cached_lines = self._version, Lines(self._logs(), self.filters)
         return self._cached_lines[1]
+
+    @property
+    def steps(self) -> Steps:
+        if self._cached_steps is None or self._cached_steps[0] != self._version:
+            self._cached_steps = self._version, Steps(self.store.journal, self.filters)
+        return self._cached_steps[1]
+
+    @property
+    def _version(self) -> int:
+        return self.store.version + self.store.journal.version
+
+    def _logs(self) -> list[BatchLog]:
+        """The store's logs, without those of steps that were run again after a resume."""
+        counts = self.steps.attempts.counts
+        return [log for log in self.store.logs if not log.attempt or counts(log.origin.rank, log.attempt, log.step)]
+
+    def spikes(self) -> list[Spike]:
+        """The spikes of the selected steps, without those of steps that were run again."""
+        steps, counts = [wanted for key, wanted in self.filters if key == "step"], self.steps.attempts.counts
+        return [
+            spike
+            for spike in self.store.run.spikes
+            if counts(spike.origin.rank, spike.attempt, spike.step) and all(is_any(spike.step, one) for one in steps)
+        ]
 
     def _holds_all(self, split: str, loader: int | None) -> bool:
         """Whether every record of a loader passes the filters, so that what is known of it as a whole applies."""
         found = {"split": split, "loader": loader}
-        return all(key in found and _is_any(found[key], wanted) for key, wanted in self.filters)
+        return all(key in found and is_any(found[key], wanted) for key, wanted in self.filters)
 
     def dropped(self) -> Totals:
         """The totals of the batches that the budget dropped, where the filters can be applied to totals."""
@@ -217,7 +222,7 @@ class Selection:
 
         def is_selected(part: Verdict | Coverage, rank: int) -> bool:
             found = {"split": part.split, "loader": part.loader, "rank": rank}
-            return all(_is_any(found[key], wanted) for key, wanted in self.filters)
+            return all(is_any(found[key], wanted) for key, wanted in self.filters)
 
         narrowed = tuple(
             judgement._replace(
@@ -233,7 +238,7 @@ class Selection:
 
     def run(self) -> Run:
         """The run, as a file of this selection is to hold it: without verdicts on what was not selected."""
-        return dataclasses.replace(self.store.run, judgements=self.judgements())
+        return dataclasses.replace(self.store.run, judgements=self.judgements(), spikes=self.spikes())
 
     def totals(self, *, each_sample_once: bool = False) -> Totals:
         """The totals of each loader. `each_sample_once` leaves out a scan's second epoch, unless it is selected."""
@@ -287,6 +292,7 @@ class Selection:
         run = self.store.run
         notes = [*run.notes, *(note for log, _ in self.records.parts for note in (*log.notes, *log.untraced))]
         notes += [note for total in self.dropped().values() for note in total.notes]
+        notes += self.steps.notes()
         if run.every > 1:
             notes.append(
                 f"Only one batch in {run.every:,} was recorded (every={run.every}). The others were not judged."

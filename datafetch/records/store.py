@@ -12,6 +12,7 @@ from functools import cached_property
 
 from datafetch.records.buffer import unpack
 from datafetch.records.identity import Ledger
+from datafetch.records.journal import Journal
 from datafetch.records.log import BatchLog, Origin
 from datafetch.records.run import Run
 from datafetch.records.statement_room import StatementRoom
@@ -79,9 +80,13 @@ class Store:
         for log in self.logs:
             if log.origin.split != split:
                 store.add(log, with_values=True)
-        store.run = self.run
+        store.run, store.journal = self.run, self.journal.without(split)
         store.dropped_totals.update({key: total for key, total in self.dropped.items() if key[0] != split})
         return store
+
+    @cached_property
+    def journal(self) -> Journal:
+        return Journal()
 
     @cached_property
     def statement_room(self) -> StatementRoom:

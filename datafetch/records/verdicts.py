@@ -25,6 +25,7 @@ class Verdict(NamedTuple):
     hits: int = 0  # how often the fault was seen; a batch counts once
     judged: int = 0  # how many samples were looked at for it, where that is known
     line: Line | None = None  # the statement that introduced the fault
+    step: int | None = None  # of the first batch that showed it, at level auto
 
 
 class Coverage(NamedTuple):

@@ -95,7 +95,9 @@ def test_a_resumed_run_keeps_the_trainers_numbers(tmp_path, workers):
     assert same(outcome(trainer, **resume), bare)
     expected = [(1, batch) for batch in range(6, 30)]
     assert [(one.epoch, one.batch) for one in events] == expected
-    assert {(one.epoch, one.batch) for one in monitor.capture.records} == set(expected)
+    assert [(one.step, one.epoch, one.batch) for one in monitor.capture.steps] == [
+        (11 + batch // 3, epoch, batch) for epoch, batch in expected
+    ]
     (spike,) = spikes(monitor.capture)
     assert "went to 101," in spike.message
 

@@ -33,7 +33,7 @@ class LossSpike(Rule):
     def __init__(self, context: CheckContext) -> None:
         super().__init__(context)
         self.ran = context.run.losses > 0
-        self._spikes = {spike.origin: spike for spike in context.run.spikes}
+        self._spikes = {spike.origin: spike for spike in context.spikes}
         self._loaders: set[LoaderKey] = set()
         self._suspects: Counter[tuple[LoaderKey, str]] = Counter()
 
@@ -51,13 +51,17 @@ class LossSpike(Rule):
         for evidence in self.evidence:
             spike, hits = evidence.detail, evidence.hits
             before = "" if spike.usual is None else f", from about {spike.usual:.3g},"
-            message = (
-                f"The loss went to {spike.loss:.3g}{before} at epoch {spike.origin.epoch}, batch {spike.origin.batch}"
-            )
+            place = f"epoch {spike.origin.epoch}, batch {spike.origin.batch}"
+            evidence.first_step = spike.step
+            place = place if spike.step is None else f"step {spike.step} ({place})"
+            message = f"The loss went to {spike.loss:.3g}{before} at {place}"
             message += f", and jumped {hits - 1:,} more times" if hits > 1 else ""
             always = [
                 name for (loader, name), count in self._suspects.items() if (loader, count) == (evidence.loader, hits)
             ]
             hint = f" Every one of those batches held {', '.join(always[:_SUSPECTS_IN_A_MESSAGE])}."
-            message += f", in {SAMPLES}.{hint if hits > 1 and always else ''} Look at them with replay()."
+            message += f", in {SAMPLES}.{hint if hits > 1 and always else ''} Look at them with"
+            message += (
+                " replay()." if spike.step is None else f": {self.context.replay_command(evidence.loader, spike.step)}"
+            )
             yield self.verdict(evidence, "warning" if math.isfinite(spike.loss) else "error", message, judged=0)

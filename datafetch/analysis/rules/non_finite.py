@@ -109,7 +109,11 @@ class NonFinite(Rule):
         for evidence in self.evidence:
             cause, name = evidence.detail, evidence.step.name
             what = "NaN" if cause.origin is None or cause.origin.nan else "inf"
-            if not cause.is_traced:
+            if not cause.is_traced and (step := evidence.first_step) is not None:
+                command = self.context.replay_command(evidence.loader, step)
+                message = f"{what} reached the batch of step {step} in {SAMPLES}."
+                message += f" To see which op or line made it: {command}"
+            elif not cause.is_traced:
                 message = f"{what} reached the batch in {SAMPLES}. To see which op made it, replay() the sample."
             elif cause.given is None and _computes(evidence.step):
                 advice = "Guard its division, log or root, or impute the values if they were stored so."

@@ -150,6 +150,8 @@ class Transfers:
             name, own, stages, bool(declare), type(owner).__name__, moved=self._moved if name == AFTER else 0.0
         )
         seen = claimed and claimed[0].log is not None and (name == AFTER or step.hook)
+        if claimed and not seen and (step.hook or stages):
+            return self._run_unrecorded(trainer, owner, claimed, step, batch)
         request = self.sink.request(FOLLOW_UP) if seen else None
         graph = self._graph(trainer, request, owner, step) if request else None
         if (
@@ -160,6 +162,29 @@ class Transfers:
         ):
             self.sink.note(HOST_TIMED)
         return self._record(request, graph, claimed, step, batch) if request and graph else step(batch)
+
+    def _run_unrecorded(self, trainer: Any, owner: object, claimed: list[_Claim], step: _Step, batch: Any) -> Any:
+        """Run a hook for a batch that has no records. A journal gets the states of the generators that it drew from."""
+        request = self.sink.request(0)
+        if not (request and request.journal and self._graph(trainer, request, owner, step)):
+            return step(batch)
+        prefix = f"{step.name}:"
+        before = self._guarded(get_states, step.generators, prefix) or {}
+        batch = step(batch)
+        after = self._guarded(get_states, step.generators, prefix) or before
+        for claim in claimed:
+            if drawn := {name: state for name, state in before.items() if after[name] != state}:
+                self.sink.add_states(claim.origin, drawn)
+            if self._guarded(is_finite, part := _part_at(batch, claim.path)) is False:
+                self.sink.keep(claim.origin, part, step.stage)
+        return batch
+
+    def _guarded(self, work: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return work(*args)
+        except Exception as error:
+            self.sink.fail(reason_for(error))
+            return None
 
     def _graph(self, trainer: Any, request: RecordRequest, owner: object, step: _Step) -> OpGraph | None:
         name, split, is_close = step.name, running_split(trainer) or "", request.depth >= STATS
@@ -207,6 +232,8 @@ class Transfers:
             recorder.guard(self._clock.read_later, logs[0], recorder.events, recorder.request.depth >= STATS)
         if recorder.fault:
             self.sink.fail(recorder.fault)
+        for claim in claimed:
+            self.sink.add_states(claim.origin, step.states)
         for log in logs:
             self.sink.deliver(log)
         return logs

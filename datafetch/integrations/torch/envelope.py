@@ -14,6 +14,7 @@ import torch
 from datafetch.recording.request import RecordRequest
 from datafetch.records.alerts import printable
 from datafetch.records.log import BatchLog
+from datafetch.records.pages import JournalEntry
 from datafetch.values.frozen import Frozen
 
 _PIPE_BYTES = 1 << 15
@@ -34,6 +35,7 @@ class Envelope:
     log: BatchLog | None = None
     error: Any = None  # the exception, or from a worker torch's wrapper of it
     fault: str | None = None  # what went wrong in our own code
+    entry: JournalEntry | None = None
 
     def pin_memory(self) -> Envelope:
         from torch.utils.data._utils.pin_memory import pin_memory

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch._utils import ExceptionWrapper
 from torch.utils.data import get_worker_info
 
 from datafetch.integrations.torch.envelope import Envelope, for_the_queue
+from datafetch.integrations.torch.journalled import fetch_journalled, forget_journal
 from datafetch.recording.clocks import Clocks
 from datafetch.recording.loading import BatchLoader, NoBatch
 from datafetch.recording.request import RecordRequest
@@ -21,6 +23,13 @@ def fetch_recorded(
     fetcher: Any, fetch: Callable[[Any], Any], request: RecordRequest, position: int, indices: Any
 ) -> Envelope:
     """Call the fetcher's own `fetch`. `position` is that of the batch's first sample, if the dataset is a stream."""
+    if request.journal:
+        return fetch_journalled(fetcher, partial(_fetch, fetcher, fetch, request, position), request, position, indices)
+    forget_journal(fetcher)
+    return _fetch(fetcher, fetch, request, position, indices)
+
+
+def _fetch(fetcher: Any, fetch: Callable[[Any], Any], request: RecordRequest, position: int, indices: Any) -> Envelope:
     if request.is_empty:
         return Envelope(fetch(indices))
     began = Clocks.now()

@@ -21,13 +21,16 @@ from datafetch.integrations.torch.facts import facts_of
 from datafetch.ops.declared import Stages
 from datafetch.ops.graph import OpGraph
 from datafetch.recording.arrivals import Arrival, Signature
+from datafetch.recording.flight import DETAIL
 from datafetch.recording.loading import NoBatch
 from datafetch.recording.recorder import Recorder
 from datafetch.recording.request import RecordRequest
 from datafetch.recording.sink import Sink
 from datafetch.records.alerts import reason_for
-from datafetch.records.log import BatchLog, Origin
+from datafetch.records.log import BatchLog, Origin, Timing
+from datafetch.records.pages import JournalEntry
 from datafetch.records.stages import COLLATE, PER_BATCH
+from datafetch.values.batch_print import batch_print
 from datafetch.values.finite import is_finite
 from datafetch.values.generators import get_states, global_generators
 
@@ -95,6 +98,8 @@ class LoaderIteration:
         self._offset = accelerate.skipped_batches(loader)  # from our count of batches to the trainer's
         self._ahead: Arrival | None = None  # a batch that Accelerate has fetched, and not yet yielded
         self._has_announced = False
+        self._paced: tuple[int, bool] | None = None  # the latest batch that was asked about, and the answer
+        self._dataset = getattr(loader, "dataset", None)
         trainer, loaders = instrumentation.driver()
         self._trainer = weakref.ref(trainer) if trainer else lambda: None
         self._transfers = instrumentation.transfers if trainer else None
@@ -117,7 +122,16 @@ class LoaderIteration:
 
     def request(self, batch: int) -> RecordRequest | None:
         request = self.sink.request(batch, self._workers)
+        if request and request.journal and self._is_detailed(batch):
+            request = request.merged(DETAIL)
         return request._replace(hook_follows=True) if request and self._hook_follows else request
+
+    def _is_detailed(self, batch: int) -> bool:
+        """Whether a batch of the journal is to have records too. A stream asks twice about its first."""
+        if self._paced is None or self._paced[0] != batch:
+            is_first = self._paced is None
+            self._paced = batch, self.sink.wants_detail(self._origin, batch, self._workers, is_first=is_first)
+        return self._paced[1]
 
     def next(self, fetch: Callable[[Any], Any], iterator: Any, unseen: str = PREFETCHED) -> Any:
         """Return `fetch(iterator)` once its records are delivered. `unseen` is the note for a batch that has none."""
@@ -136,7 +150,20 @@ class LoaderIteration:
         if request is None and self._transfers is None:
             self.returned = None
             return data
-        return self._open(self._record_final_value(data, request, unseen), number, asked)
+        return self._open(self._envelope_of(data, request, number, unseen), number, asked)
+
+    def _envelope_of(self, batch: Any, request: RecordRequest | None, number: int, unseen: str) -> Envelope:
+        """The envelope of a batch that came without one."""
+        if not (request and request.journal):
+            return self._record_final_value(batch, request, unseen)
+        is_undecided = self._paced is None or self._paced[0] <= number
+        detail = request.merged(DETAIL) if is_undecided and self._is_detailed(number) else request
+        envelope = self._record_final_value(batch, detail, unseen)
+        try:
+            envelope.entry = JournalEntry(b"", *batch_print(batch))
+        except Exception as error:
+            envelope.fault = reason_for(error)
+        return envelope
 
     def next_for_user(self, fetch: Callable[[Any], Any], iterator: Any) -> Any:
         """As `next`, but a failed batch is passed over if a user's own `__iter__` would get it."""
@@ -205,6 +232,8 @@ class LoaderIteration:
         got, origin, log = perf_counter(), self._origin_of(number), envelope.log
         if envelope.fault:
             self.sink.fail(envelope.fault)
+        if envelope.entry is not None:
+            self._journal(envelope, origin, asked, got)
         if log is not None:
             log.origin = origin
             log.timing = log.timing._replace(asked=asked, wait=got - asked)
@@ -216,12 +245,29 @@ class LoaderIteration:
                 log.generators |= self.start
             self.sink.learn(origin, self._facts)
             self.sink.deliver(log)
+        if envelope.entry is not None and envelope.entry.finite is False:
+            self.sink.keep(origin, envelope.batch)
         if envelope.error is not None:
             _raise(envelope, log)
         self._announce(origin, envelope.batch, log)
         now = perf_counter()
         self.returned = now, process_time(), now - got
         return envelope.batch
+
+    def _journal(self, envelope: Envelope, origin: Origin, asked: float, got: float) -> None:
+        entry, log = envelope.entry, envelope.log
+        assert entry is not None
+        entry.origin, entry.is_detailed = origin, bool(log and log.depth)
+        if self.returned is not None:
+            entry.busy = asked - self.returned[0]
+        entry.wait = got - asked
+        if entry.is_keyframe:
+            entry.states |= self.start
+            self.sink.learn(origin, self._facts)
+        elif not entry.packed_indices:
+            entry.making = entry.wait
+            self.sink.learn(origin, self._facts)
+        self.sink.journal(entry, envelope.batch, self._dataset)
 
     def _origin_of(self, batch: int) -> Origin:
         trainer, (split, loader, _, _, sanity, rank) = self._trainer(), self._origin
@@ -241,7 +287,7 @@ class LoaderIteration:
         finite = recorder.guard(is_finite, batch)
         for position in range(len(recorder.entries)) if finite is False else ():
             recorder.guard(recorder.add_statistics, position, batch)
-        log = recorder.guard(lambda: recorder.finish(finite=finite))
+        log = recorder.guard(lambda: recorder.finish(finite=finite, timing=Timing(ours=recorder.overhead)))
         return Envelope(batch, log, fault=recorder.fault)
 
 

@@ -13,6 +13,7 @@ from datafetch.integrations import torchdata
 from datafetch.integrations.torch.envelope import RequestedIndices
 from datafetch.integrations.torch.fetch import fetch_recorded
 from datafetch.integrations.torch.iteration import LoaderInstrumentation, LoaderIteration
+from datafetch.integrations.torch.journalled import forget_journal
 from datafetch.integrations.torch.worker import WorkerInit
 from datafetch.ops.subclass import per_class
 from datafetch.recording.request import starting_workers
@@ -90,6 +91,7 @@ def _class_without_workers(base: Any) -> type:
         iteration = self._datafetch_iteration
         # This test is all that a loader pays while nobody listens.
         if iteration.may_idle and iteration.sink.request(iteration.received) is None:
+            forget_journal(self._dataset_fetcher)
             iteration.received += 1
             iteration.returned = None
             return base._next_data(self)
@@ -99,6 +101,7 @@ def _class_without_workers(base: Any) -> type:
         iteration, fetcher = self._datafetch_iteration, self._dataset_fetcher
         request = iteration.request(iteration.received)
         if request is None:
+            forget_journal(fetcher)
             return base._next_data(self)
         position = iteration.received * iteration.batch_size
         fetcher.fetch = functools.partial(fetch_recorded, fetcher, fetcher.fetch, request, position)

@@ -14,6 +14,7 @@ from torch.utils.data import dataloader
 
 from datafetch.integrations.torch.envelope import RequestedIndices
 from datafetch.integrations.torch.fetch import fetch_recorded
+from datafetch.integrations.torch.journalled import forget_journal
 from datafetch.ops.subclass import per_class
 from datafetch.recording.request import RecordRequest
 from datafetch.recording.streams import start_stream
@@ -31,11 +32,13 @@ def _instrumented_class(base: Any) -> type:
         if self._is_stream:
             self._position += len(indices) if self.auto_collation else 1
         if request is None:
+            forget_journal(self)
             return base.fetch(self, indices)
         envelope = fetch_recorded(self, super(cls, self).fetch, request, position, indices)
-        if envelope.log is not None:
-            # Workers that are threads overwrite each other's `get_worker_info()`.
-            envelope.log.worker = self._worker_id
+        for part in (envelope.log, envelope.entry):
+            if part is not None:
+                # Workers that are threads overwrite each other's `get_worker_info()`.
+                part.worker = self._worker_id
         return envelope
 
     cls: Any = type(base.__name__, (base,), {"fetch": fetch})

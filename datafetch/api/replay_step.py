@@ -1,0 +1,176 @@
+"""Make the batches of one step again, from the journal's indices and generator states."""
+
+from __future__ import annotations
+
+import dataclasses
+from contextlib import closing
+from typing import Any
+
+from datafetch.api.dry_run import DryRun, loaders_in
+from datafetch.capture import Capture
+from datafetch.integrations.lightning.datamodule import each_loader
+from datafetch.integrations.lightning.transfer import AFTER, BEFORE
+from datafetch.integrations.torch import driving
+from datafetch.integrations.torch.iteration import START, seeding_generators
+from datafetch.integrations.wrappers import torch_loader
+from datafetch.recording.request import RecordRequest
+from datafetch.recording.session import Session, Settings
+from datafetch.recording.sink import FOLLOW_UP
+from datafetch.records.log import LIGHT, STATS, BatchLog, Origin
+from datafetch.records.pages import FAILED, KEYFRAME, SANITY, JournalEntry
+from datafetch.records.steps import Row, Steps, missing_step
+from datafetch.records.store import parse_budget
+from datafetch.values.generators import restore_states
+
+_BUDGET = parse_budget("2GiB")
+
+
+class _StepSession(Session):
+    """Runs a loader up to one batch of the journal, with the stored states restored on the way, and records it."""
+
+    def __init__(self) -> None:
+        super().__init__(Settings(budget=_BUDGET))
+        self.plan: dict[int, list[Row]] = {}  # by a batch's number in the replay, the rows whose states it begins with
+        self.at = 0  # the number of the batch that is wanted
+        self.made: list[BatchLog] = []
+        self.fingerprint: int | None = None
+        self._states: dict[str, bytes] = {}
+
+    def begin(self, plan: dict[int, list[Row]]) -> None:
+        self.plan, self.at, self.made, self.fingerprint, self._states = plan, max(plan), [], None, {}
+
+    @property
+    def is_journalling(self) -> bool:
+        return True
+
+    def wants_detail(self, origin: Origin, batch: int, workers: int, *, is_first: bool) -> bool:
+        return False
+
+    @property
+    def wanted(self) -> Row:
+        return self.plan[self.at][-1]
+
+    def request(self, batch: int) -> RecordRequest:
+        if batch == FOLLOW_UP:
+            return RecordRequest(STATS, _BUDGET, tolerant=True, restore=self.wanted.states(), lines=True)
+        states: dict[str, bytes] = {}
+        for row in self.plan.get(batch, ()):
+            states |= row.states()
+        if self.wanted.worker is None:
+            # Without workers, a state is stored only where it differs from the last one that was.
+            states = self._states = self._states | states
+        if batch == self.at:
+            return RecordRequest(STATS, _BUDGET, tolerant=True, restore=states, lines=True, journal=True)
+        return RecordRequest(LIGHT, tolerant=True, restore=states)
+
+    def receive(self, log: BatchLog) -> None:
+        if log.origin.batch == self.at and log.origin.loader is not None:
+            wanted = self.wanted
+            self.made.append(log)
+            self.store.add(dataclasses.replace(log, origin=wanted.origin, step=wanted.step), with_values=True)
+
+    def add_entry(self, entry: JournalEntry, batch: Any, dataset: Any) -> None:
+        if entry.origin.batch == self.at and entry.packed_indices:
+            self.fingerprint = entry.fingerprint
+
+
+def replay_step(source: Any, capture: Capture, step: int, model: Any) -> Capture:
+    if isinstance(step, bool) or not hasattr(step, "__index__"):
+        raise TypeError(f"replay(step=) takes one whole number, but got {step!r}.")
+    steps = capture.select(step=step)._selection.steps
+    rows = list(steps.rows())
+    rows = [row for row in rows if not row.has(SANITY)] or rows
+    if not rows:
+        raise ValueError(missing_step(capture._selection.steps, step))
+    split, session = rows[0].origin.split, _StepSession()
+    rows = [row for row in rows if row.origin.split == split]
+    with DryRun("replay", source, split, model, session, tolerant=True) as dry_run:
+        for row in rows:
+            _make(dry_run, session, steps, row)
+            _verify(session, row)
+    session.note(f"Step {step} was reproduced: its {_batches(len(rows))} the journal's fingerprints.")
+    return Capture(session.store)
+
+
+def _batches(count: int) -> str:
+    return "batch matches" if count == 1 else f"{count} batches match"
+
+
+def _make(dry_run: DryRun, session: _StepSession, steps: Steps, row: Row) -> None:
+    origin, since_keyframe = row.origin, _since_keyframe(steps, row)
+    flat = [one for _, one in each_loader(dry_run.loaders(origin.split, set_up_anew=False))]
+    number = 0 if dry_run.is_lone or len(flat) == 1 else origin.loader or 0
+    inside = loaders_in(flat[number]) if number < len(flat) else []
+    if len(inside) != 1:
+        raise ValueError(f"The source has no DataLoader number {number} in its {origin.split} split.")
+    loader = inside[0]
+    driving.use_worker(loader, row.worker)
+    if driving.is_stream(loader):
+        session.begin(_from_the_start(steps, row))
+    elif row.worker is None:
+        session.begin({0: since_keyframe})
+        driving.give_batches(loader, [row.indices])
+    else:
+        # Batches go to the workers in turn, so each of the others gets a batch of one sample in between.
+        workers = loader.num_workers
+        session.begin({turn * workers + row.worker: [one] for turn, one in enumerate(since_keyframe)})
+        plan, filler = session.plan, row.indices[:1]
+        driving.give_batches(loader, [plan[at][0].indices if at in plan else filler for at in range(session.at + 1)])
+    restore_states(seeding_generators(loader), since_keyframe[0].states(), START)
+    outer = loader if torch_loader(flat[number]) is not None else flat[number]
+    # Only a DataLoader's batches are sure to come one for each step.
+    count = session.at + 1 if outer is loader else None
+    with closing(
+        dry_run.alone(origin.split, outer, number, origin.epoch, count, lambda: bool(session.made))
+    ) as batches:
+        for _ in batches:
+            if session.made:
+                break
+
+
+def _since_keyframe(steps: Steps, row: Row) -> list[Row]:
+    """The batches that a row's worker made, from the latest with all of its generators' states up to that row."""
+    found, worker = [], row.worker
+    for earlier in steps.rows_before(row) if row.indices else ():
+        if earlier.worker == worker:
+            found.append(earlier)
+            if earlier.has(KEYFRAME):
+                return found[::-1]
+    why = (
+        "the states before it were dropped with the earlier steps"
+        if row.indices
+        else "only the finished batch was seen"
+    )
+    raise ValueError(f"Step {row.step} cannot be replayed: {why}.")
+
+
+def _from_the_start(steps: Steps, row: Row) -> dict[int, list[Row]]:
+    """The plan for a stream, which can only be read from its start."""
+    rows = [row]
+    for earlier in steps.rows_before(row):
+        if earlier.origin == rows[-1].origin._replace(batch=rows[-1].origin.batch - 1):
+            rows.append(earlier)
+        elif earlier != row:
+            break
+    # After a resume, the trainer's numbers go on where the stream starts again.
+    first = rows[-1].origin.batch if rows[-1].indices[:1] == [0] else 0
+    return {one.origin.batch - first: [one] for one in rows}
+
+
+def _hooks_in(states: dict[str, bytes]) -> set[str]:
+    """The transfer hooks that some generator states are from."""
+    return {name.partition(":")[0] for name in states} & {BEFORE, AFTER}
+
+
+def _verify(session: _StepSession, row: Row) -> None:
+    origin, has_failed = row.origin, any(log.failures for log in session.made[:1])
+    if has_failed != row.has(FAILED) or not (has_failed or session.fingerprint == int(row.cells["fingerprint"])):
+        errors = [log.entries[log.failures[0]].error for log in session.made[:1] if log.failures]
+        how = f"raised {errors[0]}" if errors else "differs from its fingerprint in the journal"
+        raise ValueError(
+            f"Step {row.step} cannot be reproduced: batch {origin.batch} of epoch {origin.epoch} on rank {origin.rank} "
+            f"{how}. The data or the ops have changed since, or an op depends on something that was not recorded, such "
+            "as a counter, the clock or a generator that it makes afresh."
+        )
+    for hook in sorted(_hooks_in(row.states()).difference(*(_hooks_in(log.generators) for log in session.made))):
+        session.note(f"The run's {hook} was not replayed from this source. If it is the model's, pass model=.")
