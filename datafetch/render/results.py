@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from rich.cells import cell_len, set_cell_size
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.padding import Padding
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from datafetch.analysis.diff import Diff
@@ -23,7 +23,7 @@ from datafetch.render.terminal import encodable
 
 _MOST_ROWS, _MOST_LINES = 12, 8
 _LEAST_SHARE = 0.01
-_LEAST_CODE = 20
+_LEAST_CODE, _LEAST_PROSE = 20, 50
 _MOST_LINES_OF_CODE = 6
 _MOST_FIELDS_OF_A_ROLE = 6
 _STYLES = {"error": "bold red", "warning": "bold yellow", "info": "blue", "dim": "dim", "bold": "bold", "": ""}
@@ -206,11 +206,17 @@ class _Blocks:
             if isinstance(block, Sentence):
                 yield text(block.text, block.tone)
                 continue
-            lead = sum(max(len(row[at]) for row in block.rows) + 2 for at in range(len(block.rows[0]) - 1))
-            if not block.header and (options.max_width - lead < 50 or any(block.code)):
+            if not block.header:
+                widths = [max(len(row[at]) for row in block.rows) + 2 for at in range(len(block.rows[0]) - 1)]
                 for (*cells, prose), code in zip_longest(block.rows, block.code):
-                    yield Text("  ").join([text(cells[0], cells[0]), *map(text, cells[1:])])
-                    yield Padding(text(prose), (0, 0, 0, 4), expand=False)
+                    lead = [text(cells[0], cells[0]), *map(text, cells[1:])]
+                    if options.max_width - sum(widths) < _LEAST_PROSE:
+                        yield Text("  ").join(lead)
+                        yield Padding(text(prose), (0, 0, 0, 4), expand=False)
+                    else:
+                        row = Table.grid(*(Column(width=width) for width in widths), Column(overflow="fold"))
+                        row.add_row(*lead, text(prose))
+                        yield row
                     if code:
                         # An editor cannot follow a place that is broken over two lines.
                         place = text(f"    {_shown_place(code[0])}", "bold")
@@ -220,13 +226,10 @@ class _Blocks:
                 continue
             if block.ends_in_code:
                 block = _with_code_cut(block, options.max_width)
-            table = Table(box=None, show_header=bool(block.header), pad_edge=False, header_style="dim")
-            for at in range(len(block.rows[0])):
-                title = block.header[at] if block.header else ""
-                is_fixed = at in block.numeric or (not block.header and at < len(block.rows[0]) - 1)
-                table.add_column(
-                    title, justify="right" if at in block.numeric else "left", overflow="fold", no_wrap=is_fixed
-                )
-            for first, *cells in block.rows:
-                table.add_row(text(first, "" if block.header else first), *map(text, cells))
+            table = Table(box=None, pad_edge=False, header_style="dim")
+            for at, title in enumerate(block.header):
+                is_numeric = at in block.numeric
+                table.add_column(title, justify="right" if is_numeric else "left", overflow="fold", no_wrap=is_numeric)
+            for values in block.rows:
+                table.add_row(*map(text, values))
             yield table
