@@ -69,8 +69,11 @@ class _StepSession(Session):
             self.made.append(log)
             self.store.add(dataclasses.replace(log, origin=wanted.origin, step=wanted.step), with_values=True)
 
+    def keep(self, origin: Origin, batch: Any, why: str, stage: str = "") -> None:
+        """The wanted batch has its values anyway."""
+
     def add_entry(self, entry: JournalEntry, batch: Any, dataset: Any) -> None:
-        if entry.origin.batch == self.at and entry.packed_indices:
+        if entry.origin.batch == self.at:
             self.fingerprint = entry.fingerprint
 
 
@@ -131,17 +134,15 @@ def _make(dry_run: DryRun, session: _StepSession, steps: Steps, row: Row) -> Non
 def _since_keyframe(steps: Steps, row: Row) -> list[Row]:
     """The batches that a row's worker made, from the latest with all of its generators' states up to that row."""
     found, worker = [], row.worker
-    for earlier in steps.rows_before(row) if row.indices else ():
+    for earlier in steps.rows_before(row):
         if earlier.worker == worker:
             found.append(earlier)
             if earlier.has(KEYFRAME):
                 return found[::-1]
-    why = (
-        "the states before it were dropped with the earlier steps"
-        if row.indices
-        else "only the finished batch was seen"
+    raise ValueError(
+        f"Step {row.step} cannot be replayed, as the journal has no generator states for it. Its batch was not seen in "
+        "the making by a DataLoader, or the states were dropped with the earlier steps."
     )
-    raise ValueError(f"Step {row.step} cannot be replayed: {why}.")
 
 
 def _from_the_start(steps: Steps, row: Row) -> dict[int, list[Row]]:

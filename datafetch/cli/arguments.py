@@ -64,11 +64,13 @@ def parser() -> argparse.ArgumentParser:
     for one in (show, check, export):
         one.add_argument("files", nargs="+", metavar="FILE", help="a capture, or those of several ranks")
     export.add_argument("output", metavar="OUTPUT")
-    replay = command("replay", "make one sample of a saved capture again, step by step", "json", "html", "save")
+    replay = command("replay", "make a sample or a training step of a saved capture again", "json", "html", "save")
     replay.add_argument("target", metavar="TARGET", help=_TARGET)
     replay.add_argument("file", metavar="FILE", help="the capture")
-    replay.add_argument("--index", type=literal, required=True, metavar="I", help="the sample's index")
-    replay.add_argument("--split", choices=SPLITS, help="by default the first split that has the index")
+    replay.add_argument("--index", type=literal, metavar="I", help="the sample's index")
+    for one in (replay, show):
+        one.add_argument("--step", type=int, metavar="N", help="a step of a run that was recorded at level auto")
+    replay.add_argument("--split", choices=SPLITS, help="by default the first split that has the index or the step")
     replay.add_argument("--epoch", type=int, default=0, metavar="N", help="(default: 0)")
     for name in ("batch", "loader", "rank"):
         replay.add_argument(f"--{name}", type=int, metavar="N", help="says which, if the sample came several times")

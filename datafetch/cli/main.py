@@ -143,6 +143,8 @@ def _profile(options: argparse.Namespace) -> Outcome:
 def _show(options: argparse.Namespace) -> Outcome:
     capture = datafetch.load(*options.files)
     capture._roles(options.roles)
+    if options.step is not None:
+        return _show_step(capture, options)
     if options.index:
         for index in options.index:
             if not capture.select(index=[index]).records:
@@ -151,13 +153,32 @@ def _show(options: argparse.Namespace) -> Outcome:
     return [capture], capture, 0
 
 
+def _show_step(recorded: Any, options: argparse.Namespace) -> Outcome:
+    from datafetch.records.steps import missing_step
+    from datafetch.render.journal import StepBatches
+
+    capture = recorded.select(step=options.step, **({"index": options.index} if options.index else {}))
+    if not capture.steps:
+        raise UsageError(missing_step(recorded._selection.steps, options.step))
+    # The last result is the one that --json prints.
+    return [*([capture] if capture.records else []), StepBatches(capture._selection.steps)], capture, 0
+
+
 def _replay(options: argparse.Namespace) -> Outcome:
+    if options.index is None and options.step is None:
+        raise UsageError("replay needs --index I for a sample, or --step N for a step.")
     recorded = datafetch.load(options.file)
     options.roles = recorded._roles(options.roles)
-    which = {name: getattr(options, name) for name in ("split", "epoch", "batch", "loader", "rank")}
+    which = {name: getattr(options, name) for name in ("split", "epoch", "batch", "loader", "rank", "step")}
+    which |= {} if options.index is None else {"index": options.index}
     with without_our_arguments(options.target):
-        capture = datafetch.replay(load_target(options.target, options.arguments), recorded, options.index, **which)
-    return [capture], capture, 0
+        capture = datafetch.replay(load_target(options.target, options.arguments), recorded, **which)
+    if options.step is None or options.json:
+        return [capture], capture, 0
+    # One step says nothing of the order of the data, or of other splits.
+    findings = capture.check(roles=options.roles)
+    findings.skipped.clear()
+    return [capture, *([findings] if findings.alarms else [])], capture, 0
 
 
 def _diff(options: argparse.Namespace) -> Outcome:

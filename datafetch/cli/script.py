@@ -79,9 +79,11 @@ def _print_json(capture: Capture, options: argparse.Namespace) -> None:
 
 def _report(capture: Capture, options: argparse.Namespace) -> None:
     from datafetch.render.terminal import show
+    from datafetch.render.timeline import TimelineText
 
     if not options.json:
-        show(capture.check(ignore=ignored_codes(options)), stderr=True)
+        show(findings := capture.check(ignore=ignored_codes(options)), stderr=True)
+        show(TimelineText(capture._selection, findings), stderr=True)
         show(capture.profile(), stderr=True)
     try:
         capture._roles(options.roles)

@@ -17,6 +17,7 @@ from datafetch.records.alerts import reason_for, warn
 from datafetch.records.log import Origin
 from datafetch.records.selection import Selection
 from datafetch.render.terminal import show
+from datafetch.render.timeline import TimelineText
 from datafetch.render.words import safe
 
 _MOST_WARNINGS = 10
@@ -97,4 +98,5 @@ def _report(capture: Capture, only_alarms: bool, stderr: bool) -> None:
     if not only_alarms or findings.alarms:
         show(findings, stderr=stderr)
     if not only_alarms:
+        show(TimelineText(capture._selection, findings), stderr=stderr)
         show(capture.profile(), stderr=stderr)

@@ -42,6 +42,7 @@ class Flight:
         self._names: dict[tuple[str, int | None], tuple[FileNames, Any]] = {}  # each with its dataset
         self._held: OrderedDict[Origin, _Held] = OrderedDict()
         self._held_bytes = 0
+        self._detail_bytes = Counter[object]()
         self._kept = Counter[str]()
 
     def pacer_of(self, origin: Origin) -> Pacer:
@@ -53,7 +54,8 @@ class Flight:
         size = len(log.packed) + len(log.packed_statements) + sum(map(len, log.generators.values()))
         pacer.recorded(log.timing.ours, size, follows=log.follows)
         # Another fetcher or a hook may ask for the records of every batch.
-        return pacer.bytes < 2 * MOST_DETAIL_BYTES
+        self._detail_bytes[log.origin[:2]] += size
+        return self._detail_bytes[log.origin[:2]] < 2 * MOST_DETAIL_BYTES or bool(log.failures)
 
     def name_files(self, entry: JournalEntry, dataset: Any, *, only_new: bool) -> None:
         key = entry.origin[:2]

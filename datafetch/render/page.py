@@ -20,6 +20,7 @@ from datafetch.render.results import roles_text, section_of
 from datafetch.render.steps import sheets
 from datafetch.render.table import EMPTY
 from datafetch.render.tiles import GridBuilder
+from datafetch.render.timeline import timeline_charts
 
 # With the tables and the markup, this keeps a page under 5 MB.
 _TILE_BYTES = 3_600_000
@@ -64,6 +65,7 @@ def capture_html(
         loaders=loaders,
         numeric=NUMERIC,
         notes=notes,
+        timeline=timeline_charts(selection, findings),
         open_samples=samples or OPEN_SAMPLES,
         sections=[section_of(shown)] if findings or whole_page else [],
         profile=section_of(profile) if profile.ops else None,
@@ -72,7 +74,7 @@ def capture_html(
 
 def result_html(result: Any, *, whole_page: bool = False) -> str:
     template = _templates().get_template("page.html" if whole_page else "view.html")
-    return template.render(loaders=[], notes=[], profile=None, sections=[section_of(result)])
+    return template.render(loaders=[], notes=[], timeline=None, profile=None, sections=[section_of(result)])
 
 
 def in_notebook() -> bool:

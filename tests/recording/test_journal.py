@@ -1,8 +1,10 @@
 """Level auto in plain loops: the journal, paced detail, kept batches and replay by step."""
 
+import json
 import math
 import pickle
 import random
+import re
 import sqlite3
 import time
 from contextlib import closing
@@ -13,6 +15,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset, get_worker_info
 
 import datafetch
+from datafetch.cli.main import main
 from datafetch.recording import pacing
 from datafetch.recording.pacing import Pacer
 from tests.support import generator_states, same, seed
@@ -237,3 +240,58 @@ def test_detail_takes_its_share_goes_round_the_workers_and_has_a_cap():
     found = chosen(200_000, pacing.MOST_DETAIL_BYTES // 10)
     assert len(found) == 18
     assert found[-1] > 20_000
+
+
+class Mixer:
+    """Fetches a batch ahead, as a prefetcher does, and adds noise."""
+
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __iter__(self):
+        ahead = None
+        for features, costs, indices in self.loader:
+            batch, ahead = ahead, [features + torch.rand(4), costs, indices]
+            if batch is not None:
+                yield batch
+        yield ahead
+
+
+def test_an_iterable_around_a_loader_is_journalled_and_replays():
+    def source():
+        return Mixer(DataLoader(Files(), 4, shuffle=True, num_workers=1))
+
+    mixer = datafetch.wrap(source())
+    with mixer.data_fetcher.enable("auto"):
+        seen = list(mixer)
+    capture = mixer.data_fetcher.capture
+    assert [(one.batch, one.indices) for one in capture.steps] == [(at, one[2].tolist()) for at, one in enumerate(seen)]
+    assert len({record.batch for record in capture.records}) < 20
+    again = datafetch.replay(source(), capture, step=25).select(stage="per_batch_transform", op=None)
+    assert same(again.records[-1].value, seen[25])
+
+
+def test_the_commands_show_and_replay_a_step_and_the_reports_plot_the_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "80")
+    capture, _ = train(datafetch.wrap(DataLoader(Files(blank=61, costly=101), 4)), to="run.db")
+    report = capsys.readouterr().out
+    loss, marks = (
+        next(line for line in report.splitlines() if line.startswith(start)) for start in ("loss ", " " * 21 + "^")
+    )
+    assert loss.index("█") == marks.rindex("^") == 6 + 25
+    assert "non-finite at step 15, loss-spike at step 25" in report
+    capture.export("report.html")
+    assert "<title>loss-spike at step 25</title>" in (tmp_path / "report.html").read_text()
+    assert main(["show", "run.db", "--step", "25"]) == 0
+    assert re.search(r"loss 100\.\d+, waited .*\n.*#100 row100.bin", capsys.readouterr().out)
+    assert main(["show", "run.db", "--step", "20", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["steps"][0]["sources"] == [f"row{at}.bin" for at in range(80, 84)]
+    assert main(["replay", f"{__name__}:spoilt", "run.db", "--step", "15"]) == 0
+    assert re.search(r"non-finite.*test_journal.py:\d+\s+features = features \* spread", capsys.readouterr().out, re.S)
+    assert main(["show", "run.db", "--step", "30"]) == 2
+    assert "0 to 29" in " ".join(capsys.readouterr().err.split())
+
+
+def spoilt():
+    return DataLoader(Files(blank=61, costly=101), 4)

@@ -15,6 +15,7 @@ from datafetch.recording.loading import NoBatch
 from datafetch.recording.request import RecordRequest
 from datafetch.recording.sink import Sink
 from datafetch.records.log import BatchLog, Origin
+from datafetch.records.pages import JournalEntry
 
 # Is called, in the thread that fetched it, with a batch's loader and number, the batch, and its log.
 OnBatch = Callable[["InnerLoader", int, Any, BatchLog | None], None]
@@ -38,6 +39,8 @@ class InnerLoader:
     ) -> None:
         self._loader, self._sink, self._on_batch, self._is_ours = loader, sink, on_batch, is_ours
         self._log: BatchLog | None = None
+        self.entry: JournalEntry | None = None  # of the latest batch, which enters the journal once it is yielded
+        self.dataset: Any = None
         self.count = 0  # of its batches, however often it is started again
         self.seconds = 0.0  # spent in it
         self.facts: dict[str, Any] = {}
@@ -81,7 +84,7 @@ class InnerLoader:
         """The loader's next batch. One that failed is passed over, since the iterable could do nothing with it."""
         while True:
             batch: Any = NoBatch
-            self._log = None
+            self._log = self.entry = None
             with self._inside():
                 try:
                     batch = next(iterator)
@@ -103,6 +106,12 @@ class InnerLoader:
             self.count += 1
             self._on_batch(self, self.count - 1, NoBatch, self._log)
         self._log = log
+
+    def journal(self, entry: JournalEntry, batch: Any, dataset: Any) -> None:
+        self.entry, self.dataset = entry, dataset
+
+    def keep(self, origin: Origin, batch: Any, stage: str = "") -> None:
+        """It is the iterable's batch that is kept."""
 
     def learn(self, origin: Origin, facts: dict[str, Any]) -> None:
         self.facts = facts

@@ -27,7 +27,9 @@ from datafetch.recording.request import RecordRequest
 from datafetch.recording.rows import Row, keys_of_rows, keys_of_sample, lengths_in
 from datafetch.recording.sink import FOLLOW_UP
 from datafetch.records.log import PROBE, BatchLog, Origin
+from datafetch.records.pages import JournalEntry
 from datafetch.records.stages import PER_BATCH
+from datafetch.values.finite import is_finite
 from datafetch.values.generators import get_states, global_generators, owned_generators, restore_states
 
 # The logs of so many batches are held back. Older ones are delivered, so that the budget counts them.
@@ -51,6 +53,7 @@ class _Loaded:
     length: int | None = None
     keys: list[tuple[Hashable, ...]] = field(default_factory=list)  # of each row
     states: dict[str, bytes] = field(default_factory=dict)
+    entry: JournalEntry | None = None  # until it is yielded
 
 
 @dataclass(eq=False)
@@ -78,6 +81,7 @@ class LoaderWrapperIteration(IterableIteration):
         self._passed: deque[_Loaded] = deque(maxlen=_MOST_PASSED)
         self._stretches: list[_Stretch] = []
         self._open_stretch: _Stretch | None = None
+        self._entry: JournalEntry | None = None  # of the batch that is being yielded
         self._follow_ups: list[BatchLog] = []
         self._serial, self._is_running, self._is_threaded = 0, False, False
         self._lead: int | None = None  # how many batches it had got when it first yielded
@@ -120,6 +124,11 @@ class LoaderWrapperIteration(IterableIteration):
         finally:
             self._is_running = False
 
+    def _follow_up(self) -> RecordRequest | None:
+        """What to record of the iterable's own work. Of a batch that is only in the journal, that is nothing."""
+        waiting = list(self._waiting)
+        return None if waiting and all(one.entry and not one.log for one in waiting) else self.sink.request(FOLLOW_UP)
+
     def _find_ops(self) -> OpGraph:
         if self._graph is None or not self._graph.refresh():
             self._graph = OpGraph()
@@ -143,7 +152,7 @@ class LoaderWrapperIteration(IterableIteration):
         return output
 
     def _begin_stretch(self, given: Any) -> _Stretch | None:
-        request = self.sink.request(FOLLOW_UP)
+        request = self._follow_up()
         if request is not None and len(self._stretches) < MOST_WAITING:
             self._open_stretch = _Stretch(self._recorder(request), self._serial, Signature(given))
             self._stretches.append(self._open_stretch)
@@ -153,7 +162,7 @@ class LoaderWrapperIteration(IterableIteration):
         with self._lock:
             self._serial += 1
             loaded = _Loaded(self._serial, (self._origin.loader or 0) + self._inner.index(inner), number, log)
-            self._facts = inner.facts or self._facts
+            self._facts, loaded.entry, self._dataset = inner.facts or self._facts, inner.entry, inner.dataset
             if batch is NoBatch:
                 self._deliver_loaded(loaded)
                 return
@@ -166,11 +175,11 @@ class LoaderWrapperIteration(IterableIteration):
                 self._deliver_loaded(self._waiting[-_MOST_HELD - 1])
             if len(self._waiting) > MOST_WAITING:
                 self._waiting.popleft()
-            request = self.sink.request(FOLLOW_UP)
+            request = self._follow_up()
             if request or self._transfers or self.sink.is_followed:
                 self._describe(loaded, batch)
-            if request and log and not self._is_threaded:
-                restore_states(self._generators, request.restore, _STATES)
+            if (loaded.entry or (request and log)) and not self._is_threaded:
+                restore_states(self._generators, request.restore if request else None, _STATES)
                 loaded.states = get_states(self._generators, _STATES)
 
     def _describe(self, loaded: _Loaded, batch: Any) -> None:
@@ -214,7 +223,9 @@ class LoaderWrapperIteration(IterableIteration):
             return batch
         with self._lock:
             # Time spent waiting for another thread is no work of the iterable's.
-            return Envelope(batch, self._guarded(self._yielded, batch, 0.0 if self._is_threaded else seconds))
+            log = self._guarded(self._yielded, batch, 0.0 if self._is_threaded else seconds)
+            entry, self._entry = self._entry, None
+            return Envelope(batch, log, entry=entry)
 
     def _interrupted(self, error: Exception) -> Envelope | None:
         """Deliver what is held, as the iterable has ended or raised. Returns the envelope if one of its ops raised."""
@@ -239,7 +250,7 @@ class LoaderWrapperIteration(IterableIteration):
     def _yielded(self, batch: Any, seconds: float) -> BatchLog | None:
         """Work out what a batch is made of. Returns its first log, and leaves any others in `_follow_ups`."""
         self._lead = self._lead or len(self._waiting)
-        request = self.sink.request(FOLLOW_UP)
+        request = self._follow_up()
         signature = Signature(batch) if request or self._transfers or self.sink.is_followed else None
         rows = self._rows.take(batch) if signature else None
         loaded = self._recognise(batch, signature, rows)
@@ -263,6 +274,11 @@ class LoaderWrapperIteration(IterableIteration):
         if request and loaded.samples:
             about = {**loaded.samples, "generators": loaded.states}
             self._follow_ups = self._logs_of(batch, request, stretches, seconds, about)
+        self._entry, loaded.entry = loaded.entry, None
+        if self._entry is not None:
+            now = get_states(self._generators, _STATES) if loaded.states else {}
+            self._entry.states |= {name: state for name, state in loaded.states.items() if now.get(name) != state}
+            self._entry.finite = is_finite(batch)
         log, loaded.log = loaded.log, None
         return log
 

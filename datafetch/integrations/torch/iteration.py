@@ -28,7 +28,7 @@ from datafetch.recording.request import RecordRequest
 from datafetch.recording.sink import Sink
 from datafetch.records.alerts import reason_for
 from datafetch.records.log import BatchLog, Origin, Timing
-from datafetch.records.pages import JournalEntry
+from datafetch.records.pages import JournalEntry, pack_indices
 from datafetch.records.stages import COLLATE, PER_BATCH
 from datafetch.values.batch_print import batch_print
 from datafetch.values.finite import is_finite
@@ -145,6 +145,8 @@ class LoaderIteration:
         self.received += 1
         self.instrumentation.delivered += 1
         if type(data) is Envelope:
+            if data.entry is None and (request := self.sink.request(number, self._workers)) and request.journal:
+                _add_entry(data)
             return self._open(data, number, asked)
         request = self.sink.request(number, self._workers)
         if request is None and self._transfers is None:
@@ -159,10 +161,7 @@ class LoaderIteration:
         is_undecided = self._paced is None or self._paced[0] <= number
         detail = request.merged(DETAIL) if is_undecided and self._is_detailed(number) else request
         envelope = self._record_final_value(batch, detail, unseen)
-        try:
-            envelope.entry = JournalEntry(b"", *batch_print(batch))
-        except Exception as error:
-            envelope.fault = reason_for(error)
+        _add_entry(envelope)
         return envelope
 
     def next_for_user(self, fetch: Callable[[Any], Any], iterator: Any) -> Any:
@@ -264,7 +263,7 @@ class LoaderIteration:
         if entry.is_keyframe:
             entry.states |= self.start
             self.sink.learn(origin, self._facts)
-        elif not entry.packed_indices:
+        elif not entry.making:
             entry.making = entry.wait
             self.sink.learn(origin, self._facts)
         self.sink.journal(entry, envelope.batch, self._dataset)
@@ -289,6 +288,15 @@ class LoaderIteration:
             recorder.guard(recorder.add_statistics, position, batch)
         log = recorder.guard(lambda: recorder.finish(finite=finite, timing=Timing(ours=recorder.overhead)))
         return Envelope(batch, log, fault=recorder.fault)
+
+
+def _add_entry(envelope: Envelope) -> None:
+    """Make the journal's entry for a batch whose loader has made none."""
+    try:
+        indices = pack_indices(envelope.log.indices) if envelope.log and envelope.log.indices else b""
+        envelope.entry = JournalEntry(indices, *batch_print(envelope.batch), has_failed=envelope.error is not None)
+    except Exception as error:
+        envelope.fault = reason_for(error)
 
 
 def _raise(envelope: Envelope, log: BatchLog | None) -> None:
