@@ -17,7 +17,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
 
 from datafetch.ops.choices import reporting_choice
 from datafetch.ops.class_swap import concat_swap, naming_swap, op_swap
-from datafetch.ops.datasets import inner_datasets, is_large_concat
+from datafetch.ops.datasets import inner_datasets, is_dataset, is_large_concat
 from datafetch.ops.description import is_chain
 from datafetch.ops.graph import OpGraph, OpNode
 from datafetch.ops.holders import holders_of
@@ -43,6 +43,8 @@ _OP_WORDS = {
     "extractor",
 }
 _FRAMEWORKS = ("lightning", "pytorch_lightning", "lightning_fabric", "typing", "abc")
+# Type hints and the tables that dispatch on them are callable, and are compared by identity.
+_TYPE_MACHINERY = ("typing", "plum")
 _CONTAINERS = (list, tuple, dict, OrderedDict, defaultdict)
 _MOST_DEPTH = 12
 # A list that is longer than this is taken for data, unless it begins with an op.
@@ -145,7 +147,9 @@ class OpFinder:
             if is_dataset:
                 self._graph.watch(functools.partial(_callables_in, holder))
             for name, item in list(holder.items()):
-                is_skipped = not isinstance(name, str) or name.startswith("__") or is_bookkeeping(name)
+                is_skipped = (
+                    not isinstance(name, str) or name.startswith("__") or is_bookkeeping(name) or "_cache" in name
+                )
                 if is_skipped:
                     continue
                 if not (has_any_name or name in library.op_attributes):
@@ -196,6 +200,8 @@ class OpFinder:
             # Most classes that an object holds are dtypes, exceptions or types to test for.
             is_op = classes_are_ops or not isinstance(value, type)
             return self._add(value, place, parent, is_replaceable=True) if is_op else None
+        if (items := _list_behind(value)) is not None:
+            value = items
         if type(value) not in _CONTAINERS or not _may_hold_ops(value) or id(value) in self._ancestors:
             return None
         if len(value) > _MOST_OPS_IN_A_LIST:
@@ -275,6 +281,8 @@ def _is_op(item: object) -> bool:
         return any(hasattr(item, name) for name in methods) and not hasattr(type(item), "__iter__")
     if isinstance(item, Dataset | DataLoader) or type(item).__name__ == "Trainer":
         return False
+    if package_of(item if isinstance(item, type) else type(item)) in _TYPE_MACHINERY:
+        return False
     # A lock or a timer is callable because it can also decorate a function.
     return not hasattr(type(item), "__enter__")
 
@@ -319,6 +327,14 @@ def _functions_in(detail: object) -> list[Any]:
     held = detail if type(detail) is dict else attributes_of(detail) if callable(detail) else {}
     items = [detail, *islice(held.values(), _LONGEST_MIXED_LIST)]
     return [item for item in items if type(item) in (FunctionType, MethodType, functools.partial)]
+
+
+def _list_behind(value: Any) -> list[Any] | None:
+    """The list in which a class such as `UserList` or fastai's `L` keeps its items."""
+    if not hasattr(type(value), "__setitem__") or is_dataset(value):
+        return None
+    lists = [item for item in attributes_of(value).values() if type(item) is list]
+    return lists[0] if len(lists) == 1 else None
 
 
 def _items_of(container: Any) -> Iterable[Any]:

@@ -50,6 +50,7 @@ class SampleTable:
 
     def truncate(self, size: int) -> None:
         del self.indices[size:], self.datasets[size:], self.sources[size:], self.fingerprints[size:]
+        self._finished = [one for one in self._finished if one[0] < size]
 
     def finished(self, sample: int, value: Any) -> None:
         """Hold a sample that is ready for collation until `fingerprint` is called."""

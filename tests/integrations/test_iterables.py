@@ -211,6 +211,19 @@ def test_ops_with_a_map_method_and_no_dataset(photos):
     assert [(one.index, one.source) for one in shifted] == list(enumerate(map(str, Loader().paths)))
 
 
+def test_ops_that_only_ever_get_whole_batches():
+    class Augmenter:
+        def __init__(self):
+            self.erase = Erase()
+
+        def __iter__(self):
+            return (self.erase(torch.rand(4, 2)) for _ in range(2))
+
+    capture, batches = recorded(Augmenter)
+    assert same([one.value for one in capture.select(op="Erase", stage="per_batch_transform").records], batches)
+    assert "No single samples" in capture.notes[0]
+
+
 def test_of_any_other_iterable_only_what_it_yields_is_seen():
     capture = datafetch.peek((torch.full((2, 3), float(at)) for at in range(5)), batches=2)
     assert [one.value[0, 0] for one in outputs(capture, "collate")] == [0, 1]
@@ -275,6 +288,31 @@ def test_the_inner_loader_is_its_own_again_afterwards():
     assert type(inner) is DataLoader
     assert len(outputs(wrapped.data_fetcher.capture, "load_sample")) == 4
     assert len(list(pickle.loads(pickle.dumps(wrapped)))) == 4
+
+
+@pytest.mark.parametrize("kind", [Ahead, Regrouping])
+def test_under_a_trainer_the_transfer_hooks_follow_the_wrappers_batches(kind):
+    lightning = pytest.importorskip("lightning")
+
+    class Model(lightning.LightningModule):
+        def training_step(self, batch):
+            return None
+
+        def configure_optimizers(self):
+            return None
+
+        def train_dataloader(self):
+            return kind(loader())
+
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return batch[1]
+
+    monitor = datafetch.DataMonitor("values")
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    lightning.Trainer(accelerator="cpu", max_epochs=2, callbacks=[monitor], **quiet).fit(Model())
+    finals = outputs(monitor.capture, "per_batch_transform_on_device")
+    assert sum(len(one.value) for one in finals) == 32
+    assert [indices_of(monitor.capture, one) for one in finals] == [one.value.tolist() for one in finals]
 
 
 class OwnIterator(_MultiProcessingDataLoaderIter):

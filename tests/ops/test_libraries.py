@@ -2,7 +2,8 @@
 
 import io
 import tarfile
-from collections import OrderedDict
+from collections import OrderedDict, UserList
+from typing import Any
 
 import pytest
 import torch
@@ -36,6 +37,18 @@ def test_ops_under_the_keys_of_any_plain_dict():
     dataset = ByKey()
     dataset.steps = OrderedDict(train=OrderedDict(image=Noise()))
     assert set(ops_of(datafetch.peek(dataset))) == {"Noise (steps.train.image)"}
+
+
+def test_ops_in_a_list_class_and_types_that_are_no_ops():
+    class Dispatching:
+        def __init__(self):
+            self.steps, self.table = UserList([Noise()]), [(abs, Any)]
+
+        def __call__(self, value):
+            assert self.table[0][1] is Any
+            return self.steps[0](value)
+
+    assert "Noise (transform.steps.0)" in ops_of(datafetch.peek(Numbers(1, Dispatching())))
 
 
 def test_hugging_face_images_have_their_files_and_the_processor_is_an_op(photos):

@@ -37,8 +37,7 @@ def is_iterable_of_batches(source: Any) -> bool:
     # WebDataset's loader is a dataset by its class.
     if any(cls.__name__ == "WebLoader" for cls in type(source).__mro__):
         return True
-    is_indexable = hasattr(type(source), "__getitem__") and hasattr(type(source), "__len__")
-    return isinstance(source, Iterable) and not isinstance(source, Dataset) and not is_indexable
+    return isinstance(source, Iterable) and not isinstance(source, Dataset) and not _is_indexable(source)
 
 
 def counts_its_own_epochs(source: Any) -> bool:
@@ -59,6 +58,7 @@ def contents_of(*roots: Any) -> Contents:
         kind = type(part).__name__.lstrip("_") if contents.parts else ""
         contents.parts[f"{kind}.{kinds[kind]}" if kinds[kind] else kind] = part
         kinds[kind] += 1
+        named = all_attributes(part).get("dataset")
         for item in _held_by(part):
             loader = torch_loader(item)
             item = item if loader is None else loader
@@ -67,7 +67,9 @@ def contents_of(*roots: Any) -> Contents:
             seen.add(id(item))
             if loader is not None:
                 contents.loaders.append(loader)
-            elif is_dataset(item) and not issubclass(type(item), IterableDataset):
+            elif (is_dataset(item) or (item is named and _is_indexable(item))) and not issubclass(
+                type(item), IterableDataset
+            ):
                 contents.datasets.append(item)
             elif _is_part(item):
                 waiting.append(item)
@@ -85,9 +87,13 @@ def _held_by(part: Any) -> Iterator[Any]:
             yield item.__self__ if inspect.ismethod(item) else item
 
 
+def _is_indexable(item: Any) -> bool:
+    return hasattr(type(item), "__getitem__") and hasattr(type(item), "__len__")
+
+
 def _is_part(item: Any) -> bool:
     kind = type(item)
-    if issubclass(kind, _NO_PARTS) or is_array(item) or callable(item):
+    if issubclass(kind, _NO_PARTS) or is_array(item) or callable(item) or hasattr(kind, "__setitem__"):
         return False
     is_iterable = hasattr(kind, "__iter__") or hasattr(kind, "__next__")
     return is_iterable and (inspect.isgenerator(item) or bool(all_attributes(item)))

@@ -105,11 +105,13 @@ class Transfers:
             part = _part_at(batch, path)
             # A collate function may give None for a step to be skipped, and that batch is used up too.
             arrival = self._take((split, number), part) if part is not None or not path else None
+            if arrival is None and not path and self._waiting.get((split, None)):
+                arrival = self._take((split, None), part)  # an iterable has regrouped its loader's batches
             if arrival and part is not None:
                 claimed.append(_Claim(arrival.origin, arrival.log, path))
         return claimed
 
-    def _take(self, key: tuple[str, int], batch: Any) -> Arrival | None:
+    def _take(self, key: tuple[str, int | None], batch: Any) -> Arrival | None:
         """The arrival that a batch is or was copied from, or else the oldest. Any before it were skipped."""
         waiting, latest = self._waiting.get(key, deque()), self._latest.get(key)
         # A thread may add to the queue meanwhile.
