@@ -141,6 +141,7 @@ def _finding_of(verdict: Verdict) -> Finding:
     else:
         which = f"{verdict.hits:,} batch{'es' if verdict.hits > 1 else ''}"
     message = (f"Loader {verdict.loader}: " if verdict.loader else "") + verdict.message.replace(SAMPLES, which, 1)
-    indices, sources = [index for index, _ in samples], list(dict.fromkeys(source for _, source in samples if source))
+    indices = [index for index, _ in samples if index is not None]
+    sources = list(dict.fromkeys(source for _, source in samples if source))
     line, text = (verdict.line.place, verdict.line.text) if verdict.line else (None, None)
     return Finding(*verdict[:3], verdict.op, indices, sources, message, line, line_text=text, step=verdict.step)

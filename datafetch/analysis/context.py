@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from datafetch.analysis.lineage.traces import LoaderKey, SampleTrace
 from datafetch.records.identity import Ledger
+from datafetch.records.incidents import Incident
 from datafetch.records.run import Run, Spike
 from datafetch.records.selection import Selection
 
@@ -50,6 +51,11 @@ class CheckContext:
             self._signals[kind] = kind()
         found: Signal = self._signals[kind]
         return found
+
+    @property
+    def incidents(self) -> tuple[Incident, ...]:
+        """What went wrong with the selected batches."""
+        return self.run.incidents if self._selection is None else self._selection.incidents()
 
     @cached_property
     def ledger(self) -> Ledger:

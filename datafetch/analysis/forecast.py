@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from datafetch.records.incidents import STALL, WORKER_DEATH, WORKER_MEMORY, Incident
 from datafetch.records.log import BatchLog, Timing
 
 # A loop that waits for less than this share of its time has little to gain.
@@ -21,6 +23,12 @@ _WORTH_ADVISING = 1.15
 _BUSY = 0.2
 # A rank straggles if its batches take this many times as long as the others', and this many seconds more.
 _STRAGGLES, _STRAGGLES_BY = 1.3, 2e-3
+# One wait is a hang if it lasts this many seconds, and longer than those for all the other batches, at least so many.
+_HANG, _BATCHES_BESIDE_A_HANG = 2.0, 8
+_AGAINST_WORKERS = {
+    WORKER_MEMORY: " Each worker's memory grows (see worker-memory), so fix that before you add any.",
+    WORKER_DEATH: " A worker died (see worker-death), so fix that before you add any.",
+}
 
 
 @dataclass
@@ -78,6 +86,13 @@ class Pace:
         """The time from one batch to the next."""
         return max(self.mean("wait") + self.mean("step"), 1e-9)
 
+    @property
+    def hang(self) -> float | None:
+        """The one wait that outweighs all others, if there is such a one."""
+        *others, longest = sorted(timing.wait for timing in self.steady) or [0.0]
+        is_alone = len(others) >= _BATCHES_BESIDE_A_HANG * max(1, self.workers) and longest > sum(others)
+        return longest if is_alone and longest >= _HANG else None
+
     def period_without(self, share: float) -> float:
         """Predict the period if a batch took `share` less time to make."""
         if not self.workers:
@@ -103,7 +118,9 @@ class Pace:
 
 
 def verdict_of(
-    paces: dict[tuple[str, int | None, int], Pace], rows: list[tuple[str, str, str, float]]
+    paces: dict[tuple[str, int | None, int], Pace],
+    rows: list[tuple[str, str, str, float]],
+    incidents: Sequence[Incident] = (),
 ) -> tuple[str, dict[str, float], int | None]:
     """Return the verdict, the speed-ups that it names, and the rank that straggles.
 
@@ -116,6 +133,13 @@ def verdict_of(
     top, share = (mine[0][1], mine[0][3] / (sum(row[3] for row in mine) or 1)) if mine else (None, 0.0)
     blame = f" {top} takes {share:.0%} of the loading." if top and pace.samples else ""
     straggler, lag = _straggler({rank: one for (*loader, rank), one in paces.items() if tuple(loader) == key[:2]})
+    codes = {one.code for one in incidents if one.origin[:2] == key[:2]}
+    # Means say nothing of a hang, and no number of workers gets the loop past one.
+    if STALL in codes:
+        return f"The {pace.split} loader stalled (see stall), so nothing is predicted from its times.", {}, straggler
+    if pace.hang:
+        verdict = f"One {pace.split} batch took {pace.hang:,.0f} s to come, which is most of all the waiting."
+        return f"{verdict} Find what held it up: a lower `stall` names the sample and the line.", {}, straggler
     if not pace.steady:
         return f"Too few batches to tell whether the loop waits.{blame}{lag}", {}, straggler
     waits, speedups = pace.waited / (pace.looped or 1), {}
@@ -136,7 +160,9 @@ def verdict_of(
     if blame and top:
         speedups[f"without {top}"] = gain = pace.period / max(pace.period_without(share), pace.period / 100)
         verdict += f"{blame[:-1]}; without it, expect up to {gain:.1f}× the speed."
-    if pace.samples and (workers := pace.best_workers()):
+    if against := next((text for code, text in _AGAINST_WORKERS.items() if code in codes), None):
+        verdict += against
+    elif pace.samples and (workers := pace.best_workers()):
         speedups[f"num_workers={workers}"] = gain = pace.period / pace.period_with(workers)
         verdict += f" With num_workers={workers}, expect up to {gain:.1f}×"
         # Only Linux tells waiting for a core from waiting for I/O.

@@ -171,7 +171,7 @@ def profile_of(selection: Selection) -> Profile:
         startup["first calls of ops"] = first_calls
     wait, loop = (sum(getattr(pace, what) for pace in paces.values()) for what in ("waited", "looped"))
     lines, outside_ops = _lines(selection, sum(row.total for row in rows))
-    verdict, speedups, straggler = verdict_of(paces, _suspects(rows, outside_ops))
+    verdict, speedups, straggler = verdict_of(paces, _suspects(rows, outside_ops), selection.incidents())
     notes = [note for note in selection.notes() if "values of" not in note]
     return Profile(rows, wait / loop if loop else 0.0, verdict, speedups, startup, ours, straggler, notes, lines)
 

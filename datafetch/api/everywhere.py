@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch.utils.data import SequentialSampler, get_worker_info
+from torch.utils.data import SequentialSampler, Subset, get_worker_info
 
 from datafetch.api.monitor import DataMonitor
 from datafetch.hooks.fetcher import BaseDataFetcher
@@ -18,6 +18,8 @@ from datafetch.integrations import accelerate
 from datafetch.integrations.patching import patch_lightning, patch_loaders
 from datafetch.integrations.torch.iteration import LoaderInstrumentation
 from datafetch.integrations.torch.iterator import instrumentation_of
+
+_MOST_DATASETS = 16
 
 
 class _SilentMonitor(DataMonitor):
@@ -45,6 +47,7 @@ class _Loaders:
         # By the types of dataset and sampler, and by split: each instrumentation with a weak reference to its dataset.
         self._known: dict[tuple[type, type, str], dict[LoaderInstrumentation, Callable[[], Any]]] = {}
         self._has_shuffled = False
+        self._trained_on: list[Callable[[], Any]] = []  # the datasets of the latest shuffled training loaders
 
     def instrumentation_for(self, loader: Any) -> LoaderInstrumentation | None:
         if instrumentation_of(loader) or get_worker_info() is not None or not hasattr(loader, "dataset"):
@@ -54,9 +57,19 @@ class _Loaders:
         in_order = isinstance(sampler, SequentialSampler) or getattr(sampler, "shuffle", True) is False
         in_order &= not any(getattr(one, "shuffle", False) is True for one in samplers)
         # Nobody says which loader is which: evaluation runs without gradients, or in order after shuffled training.
-        split = "val" if not torch.is_grad_enabled() or (in_order and self._has_shuffled) else "train"
+        is_evaluation = in_order and self._has_shuffled and not self._is_resumed(loader)
+        split = "val" if is_evaluation or not torch.is_grad_enabled() else "train"
         self._has_shuffled |= not in_order
+        if split == "train" and not in_order:
+            self._trained_on = [*self._trained_on[-_MOST_DATASETS:], _weakly(loader.dataset)]
         return self._for_dataset(loader.dataset, type(sampler), split)
+
+    def _is_resumed(self, loader: Any) -> bool:
+        """Whether a loader goes on with training: it skips batches, or takes the rest of the training set in order."""
+        dataset = loader.dataset
+        whole = dataset.dataset if isinstance(dataset, Subset) else None
+        is_rest = whole is not None and any(held() is whole for held in self._trained_on)
+        return is_rest or accelerate.skipped_batches(loader) > 0
 
     def _for_dataset(self, dataset: Any, sampler: type, split: str) -> LoaderInstrumentation:
         """Some programs make a new loader for each epoch, or even a new dataset. It carries on the old one's count."""
@@ -65,11 +78,15 @@ class _Loaders:
         if found is None:
             found = LoaderInstrumentation(self._observers, split, self._session.number_loader(split))
             found.is_automatic = True
-        try:
-            known[found] = weakref.ref(dataset)
-        except TypeError:
-            known[found] = lambda: None  # a list cannot be referred to weakly, and must not be kept alive
+        known[found] = _weakly(dataset)
         return found
+
+
+def _weakly(dataset: Any) -> Callable[[], Any]:
+    try:
+        return weakref.ref(dataset)
+    except TypeError:
+        return lambda: None  # a list cannot be referred to weakly, and must not be kept alive
 
 
 @contextmanager

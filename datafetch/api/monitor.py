@@ -61,6 +61,7 @@ class DataMonitor(Monitor, FlashCallback):
             supervisor.guarded(supervisor.enter_context, instrumented_trainer(trainer, pl_module, instrumentation))
         self._instrumentation, self._pulled = instrumentation, PulledBatches(instrumentation.transfers)
         self._backpropagated: tuple[Any, int] | None = None
+        self._is_in_step = False
         if not pl_module.automatic_optimization:
             supervisor.enter_context(supervisor.scaling.watching())
 
@@ -77,6 +78,9 @@ class DataMonitor(Monitor, FlashCallback):
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self._is_running and isinstance(exception, KeyboardInterrupt):
             self._emit("on_keyboard_interrupt", trainer)
+        if self._is_running and self._is_in_step:
+            origins = self._pulled.end_step(trainer) or self._instrumentation.transfers.current
+            self._supervisor.step_failed(origins, exception)
         self._end(trainer)
 
     def _end(self, trainer: Any) -> None:
@@ -95,7 +99,7 @@ class DataMonitor(Monitor, FlashCallback):
         self._emit("on_epoch_end", trainer)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        self._batch, self._backpropagated = batch_idx, None
+        self._batch, self._backpropagated, self._is_in_step = batch_idx, None, True
         if not self._pulled.begin_step(trainer):
             self._supervisor.set_step(self._instrumentation.transfers.current, loops.logger_step(trainer))
             self._supervisor.warn_if_not_finite(self._instrumentation.transfers.current)
@@ -108,7 +112,7 @@ class DataMonitor(Monitor, FlashCallback):
         self._emit("before_backward_pass", trainer, getattr(self, "_batch", None), loss)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        supervisor, origins = self._supervisor, self._pulled.end_step(trainer)
+        supervisor, origins, self._is_in_step = self._supervisor, self._pulled.end_step(trainer), False
         if origins is None:
             origins = self._instrumentation.transfers.current
         else:

@@ -211,7 +211,11 @@ class _TrainerRun:
         self._batch, self._latest_split = origins[0].batch if origins else None, "train"
         self._supervisor.set_step(origins, transformers.logged_step(self.trainer))
         self.emit("on_train_step_start")
-        divided = method(*args, **kwargs)
+        try:
+            divided = method(*args, **kwargs)
+        except Exception as error:
+            self._supervisor.step_failed(origins, error)
+            raise
         # The Trainer logs the sum of an accumulation's losses, so this is on the scale of what it logs.
         loss = divided * transformers.accumulation_of(self.trainer)
         if origins:

@@ -57,14 +57,13 @@ def run(options: argparse.Namespace) -> int:
             sys.stdout.flush()
             with stdout_to_stderr() if options.json else nullcontext():
                 CallbackGroup.get_instance().on_app_end()
-            store = supervisor.session.store
             if options.json:
                 supervisor.guarded(_print_json, fetcher.capture, options)
-            if fetcher.capture.records or store.run.incidents:
+            if fetcher.capture.records or supervisor.session.store.run.incidents:
                 supervisor.guarded(_report, fetcher.capture, options)
                 if html:
                     supervisor.guarded(fetcher.capture.export, html)
-            elif store.run.facts:
+            elif supervisor.session.has_iterated:
                 print("datafetch: the script began to iterate a DataLoader, but got no batch.", file=sys.stderr)
             else:
                 print("datafetch: the script iterated no DataLoader in this process.", file=sys.stderr)

@@ -22,6 +22,8 @@ from datafetch.recording.session import Settings
 from datafetch.records.log import Origin
 
 F = TypeVar("F", bound=Fetcher)
+_STEP_MODULES = ("torch.nn.", "torch.functional")
+_AFTER_LOSS_MODULES = ("torch.autograd", "torch.optim", "torch.nn.utils.clip_grad", "torch.amp.grad_scaler")
 
 
 class PlainLoop:
@@ -164,6 +166,21 @@ class PlainLoop:
         if epoch is not None:
             self._emit("on_epoch_end", epoch._replace(batch=-1))
 
+    def failed(self, error: Exception) -> None:
+        """Report an exception that has ended the loop, if it came from a training step."""
+        modules = frames.modules_passed(error)
+        is_after_loss = any(module.startswith(_AFTER_LOSS_MODULES) for module in modules)
+        is_of_torch = is_after_loss or any(module.startswith(_STEP_MODULES) for module in modules)
+        origins = []
+        for queue in list(self._queues.values()) if self._supervisor.session.loop is self else ():
+            arrival = queue.taken if is_after_loss else queue.received or queue.next_for_step
+            if arrival is not None:
+                # A program may leave its loop, or only look at one batch, and then fail elsewhere.
+                in_loop = frames.is_in_loop(error, arrival.caller)
+                if in_loop is not False and (is_of_torch or (in_loop and queue.taken)):
+                    origins.append(arrival.origin)
+        self._supervisor.step_failed(origins, error, transformers.running_step(error))
+
     def interrupted(self) -> None:
         self._emit("on_keyboard_interrupt", self._batch or Origin(batch=-1))
 
@@ -188,6 +205,9 @@ def following(supervisor: Supervisor) -> Iterator[PlainLoop]:
         loop.end_epoch()
     except KeyboardInterrupt:
         loop.interrupted()
+        raise
+    except Exception as error:
+        supervisor.guarded(loop.failed, error)
         raise
     finally:
         session.loop, torch.autograd.backward = outer, original

@@ -10,10 +10,13 @@ from datafetch.analysis.checking import CODES, run_checks
 from datafetch.capture import Capture
 from datafetch.hooks.control_flow import emit
 from datafetch.hooks.names import Event
+from datafetch.integrations.frames import is_from_loader
+from datafetch.recording import stacks
+from datafetch.recording.failed_steps import RecentBatches
 from datafetch.recording.loss_scaling import LossScaling
 from datafetch.recording.losses import LossTracker
 from datafetch.recording.session import Session, Settings
-from datafetch.records.alerts import reason_for, warn
+from datafetch.records.alerts import announce, reason_for, warn
 from datafetch.records.log import Origin
 from datafetch.records.selection import Selection
 from datafetch.render.terminal import show
@@ -50,6 +53,8 @@ class Supervisor(ExitStack):
         self.callback(setattr, self.session, "takes_losses", self.session.takes_losses)
         self.callback(setattr, self.session.steps, "has_trainer", False)
         self.session.takes_losses = True
+        self.callback(setattr, self.session, "recent_batches", self.session.recent_batches)
+        self._batches = self.session.recent_batches = self.session.recent_batches or RecentBatches()
         self.callback(self.guarded, lambda: self._losses.read(wait=True))
 
     def emit(self, event: Event) -> None:
@@ -70,6 +75,22 @@ class Supervisor(ExitStack):
     def add_loss(self, origins: Sequence[Origin], loss: Any) -> None:
         """Take the loss of a step that got these batches."""
         self.guarded(self._losses.add, origins, loss)
+
+    def step_failed(self, origins: Sequence[Origin], error: BaseException, step: int | None = None) -> None:
+        """Report an exception that is leaving the step of these batches. The caller lets it go on."""
+        if origins and isinstance(error, Exception) and not is_from_loader(error):
+            self.guarded(self._report_failure, origins, error, step)
+
+    def _report_failure(self, origins: Sequence[Origin], error: Exception, step: int | None) -> None:
+        session = self.session
+        session.set_step(origins, step)
+        if step is None:
+            step = session.step_of(origins[0]) if session.is_journalling else session.steps.unfinished
+        incident = self._batches.failure(origins, error, step, stacks.users_line(stacks.raised_in(error)))
+        # `watch` inside `datafetch run` sees the same exception twice.
+        if incident not in self.session.store.run.incidents:
+            self.session.add_incident(incident)
+            announce(incident.code, incident.message)
 
     def disown_losses(self, split: str, loader: int | None) -> None:
         """Take back the blame for a loader's spikes, and say that their batches could not be told."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -116,9 +117,13 @@ def running_accumulation() -> int | None:
     return None
 
 
-def running_step() -> int | None:
-    """The step at which the calling Trainer will log its training step. `None` outside one."""
-    for frame in calling_frames() if _MODULE in sys.modules else ():
+def running_step(error: BaseException | None = None) -> int | None:
+    """The step at which the calling Trainer will log its training step. `None` outside one.
+
+    With an `error`, it is the step which that came from.
+    """
+    frames = calling_frames() if error is None else (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    for frame in frames if _MODULE in sys.modules else ():
         if frame.f_code.co_name == "training_step" and module_of(frame) == _MODULE:
             return logged_step(frame.f_locals["self"])
     return None

@@ -49,6 +49,13 @@ class BatchQueue:
         latest = self.waiting[-1] if self.waiting else self.taken
         return latest is not None and latest.thread is not threading.current_thread()
 
+    @property
+    def next_for_step(self) -> Arrival | None:
+        """The batch that a step which has no loss yet probably holds."""
+        if not self.waiting:
+            return None
+        return self.waiting[0] if self.looks_ahead or self.is_threaded else self.waiting[-1]
+
     def was_read(self, *, is_other_seen: bool) -> bool:
         """Whether the running step has probably read this loader, given whether the model got another's batch."""
         if is_other_seen and self._is_recognisable:

@@ -99,8 +99,9 @@ class BatchLoader:
             # Only one at a time tells which sample it was.
             self._roll_back(0, 0)
         get = self._get_alone if getattr(self._dataset, "__getitems__", None) else self._dataset.__getitem__
-        indices = list(indices)
-        self.recorder.guard(self._table.add, indices)
+        # A worker's list notes how far it has been iterated, so it is not copied.
+        indices = indices if isinstance(indices, list) else list(indices)
+        self.recorder.guard(self._table.add, indices[:])
         return [self._load(index, get, index) for index in indices]
 
     def collate(self, samples: Any) -> Any:

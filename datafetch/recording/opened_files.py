@@ -17,6 +17,11 @@ _MOST_FRAMES = 64
 _PATHS = (str, bytes, os.PathLike)
 
 
+def is_data_file(name: str) -> bool:
+    """Whether a file is neither code nor one of the system's."""
+    return not (name.endswith(_CODE) or name.startswith(_SYSTEM))
+
+
 class OpenedFiles:
     """The files that were read for each sample of a batch, in order. Those under `None` were read for the whole."""
 
@@ -43,7 +48,7 @@ class OpenedFiles:
         known = self.by_sample.setdefault(sample, [])
         if name in known:
             return name
-        if name.endswith(_CODE) or name.startswith(_SYSTEM) or len(known) >= _MOST_FILES_OF_A_SAMPLE:
+        if not is_data_file(name) or len(known) >= _MOST_FILES_OF_A_SAMPLE:
             return None
         if not os.path.isfile(name):
             if os.path.splitext(name)[1] and name.isprintable() and not os.path.isdir(name):

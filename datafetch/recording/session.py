@@ -19,6 +19,7 @@ from datafetch.files.live import LiveFile
 from datafetch.files.writing import checked_target
 from datafetch.recording import watchdog
 from datafetch.recording.arrivals import Arrival
+from datafetch.recording.failed_steps import RecentBatches
 from datafetch.recording.flight import DETAIL, JOURNAL_ONLY, NOT_FINITE, SPIKE, Flight
 from datafetch.recording.request import RecordRequest
 from datafetch.recording.sink import FOLLOW_UP
@@ -90,6 +91,9 @@ class Session:
     `peek`, `scan` and `replay` each subclass it, and override `request` and `receive` with their own policy.
     """
 
+    has_iterated = False  # whether any loader was asked for a batch
+    recent_batches: RecentBatches | None = None  # while a supervisor sees the steps
+
     def __init__(self, settings: Settings | None = None) -> None:
         self.settings = settings or Settings()
         self.store = Store(self.settings.budget)
@@ -107,7 +111,7 @@ class Session:
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: item for name, item in vars(self).items() if name != "sinks"}
-        return state | {"loop": None, "_files": {}, "flight": None, "_copied_in": os.getpid()}
+        return state | {"loop": None, "recent_batches": None, "_files": {}, "flight": None, "_copied_in": os.getpid()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, sinks=WeakSet(), flight=Flight(self.note))

@@ -18,6 +18,11 @@ class StepCounter:
         self._is_followed = False  # whether a step has ever been seen to take a batch
         self._has_batch = False  # whether there has been one since the latest optimizer step
 
+    @property
+    def unfinished(self) -> int | None:
+        """The step that has begun and not ended, where that can be told without counting batches."""
+        return self.current if self.has_trainer else self._next if self.has_optimizer else None
+
     def arrived(self) -> int | None:
         """The step of a training batch that a loader hands over, unless a trainer will say it."""
         if self.has_trainer:

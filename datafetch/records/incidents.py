@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, NamedTuple
 
 from datafetch.records.entry import Line
@@ -22,3 +23,8 @@ class Incident(NamedTuple):
     line: Line | None = None
     step: int | None = None
     cause: str = ""  # incidents of one code and loader that agree in this make one finding
+
+
+def tells_of_shared_memory(error: str) -> bool:
+    """Whether this is the text of the exception with which torch refuses a tensor its shared memory."""
+    return bool(re.search(r"unable to (allocate shared memory|(write to|resize) file </torch_)", error))

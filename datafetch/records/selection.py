@@ -13,6 +13,7 @@ from typing import Any, overload
 from datafetch.records.entry import Entry
 from datafetch.records.filters import Filters, is_any, is_any_index
 from datafetch.records.identity import Ledger
+from datafetch.records.incidents import Incident
 from datafetch.records.log import BatchLog, Origin
 from datafetch.records.record import Record
 from datafetch.records.run import Run, Spike
@@ -236,9 +237,20 @@ class Selection:
         logs = (log for log, _ in self.records.parts if not log.follows)
         return narrowed if covered and all((*log.origin[:2], log.origin.rank) in covered for log in logs) else ()
 
+    def incidents(self) -> tuple[Incident, ...]:
+        """The run's incidents, as far as the filters say anything of their batches."""
+
+        def is_selected(incident: Incident) -> bool:
+            found = incident.origin._asdict() | {"step": incident.step}
+            return all(is_any(found[key], wanted) for key, wanted in self.filters if key in found)
+
+        return tuple(filter(is_selected, self.store.run.incidents))
+
     def run(self) -> Run:
         """The run, as a file of this selection is to hold it: without verdicts on what was not selected."""
-        return dataclasses.replace(self.store.run, judgements=self.judgements(), spikes=self.spikes())
+        return dataclasses.replace(
+            self.store.run, judgements=self.judgements(), spikes=self.spikes(), incidents=self.incidents()
+        )
 
     def totals(self, *, each_sample_once: bool = False) -> Totals:
         """The totals of each loader. `each_sample_once` leaves out a scan's second epoch, unless it is selected."""

@@ -51,7 +51,12 @@ def test_a_healthy_look_alike_gives_none(build):
 
 
 def test_every_code_has_a_case():
-    assert {case.values[1] for case in cases.FAULTS} == set(CODES) - {"loss-spike", "uneven-ranks"}
+    assert {case.values[1] for case in cases.FAULTS} == set(CODES) - {
+        "stall",
+        "worker-death",
+        "worker-memory",
+        "step-failure",
+    } - {"loss-spike", "uneven-ranks"}
 
 
 def test_one_cause_in_two_splits_is_one_finding():

@@ -22,6 +22,7 @@ from datafetch.analysis.rule import Rule, Topic
 from datafetch.analysis.signals.forms import error_of, form_of, type_of
 from datafetch.analysis.wording import field_name
 from datafetch.records.entry import Entry
+from datafetch.records.incidents import tells_of_shared_memory
 from datafetch.records.verdicts import SAMPLES, Verdict
 from datafetch.values.summary import Field
 from datafetch.values.walk import Path
@@ -53,6 +54,8 @@ class CollateFailure(Rule):
         if is_surveying:
             self._survey(batch)
         for entry in (log.entries[position] for log in batch.logs for position in log.failures):
+            if self.context.run.incidents and tells_of_shared_memory(entry.error or ""):
+                continue  # `worker-death` says so, and blames no sample
             if entry.stage == "collate" and is_surveying:
                 self._waiting.append((batch, entry))
             elif entry.stage == "collate":

@@ -158,7 +158,9 @@ class LoaderWrapperIteration(IterableIteration):
             self._stretches.append(self._open_stretch)
         return self._open_stretch
 
-    def _on_batch(self, inner: InnerLoader, number: int, batch: Any, log: BatchLog | None) -> None:
+    def _on_batch(
+        self, inner: InnerLoader, number: int, batch: Any, log: BatchLog | None, entry: JournalEntry | None
+    ) -> None:
         with self._lock:
             self._serial += 1
             loaded = _Loaded(self._serial, (self._origin.loader or 0) + self._inner.index(inner), number, log)
@@ -334,7 +336,7 @@ class LoaderWrapperIteration(IterableIteration):
         for follow_up in follow_ups:
             follow_up.origin = origin
             self.sink.deliver(follow_up)
-        super()._announce(origin, batch, log)
+        super()._announce(origin, batch, log, entry)
 
 
 def _shared(one: Signature | None, other: Signature | None) -> tuple[int, int]:

@@ -18,6 +18,7 @@ from datafetch.integrations.lightning.transfer import Transfers
 from datafetch.integrations.torch.distributed import global_rank
 from datafetch.integrations.torch.envelope import Envelope, failure_note
 from datafetch.integrations.torch.facts import facts_of
+from datafetch.integrations.torch.watch import LoaderWatch
 from datafetch.ops.declared import Stages
 from datafetch.ops.graph import OpGraph
 from datafetch.recording.arrivals import Arrival, Signature
@@ -119,6 +120,11 @@ class LoaderIteration:
             self.sink.fail(reason_for(error))
         if self._wrapping.is_dispatched:
             self.sink.note(accelerate.DISPATCHED)
+        self.watch = LoaderWatch(self, loader, self._facts)
+
+    @property
+    def next_origin(self) -> Origin:
+        return self._origin_of(self.received)
 
     def request(self, batch: int) -> RecordRequest | None:
         request = self.sink.request(batch, self._workers)
@@ -198,19 +204,23 @@ class LoaderIteration:
             self._transfers.begin(self._origin)
 
     def _end(self) -> None:
+        self.watch.ended()
         ahead, self._ahead = self._ahead, None
         if ahead is not None:
             self.sink.arrived(ahead)
         self.instrumentation.ran_out_at = self._origin_of(self.received)
         self.sink.ended(self.instrumentation.ran_out_at, is_ahead=ahead is not None)
 
-    def _announce(self, origin: Origin, batch: Any, log: BatchLog | None) -> None:
+    def _announce(self, origin: Origin, batch: Any, log: BatchLog | None, entry: JournalEntry | None) -> None:
         """Tell those who follow the steps that a batch is on its way to one."""
         is_followed = self.sink.is_followed and self.received > self._wrapping.discarded
         if self._transfers is None and not is_followed:
             return
         try:
             arrival = Arrival(origin, Signature(batch), is_first=not self._has_announced)
+            self.watch.saw(
+                origin, batch, log.indices if log else entry.indices if entry else (), log.sources if log else ()
+            )
         except Exception as error:
             self.sink.fail(reason_for(error))
             return
@@ -247,8 +257,12 @@ class LoaderIteration:
         if envelope.entry is not None and envelope.entry.finite is False:
             self.sink.keep(origin, envelope.batch)
         if envelope.error is not None:
-            _raise(envelope, log)
-        self._announce(origin, envelope.batch, log)
+            try:
+                _raise(envelope, log)
+            except RuntimeError as error:
+                self.watch.raised(error)
+                raise
+        self._announce(origin, envelope.batch, log, envelope.entry)
         now = perf_counter()
         self.returned = now, process_time(), now - got
         return envelope.batch

@@ -14,9 +14,10 @@ from datafetch.integrations.torch.envelope import RequestedIndices
 from datafetch.integrations.torch.fetch import fetch_recorded
 from datafetch.integrations.torch.iteration import LoaderInstrumentation, LoaderIteration
 from datafetch.integrations.torch.journalled import forget_journal
+from datafetch.integrations.torch.surviving import CUT_SHORT, Survivor
 from datafetch.integrations.torch.worker import WorkerInit
 from datafetch.ops.subclass import per_class
-from datafetch.recording.request import starting_workers
+from datafetch.recording.request import RecordRequest, starting_workers
 from datafetch.recording.streams import start_stream
 
 _PRIVATE_NAMES = (
@@ -56,18 +57,14 @@ def instrumented_iterator(loader: Any, instrumentation: LoaderInstrumentation, m
     iteration = LoaderIteration(instrumentation, loader)
     iteration.sent = iteration.received = torchdata.resumes_at(loader)
     if loader.num_workers:
-        own = loader.worker_init_fn
         iteration.sent += loader.prefetch_factor * loader.num_workers
-        # Only for now, and past __setattr__: Lightning seeds workers where this is None, and replays assignments.
-        vars(loader)["worker_init_fn"] = WorkerInit(
-            own, loader.num_workers, [iteration.request(batch) for batch in range(iteration.received, iteration.sent)]
-        )
-        try:
-            with instrumentation.sink.phase("worker_init", loader):
-                iterator = _start_workers(make)
-        finally:
-            vars(loader)["worker_init_fn"] = own
+        requests = [iteration.request(batch) for batch in range(iteration.received, iteration.sent)]
+        # A stateful loader has its own ideas of where its sampler stands.
+        if requests[0] and requests[0].tolerant and not hasattr(loader, "state_dict"):
+            return _surviving_iterator(loader, iteration, requests, make)
+        iterator = _start_workers(loader, iteration, requests, make)
         iterator.__class__ = _class_with_workers(type(iterator))
+        iteration.watch.attach(iterator)
     else:
         iterator = start_stream(loader.dataset, iteration.request(iteration.received), make)
         if not hasattr(iterator, "_dataset_fetcher"):
@@ -77,12 +74,41 @@ def instrumented_iterator(loader: Any, instrumentation: LoaderInstrumentation, m
     return iterator
 
 
-def _start_workers(make: Callable[[], Any]) -> Any:
+def _start_workers(
+    loader: Any, iteration: LoaderIteration, requests: list[RecordRequest | None], make: Callable[[], Any]
+) -> Any:
+    own = loader.worker_init_fn
+    # Only for now, and past __setattr__: Lightning seeds workers where this is None, and replays assignments.
+    vars(loader)["worker_init_fn"] = WorkerInit(own, loader.num_workers, requests, iteration.watch.new_folder())
     token = starting_workers.set(True)
     try:
-        return make()
+        with iteration.sink.phase("worker_init", loader):
+            return make()
+    except Exception as error:
+        iteration.watch.failed_to_start(error)
+        raise
     finally:
         starting_workers.reset(token)
+        vars(loader)["worker_init_fn"] = own
+
+
+def _surviving_iterator(
+    loader: Any, iteration: LoaderIteration, requests: list[RecordRequest | None], make: Callable[[], Any]
+) -> Any:
+    """An iterator with workers that goes on when one of them dies."""
+
+    def start(old: Any) -> Any:
+        if old is None:
+            return _start_workers(loader, iteration, requests, make)
+        _start_workers(loader, old._datafetch_iteration, requests, lambda: type(old).__init__(old, loader))
+        return old
+
+    survivor = Survivor(loader, start)
+    iterator = survivor.start()
+    iterator.__class__ = _class_with_workers(type(iterator))
+    iterator._datafetch_iteration, iterator._datafetch_survivor = iteration, survivor
+    survivor.prime(iterator)
+    return iterator
 
 
 @per_class
@@ -125,7 +151,29 @@ def _class_with_workers(base: Any) -> type:
 
     def _next_data(self: Any) -> Any:
         iteration = self._datafetch_iteration
-        return base._next_data(self) if iteration is None else iteration.next_for_user(base._next_data, self)
+        return base._next_data(self) if iteration is None else iteration.next_for_user(receive, self)
+
+    def receive(self: Any) -> Any:
+        watch, survivor = self._datafetch_iteration.watch, self._datafetch_survivor
+        while True:
+            try:
+                return base._next_data(self) if survivor is None else survivor.next(self, base._next_data)
+            except StopIteration:
+                raise
+            except Exception as error:
+                watch.raised(error)
+                if survivor is None or not watch.deaths:
+                    raise
+            if not survivor.go_on(self):
+                self._datafetch_iteration.sink.note(CUT_SHORT)
+                raise StopIteration
+
+    def _shutdown_workers(self: Any) -> None:
+        try:
+            if iteration := vars(self).get("_datafetch_iteration"):
+                iteration.watch.release()
+        finally:
+            base._shutdown_workers(self)
 
     def _reset(self: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
         # Persistent workers serve whichever loader asks, and the unwrapped one records nothing.
@@ -136,9 +184,11 @@ def _class_with_workers(base: Any) -> type:
         self._datafetch_iteration = instrumentation and LoaderIteration(instrumentation, loader)
         if instrumentation and before:
             self._datafetch_iteration.start = before.start  # the workers keep the seeds that they began with
+            self._datafetch_iteration.watch.take_over(before.watch)
         base._reset(self, loader, *args, **kwargs)
 
-    return type(base.__name__, (base,), {"_next_index": _next_index, "_next_data": _next_data, "_reset": _reset})
+    methods = {one.__name__: one for one in (_next_index, _next_data, _reset, _shutdown_workers)}
+    return type(base.__name__, (base,), methods | {"_datafetch_survivor": None})
 
 
 class YieldRecorder:

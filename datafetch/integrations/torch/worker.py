@@ -7,7 +7,8 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from torch.utils.data import dataloader
@@ -15,6 +16,7 @@ from torch.utils.data import dataloader
 from datafetch.integrations.torch.envelope import RequestedIndices
 from datafetch.integrations.torch.fetch import fetch_recorded
 from datafetch.integrations.torch.journalled import forget_journal
+from datafetch.integrations.torch.noting import WorkerNotes
 from datafetch.ops.subclass import per_class
 from datafetch.recording.request import RecordRequest
 from datafetch.recording.streams import start_stream
@@ -34,7 +36,13 @@ def _instrumented_class(base: Any) -> type:
         if request is None:
             forget_journal(self)
             return base.fetch(self, indices)
-        envelope = fetch_recorded(self, super(cls, self).fetch, request, position, indices)
+        indices = self._notes.begin_batch(self, indices, position)
+        try:
+            envelope = fetch_recorded(self, super(cls, self).fetch, request, position, indices)
+        except (Exception, KeyboardInterrupt):  # but not SystemExit, with which the worker dies in this batch
+            self._notes.end()
+            raise
+        self._notes.end()
         for part in (envelope.log, envelope.entry):
             if part is not None:
                 # Workers that are threads overwrite each other's `get_worker_info()`.
@@ -53,12 +61,13 @@ class _Worker:
     id: int
     first_requests: list[RecordRequest | None]
     stream_request: RecordRequest | None  # decides whether a stream's statements are traced
+    notes: WorkerNotes
     dataset: Any = None
 
     def instrument(self, fetcher: Any) -> None:
         fetcher.__class__ = _instrumented_class(type(fetcher))
         fetcher._first_requests, self.first_requests = self.first_requests, []
-        fetcher._worker_id, fetcher._position = self.id, 0
+        fetcher._worker_id, fetcher._position, fetcher._notes = self.id, 0, self.notes
         fetcher._is_stream = hasattr(fetcher, "dataset_iter")
 
 
@@ -98,7 +107,11 @@ class _FetcherPatch:
         # A dataset may run a loader of its own.
         if worker is None or dataset is not worker.dataset:
             return create()
-        fetcher = start_stream(dataset, worker.stream_request, create)
+        worker.notes.begin(dataset)
+        try:
+            fetcher = start_stream(dataset, worker.stream_request, create)
+        finally:
+            worker.notes.end()
         worker.instrument(fetcher)
         return fetcher
 
@@ -115,10 +128,20 @@ class WorkerInit:
     workers: int
     # The iterator sends its first indices before we can reach it, so their requests come this way.
     first_requests: list[RecordRequest | None]
+    folder: Path | None = None  # for the workers' notes
+    consumer: int = field(default_factory=os.getpid)
 
     def __call__(self, worker_id: int) -> None:
+        notes = WorkerNotes(self.folder, worker_id, self.consumer)
+        # Before the user's function, which may hang, and whose signal handlers are to have the last word.
+        if any(self.first_requests):
+            notes.open(is_starting=True)
         if self.own is not None:
-            self.own(worker_id)
+            try:
+                self.own(worker_id)
+            except Exception:
+                notes.end()
+                raise
         patch = _patches.setdefault(os.getpid(), _FetcherPatch())
         requests = self.first_requests
-        patch.join(_Worker(worker_id, requests[worker_id :: self.workers], next(filter(None, requests), None)))
+        patch.join(_Worker(worker_id, requests[worker_id :: self.workers], next(filter(None, requests), None), notes))

@@ -1,0 +1,345 @@
+"""Watch one iteration of a loader for stalls, dead workers and growing workers, from the watchdog's thread."""
+
+from __future__ import annotations
+
+import faulthandler
+import multiprocessing.util
+import os
+import secrets
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+import time
+import traceback
+import weakref
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from datafetch.integrations.torch import whereabouts
+from datafetch.integrations.torch.whereabouts import Whereabouts
+from datafetch.integrations.torch.worker_memory import Allowance, WorkerMemory
+from datafetch.recording import stacks, watchdog
+from datafetch.recording.failed_steps import Samples
+from datafetch.recording.gil_alarm import GilAlarm
+from datafetch.recording.samples import SampleTable
+from datafetch.recording.sources import FileLists
+from datafetch.recording.stacks import Frame
+from datafetch.recording.wording import at_line, batch_name
+from datafetch.recording.worker_notes import Note, NoteReader
+from datafetch.records.alerts import announce, reason_for, warn
+from datafetch.records.incidents import STALL, WORKER_DEATH, WORKER_MEMORY, Incident, tells_of_shared_memory
+from datafetch.records.log import Origin
+from datafetch.values.reach import attributes_of
+
+_STDERR = 2
+_MOST_PRINTED = 10  # of each code, for one loader
+# A longer gap between two looks means that the whole job was suspended, and not that the workers were slow.
+_LONGEST_TICK = 2.0
+# A dying worker's sockets close a moment before its exit can be seen.
+_DYING = 1.0
+_SHARED_MEMORY = (
+    "Shared memory is full, and no sample is to blame: workers pass their batches through it. Make /dev/shm larger "
+    "(docker run --shm-size), or lower num_workers, prefetch_factor or the batch size."
+)
+# What outlasts an epoch, by loader: how many incidents of each code it has had, and the time for reading memory.
+_LASTING: weakref.WeakKeyDictionary[Any, tuple[Counter[str], Allowance]] = weakref.WeakKeyDictionary()
+
+
+class ListedFiles:
+    """Finds the files that a dataset lists for some indices, for as long as anyone else holds the dataset."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset: Callable[[], Any] = lambda: None
+        with suppress(TypeError):  # a list cannot be referred to weakly, and lists no files
+            self.dataset = weakref.ref(dataset)
+
+    def __call__(self, indices: Sequence[Any]) -> Samples:
+        dataset = self.dataset()
+        table = SampleTable(None if isinstance(dataset, IterableDataset) else dataset, FileLists(), None)
+        table.add(indices)
+        return tuple(zip(table.indices, table.sources, strict=True))
+
+
+class LoaderWatch:
+    """Reports the incidents of one `LoaderIteration`.
+
+    The loop tells it nothing: it reads the count of batches and, only while that stands still, the stacks.
+    """
+
+    def __init__(self, iteration: Any, loader: Any, facts: dict[str, Any]) -> None:
+        self._iteration, self._sink, self._facts = weakref.ref(iteration), iteration.sink, facts
+        self._origin: Origin = iteration._origin
+        self._printed, allowance = _LASTING.setdefault(iteration.instrumentation, (Counter(), Allowance()))
+        self.listed = ListedFiles(getattr(loader, "dataset", None))
+        self._is_stream = bool(facts.get("stream"))
+        self._has_workers = bool(getattr(loader, "num_workers", 0))
+        self._folder: _Folder | None = None
+        self._workers: list[BaseProcess] = []
+        self._memory = WorkerMemory(loader, allowance)
+        self.deaths: dict[int, tuple[Note, Whereabouts]] = {}  # by worker
+        self._lock, self._process = threading.RLock(), os.getpid()
+        self._has_failed = self._is_over = False
+        self._received, self._looked, self._waited, self._has_stalled = -1, time.monotonic(), 0.0, False
+        watchdog.add(self)
+        if sessions := self._sink.sessions:
+            for session in sessions:
+                session.has_iterated = True
+            watchdog.wake()
+            self._show_crashes()
+
+    def new_folder(self) -> Path:
+        """Where the workers that are about to start are to keep their notes."""
+        self._folder, self.deaths = _Folder(), {}
+        return self._folder.path
+
+    def attach(self, iterator: Any) -> None:
+        """Watch the workers of torch's iterator. MONAI's may be threads, which cannot die alone."""
+        self._workers = [one for one in getattr(iterator, "_workers", ()) if isinstance(one, BaseProcess)]
+
+    def take_over(self, earlier: LoaderWatch) -> None:
+        """Go on with the persistent workers of the last epoch."""
+        self._folder, self._workers, self.deaths = earlier._folder, earlier._workers, earlier.deaths
+        earlier.release()
+
+    def release(self) -> None:
+        """Have a last look at the workers, which are about to be stopped."""
+        self.settle()
+        self._workers, self._folder = [], None
+
+    def look(self, alarm: GilAlarm) -> bool:
+        if self._has_failed or not (sessions := self._sink.sessions):
+            return False
+        stall = min(session.settings.stall for session in sessions)
+        self._guarded(self._look, stall, alarm)
+        return True
+
+    def saw(self, origin: Origin, batch: Any, indices: Sequence[Any], sources: Sequence[str | None]) -> None:
+        """A batch is on its way to a step, which may fail."""
+        if origin.split == "train":
+            for session in self._sink.sessions:
+                if session.recent_batches is not None:
+                    session.recent_batches.add(origin, batch, indices, sources, self.listed)
+
+    def ended(self) -> None:
+        """The loader has run out."""
+        self.settle()
+        self._is_over = True
+
+    def settle(self) -> None:
+        if self._workers and self._process == os.getpid() and self._sink.sessions and not sys.is_finalizing():
+            if self._unreported_exits() or self._memory.is_suspect:
+                self._aside(self._settle)
+            # The watchdog may be in the middle of a report.
+            with self._lock:
+                pass
+
+    def raised(self, error: BaseException) -> None:
+        """Report the cause of an exception that is leaving torch's iterator, if it is a matter of the workers."""
+        if isinstance(error, ConnectionError | EOFError | FileNotFoundError) and "worker process" not in str(error):
+            deadline = time.monotonic() + _DYING
+            while self._workers and not (self.deaths or self._unreported_exits()) and time.monotonic() < deadline:
+                time.sleep(0.01)
+        if self._has_workers and tells_of_shared_memory(reason_for(error)) and self._sink.sessions:
+            message = f"A worker could not hand over its batch ({batch_name(self._now())}). {_SHARED_MEMORY}"
+            self._aside(self._report, WORKER_DEATH, message, "shared memory")
+        self.settle()
+
+    def failed_to_start(self, error: BaseException) -> None:
+        """A worker may die so soon that torch raises while it is still making the iterator."""
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            if frame.f_code.co_name == "__init__" and "_workers" in attributes_of(made := frame.f_locals.get("self")):
+                self.attach(made)
+        self.raised(error)
+
+    def _aside(self, work: Callable[..., None], *args: Any) -> None:
+        """Do work in a thread. In the main one, torch's SIGCHLD handler may raise at any line, and must get through."""
+        if threading.current_thread() is not threading.main_thread():
+            self._guarded(work, *args)
+        elif not multiprocessing.util.is_exiting():
+            thread = threading.Thread(target=self._guarded, args=(work, *args), name="datafetch-report", daemon=True)
+            thread.start()
+            thread.join()
+
+    def _guarded(self, work: Callable[..., None], *args: Any) -> None:
+        try:
+            with self._lock:
+                work(*args)
+        except Exception as error:
+            self._has_failed = True
+            message = f"datafetch stopped watching a loader after a fault of its own: {reason_for(error)}"
+            self._sink.note(message)
+            warn(message)
+
+    def _show_crashes(self) -> None:
+        """Without workers, a crash ends this process, and only faulthandler can still say where."""
+        if not (self._has_workers or faulthandler.is_enabled()):
+            faulthandler.enable(_STDERR)
+
+    def _now(self) -> Origin:
+        """The batch that the loop gets next."""
+        if (iteration := self._iteration()) is not None:
+            self._origin = iteration.next_origin
+        return self._origin
+
+    def _report(self, code: str, message: str, cause: str, samples: Samples = (), stack: Sequence[Frame] = ()) -> None:
+        origin = self._now()
+        incident = Incident(code, origin, message, samples, stacks.users_line(stack), cause=cause)
+        for session in self._sink.sessions:
+            session.learn(origin, self._facts)
+            session.add_incident(incident)
+        self._printed[code] += 1
+        if self._printed[code] <= _MOST_PRINTED:
+            more = " Later ones are only in the report." * (self._printed[code] == _MOST_PRINTED)
+            announce(code, message + more, stacks.shown(stack))
+
+    def _look(self, stall: float, alarm: GilAlarm) -> None:
+        iteration, now = self._iteration(), time.monotonic()
+        passed, self._looked = now - self._looked, now
+        if iteration is None:
+            return
+        self._show_crashes()
+        self._report_deaths()
+        if self._is_over:
+            return
+        if not self._has_workers:
+            alarm.set(stall + watchdog.TICK)
+        if self._memory.read(self._workers, iteration.received):
+            self._report_growth()
+        has_moved, self._received = iteration.received != self._received, iteration.received
+        # After a long gap, native code has held the GIL, and it is in the stack for just this moment.
+        is_held_up = passed > stall and not self._has_workers
+        frames = [] if has_moved and not is_held_up else _waiting_frames(iteration)
+        if has_moved or not frames:
+            self._waited, self._has_stalled = 0.0, False
+        if frames:
+            self._waited += passed if is_held_up else min(passed, _LONGEST_TICK)
+            # The first tick may have begun before the wait did.
+            if self._waited >= stall + watchdog.TICK * (not is_held_up) and not self._has_stalled:
+                self._has_stalled = True
+                self._report_stall(frames, stall)
+
+    def _settle(self) -> None:
+        self._report_deaths()
+        if self._memory.is_suspect:
+            self._report_growth()
+
+    def _reader(self, worker: int) -> NoteReader:
+        return NoteReader((self._folder or _Folder()).path / str(worker))
+
+    def _report_stall(self, frames: list[FrameType], stall: float) -> None:
+        if any(frame.f_code.co_name == "_get_data" for frame in frames):
+            who, where, stack = self._stuck_worker()
+        else:
+            who, stack = "Its own thread is", list(map(stacks.described, frames))
+            where = whereabouts.of_thread(frames, self.listed, is_stream=self._is_stream)
+        line = stacks.users_line(stack)
+        message = f"The loop has waited {stall:g} s for a batch ({batch_name(self._now())}). "
+        message += f"{who} {where.doing}{at_line(line)}."
+        self._report(STALL, message, line.place if line else where.doing, where.samples, stack)
+
+    def _stuck_worker(self) -> tuple[str, Whereabouts, list[Frame]]:
+        workers = self._workers
+        notes = {number: self._reader(number).note() for number in range(len(workers))}
+        busy = [number for number, note in notes.items() if note.began and number not in self.deaths]
+        if not busy:
+            doing = "busy with a batch, so the workers are still starting, or it was lost on its way from one"
+            full = f". {_SHARED_MEMORY[:-1]}" if whereabouts.is_shared_memory_full() else ""
+            return "No worker is known to be", Whereabouts(doing + full), []
+        number = min(busy, key=lambda one: notes[one].began)
+        reader, process = self._reader(number), workers[number].pid or 0
+        answer = reader.ask()
+        stack, file = (answer.stack, answer.file) if answer else (reader.force_stack(process), None)
+        # A worker that is only slow may have gone on meanwhile.
+        note = later if (later := reader.note()).began == notes[number].began else notes[number]
+        where = whereabouts.of_worker(note, self.listed, is_stream=self._is_stream, file=file)
+        return f"Worker {number} (pid {process}) is", where, stack if note is later else []
+
+    def _unreported_exits(self) -> dict[int, int]:
+        """By worker, the exit codes of those that did not end in the ordinary way."""
+        codes = {number: _exit_code(one) for number, one in enumerate(self._workers) if number not in self.deaths}
+        ended = {number: code for number, code in codes.items() if code is not None}
+        return {number: code for number, code in ended.items() if code or self._reader(number).note().began}
+
+    def _report_deaths(self) -> None:
+        workers = self._workers
+        for number, code in {} if multiprocessing.util.is_exiting() else self._unreported_exits().items():
+            reader = self._reader(number)
+            note, crashed = reader.note(), next(iter(reader.crash_stacks()), [])
+            where = whereabouts.of_worker(note, self.listed, is_stream=self._is_stream)
+            stack = stacks.inside(crashed, "_worker_loop")
+            how = f"was killed by {_signal_name(-code)}" if code < 0 else f"exited with code {code}"
+            message = f"Worker {number} (pid {workers[number].pid}; {batch_name(self._now())}) {how}"
+            if whereabouts.lacks_shared_memory(code, where, stack):
+                where, stack, message = Whereabouts("sharing"), [], f"{message}. {_SHARED_MEMORY}"
+            else:
+                message += f" while it was {where.doing}{at_line(stacks.users_line(stack))}."
+            if how.endswith("SIGKILL"):
+                message += " The kernel does that when memory runs out, not always to the process that took it."
+            self.deaths[number] = note, where
+            self._memory.has_died = True
+            line = stacks.users_line(stack)
+            self._report(WORKER_DEATH, message, f"{how} {line and line.place}", where.samples, stack)
+
+    def _report_growth(self) -> None:
+        found = self._memory.verdict(self.listed.dataset(), self._reader)
+        # Each epoch's new workers grow in the same way.
+        if found is not None and not self._printed[WORKER_MEMORY]:
+            self._report(WORKER_MEMORY, f"{found[0]} ({batch_name(self._now())}). {found[1]}", found[2])
+
+
+class _Folder:
+    """The name of a folder that the first worker makes. It is removed once no watch needs it."""
+
+    def __init__(self) -> None:
+        self.path = Path(tempfile.gettempdir(), f"datafetch-{secrets.token_hex(8)}")
+        # Unlike weakref's, this finalizer never runs in a forked process, and does run as a spawned rank ends.
+        multiprocessing.util.Finalize(self, shutil.rmtree, (self.path, True), exitpriority=-10)
+
+
+def _waiting_frames(iteration: Any) -> list[FrameType]:
+    """The frames below the iteration, of a thread that is waiting for its batch. Empty if none is."""
+    for innermost in sys._current_frames().values():
+        frames = stacks.frames_from(innermost)
+        for depth, frame in enumerate(frames):
+            # Only the innermost loader counts, as those around it wait for the same reason.
+            if (found := _iteration_in(frame)) is not None:
+                if found is iteration:
+                    return frames[: depth + 1]
+                break
+    return []
+
+
+def _iteration_in(frame: FrameType) -> Any:
+    """The iteration for which one of our frames is getting a batch, or making an iterator."""
+    function = frame.f_code.co_name
+    if function not in ("next", "__next__", "_next_data", "_reset", "instrumented_iterator"):
+        return None
+    if not str(frame.f_globals.get("__name__")).startswith("datafetch.integrations."):
+        return None
+    variables = frame.f_locals
+    if function == "next":
+        return variables.get("self")
+    held = getattr(variables.get("self"), "__dict__", {})
+    return variables.get("iteration") or held.get("_datafetch_iteration") or held.get("_unused")
+
+
+def _exit_code(process: BaseProcess) -> int | None:
+    """As `Process.exitcode`, but the process is left for torch to find, whose exception would otherwise change."""
+    try:
+        found = os.waitid(os.P_PID, process.pid or 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except (AttributeError, ChildProcessError):  # the system lacks the call, or the process is not our child any more
+        return process.exitcode
+    return found and (found.si_status if found.si_code == os.CLD_EXITED else -found.si_status)
+
+
+def _signal_name(number: int) -> str:
+    return next((one.name for one in signal.Signals if one == number), f"signal {number}")
