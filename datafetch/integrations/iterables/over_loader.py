@@ -158,9 +158,7 @@ class LoaderWrapperIteration(IterableIteration):
             self._stretches.append(self._open_stretch)
         return self._open_stretch
 
-    def _on_batch(
-        self, inner: InnerLoader, number: int, batch: Any, log: BatchLog | None, entry: JournalEntry | None
-    ) -> None:
+    def _on_batch(self, inner: InnerLoader, number: int, batch: Any, log: BatchLog | None) -> None:
         with self._lock:
             self._serial += 1
             loaded = _Loaded(self._serial, (self._origin.loader or 0) + self._inner.index(inner), number, log)
@@ -331,7 +329,7 @@ class LoaderWrapperIteration(IterableIteration):
             last.entries[-1] = last.entries[-1]._replace(duration=own + in_ops, own=own)
         return [one.finish(follows=True, finite=finite if one is last else None, **about) for one in recorders]
 
-    def _announce(self, origin: Origin, batch: Any, log: BatchLog | None) -> None:
+    def _announce(self, origin: Origin, batch: Any, log: BatchLog | None, entry: JournalEntry | None) -> None:
         follow_ups, self._follow_ups = self._follow_ups, []
         for follow_up in follow_ups:
             follow_up.origin = origin
