@@ -12,6 +12,7 @@ from datafetch.records.identity import Ledger
 from datafetch.records.incidents import Incident
 from datafetch.records.run import Run, Spike
 from datafetch.records.selection import Selection
+from datafetch.records.sketches import Sketches
 
 Signal = TypeVar("Signal")
 
@@ -68,6 +69,16 @@ class CheckContext:
         for key, columns in self._selection.dropped_samples().items():
             ledger.extend(key, *columns)
         return ledger
+
+    @cached_property
+    def loaders(self) -> list[LoaderKey]:
+        """Those of which all was selected, also if they gave no batch."""
+        return [key for key in self.run.facts if self._selection is None or self._selection.holds_all(*key)]
+
+    @cached_property
+    def sketches(self) -> Sketches:
+        """What a scan has kept of every sample of those loaders."""
+        return self.run.sketches if self._selection is None else self._selection.run().sketches
 
     def sources_of(self, loader: LoaderKey, indices: set[int]) -> dict[int, str | None]:
         """The files of some samples of a map-style dataset, as far as their records were kept."""

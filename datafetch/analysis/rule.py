@@ -43,6 +43,7 @@ class Rule:
     every_epoch: ClassVar[bool] = False  # whether it also sees the epochs after a loader's first
     # A scan's ranks judge apart. A rule that compares them runs afterwards, on the kept records and the ledger.
     compares_ranks: ClassVar[bool] = False
+    gathers: ClassVar[bool] = False  # whether such a rule also sees a scan's batches, to leave sketches in the run
     # Whether the same verdict at the same op in another split is the same cause, and so one finding.
     spans_splits: ClassVar[bool] = True
     explains: ClassVar[tuple[str, ...]] = ()  # codes that only follow from this fault, and that its alarm hides

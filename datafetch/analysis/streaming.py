@@ -23,7 +23,9 @@ class StreamingJudge:
     def __init__(self, store: Store) -> None:
         self._store, self._roles = store, dict(store.run.roles)
         self._context = CheckContext(store.run)
-        self._checker = Checker(self._context, [rule for rule in all_rules() if not rule.compares_ranks])
+        self._checker = Checker(
+            self._context, [rule for rule in all_rules() if rule.gathers or not rule.compares_ranks]
+        )
         self._waiting: dict[Origin, list[BatchLog]] = {}
         self._samples: dict[str, int] = {}  # by split
 

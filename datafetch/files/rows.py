@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import dataclasses
 from array import array
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from datafetch.records.incidents import Incident
 from datafetch.records.log import BatchLog, Origin, Timing
 from datafetch.records.model import ModelFacts
 from datafetch.records.run import Run, Spike
+from datafetch.records.sketches import LAYOUTS, Sketches
 from datafetch.records.stages import SPLITS, STAGES
 from datafetch.records.totals import FieldTotal, LoaderTotal, RowTotal, Totals
 from datafetch.records.verdicts import SEVERITIES, Coverage, Judgement, Verdict
@@ -46,6 +48,9 @@ _MODEL_TYPES: dict[str, Any] = {
     **dict.fromkeys(("name", "objective", "weights", "channel_order"), str | None),
     **dict.fromkeys(("outputs_are_sure", "is_wrapped", "has_those_weights", "is_size_fixed"), bool),
     **dict.fromkeys(("placeholder_ids", "image_size", "mean", "std"), tuple),
+}
+_FACT_TYPES: dict[str, Any] = dict.fromkeys(("extent", "columns", "subjects", "sample_rates"), dict) | {
+    "box_formats": list
 }
 # The attributes of a log that its header holds, each with its key in the file.
 _HEADER = {name: name for name in ("indices", "sources", "failures", "notes", "rewritten")} | {"fingerprints": "prints"}
@@ -153,9 +158,10 @@ def header_from(node: Any) -> dict[str, Any]:
 def run_node(run: Run, dropped: Totals, ledger: Ledger | None, **more: Any) -> Any:
     totals = {key: _total_node(total) for key, total in dropped.items()}
     columns = {key: [column.tobytes().hex() for column in some] for key, some in (ledger or {}).items()}
-    about = dataclasses.asdict(dataclasses.replace(run, judgements=(), incidents=(), model=None))
+    about = dataclasses.asdict(dataclasses.replace(run, judgements=(), incidents=(), model=None, sketches=Sketches()))
     about["model"] = run.model and run.model._asdict()
     about["incidents"] = list(map(_incident_node, run.incidents))
+    about["sketches"] = {key: base64.b64encode(data).decode() for key, data in run.sketches.items()}
     about["judgements"] = list(map(_judgement_node, run.judgements))
     return encode({"run": about, "dropped": totals, "ledger": columns, **more})
 
@@ -167,6 +173,10 @@ def run_from(node: Any) -> tuple[Run, Totals, Ledger, dict[str, Any]]:
     if not all(isinstance(spike.step, int | None) and type(spike.attempt) is int for spike in run.spikes):
         raise CodecError("a spike is of no step")
     run.incidents = tuple(map(_incident_from, run.incidents))
+    for facts in run.facts.values():
+        _typed({name: facts[name] for name in _FACT_TYPES.keys() & facts.keys()}, _FACT_TYPES)
+        _typed(facts.get("columns", {}), dict.fromkeys(facts.get("columns", {}), list))
+    run.sketches = _sketches_from(run.sketches)
     run.judgements = tuple(map(_judgement_from, run.judgements))
     run.model = None if run.model is None else _model_from(run.model)
     if not (type(run.every) is int and all(type(name) is str and role in ROLES for name, role in run.roles)):
@@ -201,6 +211,14 @@ def _incident_from(node: Any) -> Incident:
     if not (has_place and has_line and all(isinstance(source, str | None) for _, source in one.samples)):
         raise CodecError("an incident's batch, samples or line are of the wrong types")
     return one._replace(origin=origin, line=line)
+
+
+def _sketches_from(node: Any) -> Sketches:
+    sketches = Sketches((key, bytearray(base64.b64decode(text))) for key, text in node.items())
+    for (split, _, _, kind), data in sketches.items():
+        if split not in SPLITS or kind not in LAYOUTS or len(data) % LAYOUTS[kind].itemsize:
+            raise CodecError("its sketches are of no split or kind")
+    return sketches
 
 
 def _judgement_node(judgement: Judgement) -> dict[str, Any]:
@@ -239,5 +257,8 @@ def _total_from(node: dict[str, Any]) -> LoaderTotal:
         row.op = row.op and OpInfo(*row.op)
         for fields in (row.fields, row.given):
             fields.update({path: FieldTotal(**one) for path, one in fields.items()})  # type: ignore[arg-type]
+            counts = (pair for one in fields.values() for pair in dict(one.classes or {}).items())
+            if not all(type(label) is type(count) is int for label, count in counts):
+                raise CodecError("its class counts are no whole numbers")
         total.by_key[row.stage, row.op.label if row.op else None] = row
     return total

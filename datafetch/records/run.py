@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from datafetch.records.incidents import Incident
 from datafetch.records.log import BatchLog, Origin
 from datafetch.records.model import ModelFacts
+from datafetch.records.sketches import Sketches
 from datafetch.records.verdicts import Judgement
 
 # Bounds on what a long run adds up outside the budget.
@@ -45,6 +46,10 @@ class Run:
     judgements: tuple[Judgement, ...] = ()  # what the rules found as a scan's data went by, one for each rank
     model: ModelFacts | None = None
     incidents: tuple[Incident, ...] = ()
+    sketches: Sketches = field(default_factory=Sketches)  # of a scan's samples
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"sketches": Sketches()} | state)
 
     def is_repeat(self, origin: Origin) -> bool:
         """Whether a batch is of a scan's second epoch, whose samples have been counted already."""
@@ -80,6 +85,7 @@ class Run:
         self.notes |= other.notes
         self.facts, self.phases = other.facts | self.facts, other.phases | self.phases
         self.lengths |= other.lengths
+        self.sketches = Sketches(self.sketches | other.sketches)
         self.losses, self.spikes = self.losses + other.losses, self.spikes + other.spikes
         self.setup, self.versions = self.setup or other.setup, self.versions or other.versions
         self.interrupted |= other.interrupted

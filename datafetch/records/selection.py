@@ -17,6 +17,7 @@ from datafetch.records.incidents import Incident
 from datafetch.records.log import BatchLog, Origin
 from datafetch.records.record import Record
 from datafetch.records.run import Run, Spike
+from datafetch.records.sketches import Sketches
 from datafetch.records.stages import SPLITS, checked_stage, split_of
 from datafetch.records.steps import Steps
 from datafetch.records.store import Store
@@ -203,18 +204,18 @@ class Selection:
             if counts(spike.origin.rank, spike.attempt, spike.step) and all(is_any(spike.step, one) for one in steps)
         ]
 
-    def _holds_all(self, split: str, loader: int | None) -> bool:
+    def holds_all(self, split: str, loader: int | None) -> bool:
         """Whether every record of a loader passes the filters, so that what is known of it as a whole applies."""
         found = {"split": split, "loader": loader}
         return all(key in found and is_any(found[key], wanted) for key, wanted in self.filters)
 
     def dropped(self) -> Totals:
         """The totals of the batches that the budget dropped, where the filters can be applied to totals."""
-        return Totals((key, total) for key, total in self.store.dropped.items() if self._holds_all(*key))
+        return Totals((key, total) for key, total in self.store.dropped.items() if self.holds_all(*key))
 
     def dropped_samples(self) -> Ledger:
         """Who the samples of those batches were. Only a scan notes that."""
-        return Ledger((key, columns) for key, columns in (self.store.ledger or {}).items() if self._holds_all(*key[:2]))
+        return Ledger((key, columns) for key, columns in (self.store.ledger or {}).items() if self.holds_all(*key[:2]))
 
     def judgements(self) -> tuple[Judgement, ...]:
         """A scan's verdicts on the selected loaders and ranks. There are none for a finer selection."""
@@ -248,8 +249,10 @@ class Selection:
 
     def run(self) -> Run:
         """The run, as a file of this selection is to hold it: without verdicts on what was not selected."""
+        run = self.store.run
+        sketches = Sketches((key, data) for key, data in run.sketches.items() if self.holds_all(*key[:2]))
         return dataclasses.replace(
-            self.store.run, judgements=self.judgements(), spikes=self.spikes(), incidents=self.incidents()
+            run, judgements=self.judgements(), spikes=self.spikes(), incidents=self.incidents(), sketches=sketches
         )
 
     def totals(self, *, each_sample_once: bool = False) -> Totals:

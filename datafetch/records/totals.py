@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from datafetch.records.entry import Entry, OpInfo
 from datafetch.records.log import BatchLog
@@ -15,6 +16,7 @@ from datafetch.values.walk import Path
 _LONGEST_RECORD = 4
 # Keys that differ from sample to sample must not grow the totals without end.
 _MOST_FIELDS, _MOST_VARIANTS = 128, 4
+_MOST_CLASSES = 1024
 
 
 @dataclass
@@ -36,6 +38,11 @@ class FieldTotal:
     nan: int = 0
     inf: int = 0
     text: str | None = None
+    # How often each whole number came, where that is known. It is `None` for a field that can hold no class labels.
+    classes: dict[int, int] | None = field(default_factory=dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"classes": None} | state)  # version 0.1 did not count them
 
     @property
     def std(self) -> float:
@@ -57,6 +64,16 @@ class FieldTotal:
         if self.text is None:
             self.text = one.text
         self.add_numbers(one, times)
+        if one.finite and self.classes is not None:
+            self._add_classes(_classes_of(one), times)
+
+    def _add_classes(self, more: Iterable[tuple[float, int]] | None, times: int = 1) -> None:
+        classes = self.classes
+        if classes is None or more is None or len(classes) > _MOST_CLASSES:
+            self.classes = None
+            return
+        for label, count in more:
+            classes[int(label)] = classes.get(int(label), 0) + count * times
 
     def add_numbers(self, one: Field, times: int = 1) -> None:
         """Add only the range, mean, spread and counts."""
@@ -82,12 +99,22 @@ class FieldTotal:
             other.finite,
         )
         self.add(Field((), "", None, None, None, other.nbytes, *figures, text=other.text))
+        self._add_classes(None if other.classes is None else other.classes.items())
         for rank, axes in other.shapes.items():
             pairs = zip(self.shapes.get(rank, axes), axes, strict=True)
             self.shapes[rank] = [(min(one[0], two[0]), max(one[1], two[1])) for one, two in pairs]
         self.seen += other.seen - 1
         for name in ("types", "dtypes", "devices", "notes"):
             getattr(self, name).update(getattr(other, name))
+
+
+def _classes_of(one: Field) -> Iterable[tuple[float, int]] | None:
+    """The counts of a whole number or a short row of them, as far as its summary tells them."""
+    if not one.type:
+        return ()  # it stands for a total, which brings its own
+    if not (one.dtype or one.type).startswith(("int", "uint", "bool")) or sum(size > 1 for size in one.shape or ()) > 1:
+        return None
+    return [(one.min, one.size)] if one.min is not None and one.min == one.max else one.counts or ()
 
 
 @dataclass

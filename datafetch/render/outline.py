@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -63,6 +63,8 @@ class Outline:
     nodes: list[Node]
     samples: int = 0  # those whose statements are counted
     collator: str = ""
+    roles: Mapping[str, str] = field(default_factory=dict)
+    columns: Mapping[str, Sequence[str]] = field(default_factory=dict)  # the dataset's lists of column names
 
     def pairs(self, calls: Iterable[Call], nodes: list[Node] | None = None) -> Iterator[tuple[Node, Call]]:
         """Each of a sample's calls with its node. An op that is not at its usual place goes to its first one."""
@@ -111,8 +113,11 @@ def outlines(selection: Selection) -> dict[LoaderKey, Outline]:
                 tree.add(log, chosen)
         total = totals.get(key, LoaderTotal())
         found[key] = Outline(total, tree.finished(total), tree.samples if key in traced else 0)
+    run = selection.store.run
     for key, outline in found.items():
-        outline.collator = str(selection.store.run.facts.get(key, {}).get("collate", ""))
+        facts = run.facts.get(key, {})
+        outline.collator = str(facts.get("collate", ""))
+        outline.roles, outline.columns = dict(run.roles), facts.get("columns", {})
     return found
 
 

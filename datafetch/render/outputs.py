@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from datafetch.analysis.lineage.traces import BatchTrace, SampleTrace, batches_of
+from datafetch.analysis.signals.boxes import BoxFormat
 from datafetch.records.entry import Entry
 from datafetch.records.log import BatchLog
 from datafetch.records.selection import Selection
+from datafetch.render.box_formats import settled_formats, with_formats
 from datafetch.render.calls import Call, calls_by_sample
 from datafetch.render.normalisations import Normalisations, Norms
 from datafetch.render.outline import LoaderKey, Node, Outline
@@ -18,6 +20,9 @@ from datafetch.render.parts import Part, parts_of
 from datafetch.values.roles import Kind, Traits, is_called, read_sample
 from datafetch.values.summary import Field
 from datafetch.values.walk import Path, leaves
+
+# So many samples of each step vote on the format of its boxes.
+_MOST_VOTERS = 64
 
 
 class Output(NamedTuple):
@@ -28,6 +33,7 @@ class Output(NamedTuple):
     fields: tuple[Field, ...]
     norms: dict[Path, Norms]
     kinds: Callable[[], dict[Path, Kind]]  # these take long to work out, and most outputs are never drawn
+    box_formats: Callable[[], Mapping[str, BoxFormat]] = dict
 
     def named(self, value: Any) -> Any:
         """The kept value, under the same names as `fields`."""
@@ -36,7 +42,8 @@ class Output(NamedTuple):
 
     def parts(self, value: Any) -> list[Part]:
         kinds = self.kinds()
-        return parts_of((path, leaf, kinds.get(path, Kind.OTHER)) for path, leaf in leaves(value))
+        parts = parts_of((path, leaf, kinds.get(path, Kind.OTHER)) for path, leaf in leaves(value))
+        return with_formats(parts, self.box_formats()) if Kind.BOXES in kinds.values() else parts
 
 
 def outputs_by_batch(
@@ -44,6 +51,8 @@ def outputs_by_batch(
 ) -> Iterator[list[tuple[Node, Output]]]:
     """The selected outputs of each batch of a loader. Batches with values come first, and among those faulty ones."""
     statements = dict(selection.statements.parts)
+    voters: dict[Node, list[Output]] = {}
+    formats = cache(lambda node: _box_formats(voters[node]))
     groups = [group for group in batches_of(selection.records) if group[0][0].origin[:2] == key]
     for group in sorted(groups, key=lambda group: (not group[0][0].values, not any(log.faulty for log, _ in group))):
         # The entries that were not selected still tell what a field is and what it has been through.
@@ -66,7 +75,15 @@ def outputs_by_batch(
                         norms = normalisations.visit_statement(call.entry, call.fields)
                         kinds = partial(_kinds_of_variables, call, traces.get(sample), roles)
                         found.append((node, Output(log, call.entry, call.fields, norms, kinds)))
-        yield found
+        for node, output in found:
+            if len(voters.setdefault(node, [])) < _MOST_VOTERS:
+                voters[node].append(output)
+        yield [(node, output._replace(box_formats=partial(formats, node))) for node, output in found]
+
+
+def _box_formats(outputs: list[Output]) -> dict[str, BoxFormat]:
+    kept = ((one, one.log.values[one.entry.slot]) for one in outputs if one.entry.slot in one.log.values)
+    return settled_formats(one.parts(one.named(frozen.thaw())) for one, frozen in kept)
 
 
 def _kinds_of_variables(call: Call, trace: SampleTrace | None, roles: Mapping[str, str]) -> dict[Path, Kind]:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from datafetch.analysis.signals.boxes import BoxFormat
 from datafetch.values.arrays import is_array, numbers_of
 from datafetch.values.roles import Kind
 from datafetch.values.walk import NUMBERS, Path, is_vector, name_of
@@ -43,6 +44,7 @@ class Part(NamedTuple):
     numbers: np.ndarray
     kind: Kind
     drawing: Drawing
+    box_format: BoxFormat | None = None
 
     @property
     def name(self) -> str:

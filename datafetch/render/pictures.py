@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw
 
+from datafetch.analysis.signals.boxes import ORDERS, box_rows, is_filler, stated_order
 from datafetch.render import words
 from datafetch.render.normalisations import Norms
 from datafetch.render.parts import Part, channels_last, frames_of
@@ -56,7 +57,8 @@ def picture_of(
         captions.append(f"{mask.name or 'mask'} drawn over it{differs}")
     picture = _finished(rgb, ~np.isfinite(pixels).all(axis=2), side, captions)
     for one in boxes:
-        picture = picture._replace(captions=(*picture.captions, _draw_boxes(picture.image, one, rgb.shape[:2])))
+        if caption := _draw_boxes(picture.image, one, rgb.shape[:2]):
+            picture = picture._replace(captions=(*picture.captions, caption))
     return picture
 
 
@@ -193,17 +195,13 @@ def _finished(
 
 
 def _draw_boxes(image: Image.Image, part: Part, size: tuple[int, ...]) -> str:
-    boxes = np.nan_to_num(part.numbers.reshape(-1, part.numbers.shape[-1])[:200].astype(np.float64))
-    stated = str(getattr(getattr(part.leaf, "format", None), "name", "")).lower()
-    if stated and stated not in ("xyxy", "xywh", "cxcywh"):
-        return f"{stated} boxes are not drawn"
-    boxes = boxes[:, :4]
-    relative = not stated and boxes.max() <= 1.001
-    form = stated or ("xyxy" if (boxes[:, 2:] >= boxes[:, :2]).all() else "cxcywh" if relative else "xywh")
-    starts = boxes[:, :2] - (boxes[:, 2:] / 2 if form == "cxcywh" else 0)
-    ends = boxes[:, 2:] + (0 if form == "xyxy" else starts)
-    scale = np.array(image.size) / (1 if relative else np.array(size[::-1]))
+    form, rows = part.box_format, box_rows(part.numbers)[:200]
+    if form is None:
+        return ""
+    if form.order not in ORDERS:
+        return f"{form.order} boxes are not drawn"
+    boxes = form.corners(rows[~is_filler(rows)], (size[1], size[0])).reshape(-1, 2, 2)
     draw = ImageDraw.Draw(image)
-    for corners in np.clip(np.sort(np.stack([starts, ends], axis=1), axis=1) * scale, -1e4, 1e4):
+    for corners in np.clip(np.sort(boxes, axis=1) * image.size / size[::-1], -1e4, 1e4):
         draw.rectangle(corners.reshape(-1).tolist(), outline=BOX_COLOUR, width=2)
-    return f"{part.name or 'boxes'} {'as' if stated else 'guessed to be'} {'relative ' if relative else ''}{form}"
+    return f"{part.name or 'boxes'} {'as' if stated_order(part.leaf) else 'taken to be'} {form}"

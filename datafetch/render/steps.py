@@ -7,10 +7,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-from datafetch.records.stages import COLLATE
+from datafetch.records.stages import COLLATE, LOAD, PER_SAMPLE
 from datafetch.records.totals import FieldTotal, RowTotal
 from datafetch.render import folds, words
 from datafetch.render.field_lines import COLUMNS, FEW_FIELDS, Fields, Line, groups_of, is_array, is_spoilt, line_of
+from datafetch.render.field_notes import class_counts, named_columns
 from datafetch.render.outline import LoaderKey, Node, Outline, outermost_first, shown_path
 from datafetch.values.walk import Path, name_of
 
@@ -77,6 +78,7 @@ class _StepMaker:
         self._names = Counter(row.op.name for row in ops.values() if row.op)
         self._roots = {(row.stage, row.op.place.partition(".")[0]) for row in ops.values() if row.op and not row.depth}
         self._files = words.short_files(node.line.file for node in self._nodes if node.line)
+        self._noted: dict[str, str] = {}  # the stage at which each note on a field stands
         self._closed: set[Node] = set()
         self._is_tight = False  # whether even an op's one unchanged field is folded
         self._restart()
@@ -169,7 +171,23 @@ class _StepMaker:
             is_constant = "None" in field.types or (field.min is not None and field.min == field.max)
             return not is_constant and (not earlier or id(field) in new or bool(line.changed & {"min..max", "mean"}))
 
-        return collator, self._kept(self._lines(row.fields, before.fields), says_something, FEW_FIELDS)
+        lines = self._with_notes(row, self._lines(row.fields, before.fields))
+        return collator, self._kept(lines, says_something, FEW_FIELDS)
+
+    def _with_notes(self, row: RowTotal, lines: list[tuple[Line, FieldTotal]]) -> list[tuple[Line, FieldTotal]]:
+        """Give a stage's labels their class counts in the place of a mean and spread, and its rows their columns."""
+        outline, is_batch = self._outline, row.stage not in (LOAD, PER_SAMPLE)
+        labels = class_counts(row.fields, outline.roles, is_batch=is_batch)
+        notes = labels | named_columns(row.fields, outline.columns, outline.roles, is_batch=is_batch)
+        paths, found = {id(field): path for path, field in row.fields.items()}, []
+        for line, field in lines:
+            # A line that merges several fields has no path.
+            path = paths.get(id(field), ("...",))
+            note = words.safe(notes.get(path, ""))
+            is_new = note and self._noted.setdefault(note, row.stage) == row.stage
+            cells = line.cells | ({"mean": "", "std": ""} if path in labels else {})
+            found.append((line._replace(cells=cells, notes=[*line.notes, note] if is_new else line.notes), field))
+        return found
 
     def _statement(self, node: Node) -> Step:
         assert node.line is not None

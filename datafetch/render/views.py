@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from datafetch.render import pictures, plots, words
+from datafetch.render.box_formats import settled_formats, with_formats
 from datafetch.render.normalisations import Norms
 from datafetch.render.parts import Drawing, Part, parts_of
 from datafetch.render.pictures import Picture
@@ -73,6 +74,8 @@ def batch_views(
     found = leaves(batch)
     size = _batch_size(found, size)
     items = [parts_of(_sample(found, kinds, at, size)) for at in range(min(size, _SHEET_ITEMS))]
+    formats = settled_formats(items)
+    items = [with_formats(item, formats) for item in items]
     first = items[0] if items else []
     stacked_parts = parts_of((path, leaf, kinds.get(path, Kind.OTHER)) for path, leaf in found)
     main, whole = main_part(first), {part.path: part for part in stacked_parts}

@@ -29,6 +29,7 @@ _LARGEST_DETAIL = 16
 _LONGEST_ID_ROW = 8
 # The fewest samples of a waveform that is named as one, and of one that is not. Feature rows are mostly shorter.
 _SHORTEST_NAMED_WAVE, _SHORTEST_WAVE = 33, 1000
+_LOWEST_RATE, _HIGHEST_RATE = 4000, 400_000
 
 
 class Kind(enum.Enum):
@@ -174,6 +175,12 @@ def is_bookkeeping(path: Path, is_array: bool) -> bool:
     is_identifier = not is_array and has_word(name.own, _IDENTIFIERS)
     is_target = any(has_word(key, ("label", "target")) for key in path if isinstance(key, str))
     return name.in_metadata or name.last == "metadata" or is_identifier or is_target
+
+
+def is_sample_rate(name: str, value: object) -> bool:
+    """Whether a field or attribute gives the rate of audio, as `sampling_rate=16000` does."""
+    is_audible = isinstance(value, int | float) and _LOWEST_RATE <= value <= _HIGHEST_RATE
+    return is_audible and (has_word(name, ("sr", "rate", "samplerate", "fs")) or words_of(name) == ("new", "freq"))
 
 
 def is_called(path: Path, name: str) -> bool:

@@ -81,11 +81,15 @@ class KeptValue:
             self._numbers[path] = self._read(path)
         return self._numbers[path]
 
-    def _read(self, path: Path) -> np.ndarray | None:
+    def leaf(self, path: Path) -> Any:
+        """One field as the object that it was."""
         if self._leaves is None:
             self._leaves = dict(leaves(self._frozen.thaw())) if self._frozen else {}
+        return self._leaves.get(path)
+
+    def _read(self, path: Path) -> np.ndarray | None:
         try:
-            numbers = numbers_of(self._leaves[path])
+            numbers = numbers_of(self.leaf(path))
         except Exception:
             return None
         return numbers if numbers.dtype.kind in "biuf" and numbers.size else None
@@ -133,6 +137,10 @@ class FieldVersion:
     @property
     def numbers(self) -> np.ndarray | None:
         return self.value.numbers(self.field.path) if self.value else None
+
+    @property
+    def leaf(self) -> Any:
+        return self.value.leaf(self.field.path) if self.value else None
 
     @cached_property
     def shape(self) -> tuple[int, ...]:

@@ -3,7 +3,8 @@
 Why it matters: The model is scored on data unlike any that it saw, so good training goes with poor scores.
 
 How it is detected: The splits are compared in the input's layout, channel order and scale, and in the fixed scalings
-before it. A series may drift to another level, so there the size of its steps must differ too.
+before it. A series may drift to another level, so there the size of its steps must differ too. If the columns
+of a table or series span exactly 0..1 in both splits, or are exactly standardised in both, each had its own scaler.
 
 When it can be wrong: The data itself differs several-fold in scale.
 
@@ -26,6 +27,7 @@ from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion, Step
 from datafetch.analysis.rule import NEEDS_SPLITS, Rule, Topic
 from datafetch.analysis.signals.channel_orders import ChannelOrders
+from datafetch.analysis.signals.own_scalers import Columns, scaled_apart
 from datafetch.analysis.signals.relations import channel_axis
 from datafetch.analysis.signals.scalings import NEGLIGIBLE, Scaling, Scalings
 from datafetch.analysis.signals.splits import train_and_held_out
@@ -61,6 +63,7 @@ class _Input:
     total: FieldTotal = dataclasses.field(default_factory=FieldTotal)
     shapes: set[tuple[int, ...]] = dataclasses.field(default_factory=set)
     steps: list[float] = dataclasses.field(default_factory=list)  # of samples that may be series
+    columns: Columns = dataclasses.field(default_factory=Columns)
 
     def __str__(self) -> str:
         total = self.total
@@ -89,6 +92,8 @@ class SplitMismatch(Rule):
                 known.shapes.add(version.sample_shape)
             if len(known.steps) < _MOST_MEASURED and end.reading.kinds[end.reading.model_input] is Kind.OTHER:
                 known.steps += _steps_of(version, end)
+            if end.reading.kinds[end.reading.model_input] is Kind.OTHER:
+                known.columns.add(version)
 
     def conclude(self) -> Iterator[Verdict]:
         for train, other in train_and_held_out(self._inputs):
@@ -120,6 +125,13 @@ class SplitMismatch(Rule):
                 continue
             elif len(orders) < 2 and _one_reverses(steps if _are_loaded_alike(ours, theirs) else by_op):
                 what, is_to_blame = f"in one order of channels in train, and in the reverse in {split}", _reverses
+            elif scaling := scaled_apart(ours.columns, theirs.columns):
+                message = (
+                    f"The input's columns {scaling} in train, and again in {split}, so each split was scaled by its "
+                    "own figures. One value then means different things in each. Fit the scaler on train alone."
+                )
+                yield self.verdict(Evidence(other), "error", message)
+                continue
             else:
                 continue
             step, why = _unshared([list(filter(is_to_blame, some)) for some in steps], ("train", split))

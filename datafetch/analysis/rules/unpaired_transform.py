@@ -99,6 +99,7 @@ class _Pace:
 
 class UnpairedTransform(Rule):
     code, topic = "unpaired-transform", Topic.TARGETS
+    explains = ("bad-boxes",)
     depth, needs = STATS, NEEDS_VALUES
 
     def __init__(self, context: CheckContext) -> None:

@@ -13,7 +13,9 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
+from datafetch.integrations.torch.declarations import box_formats, columns, sample_rates, subjects
 from datafetch.integrations.torch.distributed import world_size
+from datafetch.integrations.torch.extent import extent_of
 from datafetch.ops.datasets import inner_datasets
 from datafetch.ops.declared import Stages, keep_apart
 from datafetch.ops.description import name_of
@@ -25,6 +27,13 @@ _COUNT_WORDS = {"count", "counter", "freq", "frequency", "size", "num", "weight"
 _SURE_MAP = re.compile(r"(class|label)(_to_(idx|index|id)|2id|_map)")
 _LISTS = ("classes", "class_names")
 _MOST_DATASETS, _MOST_CLASSES = 256, 25_000
+_FACTS_OF_A_DRY_RUN = {
+    "extent": extent_of,
+    "columns": columns,
+    "subjects": subjects,
+    "sample_rates": sample_rates,
+    "box_formats": box_formats,
+}
 
 
 def facts_of(loader: Any, trainer: Any) -> dict[str, Any]:
@@ -48,6 +57,10 @@ def facts_of(loader: Any, trainer: Any) -> dict[str, Any]:
         facts["class_maps"] = list(_class_maps(dataset))
     with suppress(Exception):
         facts["collate"] = _collator_name(loader.collate_fn)
+    # These take time that grows with the dataset, which a training run must not pay.
+    for name, read in _FACTS_OF_A_DRY_RUN.items() if facts["rehearsal"] else ():
+        with suppress(Exception):
+            facts[name] = read(loader)
     return facts
 
 

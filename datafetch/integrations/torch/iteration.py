@@ -145,6 +145,8 @@ class LoaderIteration:
         try:
             data = self._first(fetch, iterator) if self._epoch is None else fetch(iterator)
         except StopIteration:
+            if not self.received and self._facts.get("extent", {}).get("length"):
+                self.sink.learn(self._origin, self._facts)  # the checks ask why it gave no batch
             self._end()
             raise
         number = self.received

@@ -1,0 +1,186 @@
+"""Held-out samples have a near twin, an overlapping window or their subject in train.
+
+Why it matters: The model is scored on other frames of the same videos, other scans of the same patients or other cuts
+of the same series. It can recognise them, so its scores are too good.
+
+How it is detected: A scan keeps a small sketch of each sample as it was loaded. Subjects come from a field, a column or
+a part of the path with a name such as `patient_id`. Windows overlap if they hold the same stretch of numbers in
+different places. A near twin is a picture, in any flip, or a row of continuous numbers that is far closer to one
+training sample than to the next ones. It is a warning for most of the held-out samples, and `info` for fewer. Windows
+that only look back into the training period are `info`, and so are users, sessions and groups.
+
+When it can be wrong: The task is to predict more of known subjects, or each split numbers its subjects anew. Twins are
+missed if they were cropped or turned by much, and texts are not compared.
+
+Fix: Split by subject, video or time, and only then cut windows, augment or oversample.
+"""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from datafetch.analysis.context import CheckContext
+from datafetch.analysis.evidence import Evidence
+from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
+from datafetch.analysis.rule import NEEDS_SPLITS, Rule, Topic
+from datafetch.analysis.signals.labels import label_of
+from datafetch.analysis.signals.sketching import sketches_of
+from datafetch.analysis.signals.splits import HELD_OUT, train_and_held_out
+from datafetch.analysis.signals.twins import Twins, overlapping_windows, picture_twins, row_twins
+from datafetch.records.log import STATS
+from datafetch.records.sketches import NO_LABEL, Sketches
+from datafetch.records.verdicts import SAMPLES, Verdict
+from datafetch.values.statistics import text_fingerprint
+from datafetch.values.subjects import GROUPS, NOUNS, PERSONS, subject_in_path, subject_noun, subject_number
+
+# The share of the held-out samples for a warning. Twins below the second share, or so many, are not worth a word.
+_MOST, _SOME, _FEWEST = 0.5, 0.1, 4
+# Windows that were split at random have training windows on both sides. Each side must show in this share of them.
+_BOTH_SIDES = 0.25
+# Sketches take up to 200 bytes a sample, outside the budget. Twins are sought for so many held-out samples.
+_MOST_SKETCHED, _MOST_QUERIES = 250_000, 4096
+
+
+class _Leak(NamedTuple):
+    held: np.ndarray  # the sketches that were judged
+    found: np.ndarray
+    message: str
+    may_alarm: bool = True
+
+    @property
+    def is_alarm(self) -> bool:
+        return bool(self.may_alarm and self.found.mean() > _MOST and self.found.sum() >= _FEWEST)
+
+
+class GroupLeak(Rule):
+    code, topic = "group-leak", Topic.SPLITS
+    depth, needs = STATS, f"{NEEDS_SPLITS}, with values"
+    compares_ranks, gathers, spans_splits = True, True, False
+
+    def __init__(self, context: CheckContext) -> None:
+        super().__init__(context)
+        self._is_gathered = bool(context.sketches) and not context.is_streaming
+        self._sketches = context.sketches if self._is_gathered or context.is_streaming else Sketches()
+        self._seen: Counter[LoaderKey] = Counter()
+
+    def see(self, batch: BatchTrace) -> None:
+        if self._is_gathered or batch.split not in ("train", *HELD_OUT) or batch.origin.sanity:
+            return
+        for sample in batch.samples:
+            self._seen[batch.loader] += 1
+            if sample.output and self._seen[batch.loader] <= _MOST_SKETCHED:
+                self._sketch(sample)
+
+    def limit(self, loader: LoaderKey) -> str | None:
+        is_cut = self._seen[loader] > _MOST_SKETCHED
+        return f"group-leak compared only the first {_MOST_SKETCHED:,} samples of each rank." if is_cut else None
+
+    def _sketch(self, sample: SampleTrace) -> None:
+        batch, label = sample.batch, label_of(sample.final, sample.reading)
+        index = sample.index if type(sample.index) is int and abs(sample.index) < 2**63 else -1
+        number = text_fingerprint(repr(label.value)) >> 33 if label and not label.is_doubtful else NO_LABEL
+        for kind, content, own in sketches_of(sample):
+            self._sketches.add(batch.loader, batch.origin.rank, kind, (index, content >> 32, number, *own))
+        if subject := min(self._subjects_of(sample), default=None):
+            content = text_fingerprint(repr([one.fingerprint for one in sample.fields])) >> 32
+            content = content if self.context.fact(batch.loader, "stream") else 0
+            self._sketches.add(batch.loader, batch.origin.rank, "subject", (index, content, number, *subject))
+
+    def _subjects_of(self, sample: SampleTrace) -> Iterator[tuple[int, int, int]]:
+        """The noun, number and rest of each subject that is named. Lower nouns are surer."""
+        for field in (*sample.fields, *(version.field for version in sample.at("load_sample").values())):
+            name = field.path[-1] if field.path else None
+            noun = subject_noun(name) if isinstance(name, str) and field.size == 1 else None
+            if noun and (number := subject_number(str(name), field.min if field.text is None else field.text)):
+                yield NOUNS.index(noun), number, 0
+        listed = self.context.fact(sample.batch.loader, "subjects")
+        if listed and type(sample.index) is int and (noun := subject_noun(listed["name"])):
+            if number := int.from_bytes(
+                bytes.fromhex(listed["numbers"][8 * sample.index : 8 * sample.index + 8]), "little"
+            ):
+                yield NOUNS.index(noun), number, 0
+        elif sample.source and (in_path := subject_in_path(os.sep.join(sample.source.split(os.sep)[-4:]))):
+            noun, subject, rest = in_path
+            yield NOUNS.index(noun), text_fingerprint(subject) >> 32, text_fingerprint(rest) >> 32 | 1
+
+    def conclude(self) -> Iterator[Verdict]:
+        self.ran = self.context.is_streaming
+        loaders = list(dict.fromkeys(key[:2] for key in self._sketches))
+        for train, other in () if self.ran else train_and_held_out(loaders, every_train=True):
+            self.ran = True
+            leaks = [leak for leak in self._leaks(train, other) if leak.found.any()]
+            if leak := min(leaks, key=lambda leak: not leak.is_alarm, default=None):
+                evidence, indices = Evidence(other), leak.held["index"][leak.found].tolist()
+                sources = self.context.sources_of(other, set(indices))
+                for index in indices:
+                    evidence.name(index, sources.get(index))
+                yield self.verdict(evidence, "warning" if leak.is_alarm else "info", leak.message, len(leak.held))
+
+    def _leaks(self, train: LoaderKey, other: LoaderKey) -> Iterator[_Leak]:
+        split = other[0]
+        for kind in ("subject", "window", "picture", "row"):
+            ours, theirs = self._sketches.of(train, kind), self._sketches.of(other, kind)
+            if not (len(ours) and len(theirs)):
+                continue
+            if kind == "subject":
+                yield from _shared_subjects(ours, theirs, split)
+            elif kind == "window":
+                yield from _shared_stretches(ours, theirs, split)
+            else:
+                theirs = theirs[:: -(-len(theirs) // _MOST_QUERIES)]
+                twins = (picture_twins if kind == "picture" else row_twins)(ours, theirs)
+                if twins and twins.found.sum() >= max(_FEWEST, _SOME * len(theirs)):
+                    message = (
+                        f"The {split} split has near twins in train, in {SAMPLES}. {_example(ours, theirs, twins)} If "
+                        "they are frames, copies or views of one thing, its scores will be too good. Split by that "
+                        "thing, and augment only afterwards."
+                    )
+                    yield _Leak(theirs, twins.found, message)
+
+
+def _example(ours: np.ndarray, theirs: np.ndarray, twins: Twins) -> str:
+    at = int(twins.found.argmax())
+    return f"Compare #{theirs['index'][at]} with #{ours['index'][twins.partners[at]]} of train."
+
+
+def _shared_subjects(ours: np.ndarray, theirs: np.ndarray, split: str) -> Iterator[_Leak]:
+    noun = NOUNS[int(theirs["noun"].min())]
+    ours, theirs = (side[side["noun"] == NOUNS.index(noun)] for side in (ours, theirs))
+    subjects, both = np.unique(ours["subject"]), np.concatenate([ours, theirs])
+    # One subject is the name of the whole dataset, and one for each sample is the sample's own name or number.
+    if not 1 < len(subjects) < len(ours):
+        return
+    is_labelled = (both["label"] != NO_LABEL).all()
+    counts = {len(np.unique(both[names])) for names in ("subject", "label", ["subject", "label"])}
+    names = [side[["subject", "rest"]][side["rest"] != 0] for side in (ours, theirs)]
+    is_renumbered = len(names[1]) and np.isin(names[1], names[0]).mean() > _MOST
+    if (is_labelled and len(counts) == 1) or is_renumbered:
+        return
+    found = np.isin(theirs["subject"], subjects)
+    shared, total = (len(np.unique(some)) for some in (theirs["subject"][found], theirs["subject"]))
+    may_alarm = noun not in GROUPS and (noun not in PERSONS or bool(is_labelled))
+    message = (
+        f"The {split} split has the same {noun} as train in {SAMPLES}. Train has {shared:,} of its {total:,} {noun} "
+        f"ids. If the model is to work on a new {noun}, its scores will be too good: split by {noun}."
+    )
+    yield _Leak(theirs, found, message, may_alarm)
+
+
+def _shared_stretches(ours: np.ndarray, theirs: np.ndarray, split: str) -> Iterator[_Leak]:
+    before, after = overlapping_windows(ours, theirs)
+    found = before.found | after.found
+    if found.sum() < _FEWEST or (found.mean() < _SOME and not theirs["is_rich"][found].all()):
+        return
+    is_among = min(before.found.sum(), after.found.sum()) >= _BOTH_SIDES * found.sum()
+    example = _example(ours, theirs, before if before.found.any() else after)
+    message = f"Windows of the {split} split overlap those of train, in {SAMPLES}. {example} " + (
+        "Its scores will be too good. Split the series by time first, and then cut each part into windows."
+        if is_among and found.mean() > _MOST
+        else "That is sound if they only look back across the border, and their targets lie beyond it."
+    )
+    yield _Leak(theirs, found, message, is_among)

@@ -1,0 +1,144 @@
+"""How many samples a dataset holds, and how many of them its loader can reach. No sample is loaded to find out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from torch.utils import data
+
+from datafetch.ops.datasets import inner_datasets
+from datafetch.values.arrays import is_tensor
+from datafetch.values.describe import describe
+from datafetch.values.marks import marks_of
+from datafetch.values.reach import attributes_of
+from datafetch.values.roles import has_word
+
+# So many rows are marked, for the rule to see whether sample i is made of row i.
+_MOST_MARKED = 32
+# A longer list or dict holds rows, and a shorter one may hold columns.
+_MOST_COLUMNS = 8
+_LARGEST_ROW = 1 << 22
+_LIMIT_WORDS = ("max", "limit", "debug", "subset", "first", "take", "step", "iteration", "epoch", "train", "split")
+_LENGTH_WORDS = ("len", "length")
+
+
+def extent_of(loader: Any) -> dict[str, Any]:
+    """The fact "extent". Its keys are fixed, since capture files hold them."""
+    dataset = loader.dataset
+    batcher = loader.batch_sampler if hasattr(loader.batch_sampler, "drop_last") else loader
+    extent = {"length": None, "batch_size": getattr(batcher, "batch_size", None), "drop_last": bool(batcher.drop_last)}
+    with suppress(TypeError, NotImplementedError):
+        extent["length"] = len(dataset)
+    if isinstance(dataset, data.IterableDataset):
+        if containers := dict(_containers(dataset)):
+            name = max(containers, key=lambda name: len(containers[name]))
+            extent["held"] = {"name": name, "rows": len(containers[name])}
+    elif extent["length"] is not None:
+        extent["sampler"] = _sampler_of(loader)
+        if held := _rows_past_the_length(dataset):
+            extent["held"] = held
+    return extent
+
+
+def _sampler_of(loader: Any) -> dict[str, Any]:
+    """Its `way` of choosing, and where that is known, the `population` that it chooses from."""
+    is_plain = loader.batch_sampler is None or type(loader.batch_sampler) is data.BatchSampler
+    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler) if is_plain else loader.batch_sampler
+    kind, attributes = type(sampler), attributes_of(sampler)
+    about: dict[str, Any] = {"name": kind.__name__, "way": "custom"}
+    if kind is data.SequentialSampler:
+        about |= {"way": "in order", "population": len(sampler)}
+    elif kind is data.RandomSampler:
+        way = "drawn" if sampler.replacement else "shuffled" if len(sampler) >= len(sampler.data_source) else "limited"
+        about |= {"way": way, "population": len(sampler.data_source)}
+    elif kind is data.WeightedRandomSampler:
+        about |= {"way": "drawn", "population": len(sampler.weights), "weightless": int((sampler.weights == 0).sum())}
+    elif kind is data.SubsetRandomSampler or _is_container(sampler) or kind is range:
+        about["way"] = "listed"
+    elif kind is data.DistributedSampler:
+        about |= {"way": "shuffled" if sampler.shuffle else "in order", "population": len(sampler.dataset)}
+    replicas = attributes.get("num_replicas", attributes.get("world_size"))
+    return about | ({"replicas": replicas} if type(replicas) is int else {})
+
+
+def _is_container(item: Any) -> bool:
+    is_array = isinstance(item, np.ndarray) or is_tensor(item) or hasattr(type(item), "iloc")
+    return type(item) in (list, tuple) or (is_array and item.ndim > 0)
+
+
+def _containers(dataset: Any) -> Iterator[tuple[str, Any]]:
+    """The lists, arrays and tables that a dataset holds, and the columns inside them."""
+    for name, item in attributes_of(dataset).items():
+        if _is_container(item):
+            yield name, item
+        if type(item) in (dict, list, tuple) and len(item) <= _MOST_COLUMNS:
+            columns = item.items() if type(item) is dict else enumerate(item)
+            yield from ((f"{name}[{key!r}]", column) for key, column in columns if _is_container(column))
+
+
+def _rows_past_the_length(dataset: Any) -> dict[str, Any] | None:
+    """The container that has more rows than `__len__` says, if the dataset has no other of just that length."""
+    indices = None
+    while type(dataset) is data.Subset:
+        indices = dataset.indices if indices is None else [dataset.indices[at] for at in indices]
+        dataset = dataset.dataset
+    length, containers = len(dataset), dict(_containers(dataset))
+    longer = {name: item for name, item in containers.items() if len(item) > length}
+    if not (length and longer) or any(_has_length(inner, length) for _, inner in inner_datasets(dataset)):
+        return None
+    # A list of columns or of classes has no row for each sample, whatever its length.
+    others = [name for name, item in containers.items() if len(item) == length]
+    if not all(_holds_no_samples(name, longer) for name in others):
+        return None
+    rows = max(map(len, longer.values()))
+    aligned = {name: item for name, item in longer.items() if len(item) == rows}
+    count = length if indices is None else len(indices)
+    marked = {}
+    for at in np.unique(np.linspace(0, count - 1, min(count, _MOST_MARKED)).astype(int)).tolist():
+        row = at if indices is None else int(indices[at])
+        own, later = _marks(aligned, row), _marks(aligned, row + 1) | _marks(aligned, min(row + length, rows - 1))
+        marked[at] = [sorted(own - later), sorted(later - own)]
+    return {
+        "name": next(iter(aligned)),
+        "rows": rows,
+        "length": length,
+        "dataset": type(dataset).__name__,
+        "marks": marked,
+        "counts_columns": any(hasattr(item, "columns") and item.shape[1] == length for item in aligned.values()),
+        "limit": _limit_of(dataset, length, rows),
+    }
+
+
+def _has_length(dataset: Any, length: int) -> bool:
+    return hasattr(dataset, "__len__") and len(dataset) == length
+
+
+def _holds_no_samples(name: str, longer: dict[str, Any]) -> bool:
+    return has_word(name, ("class", "column", "col")) or any(other.startswith(f"{name}[") for other in longer)
+
+
+def _marks(containers: dict[str, Any], at: int) -> set[int]:
+    marks: set[int] = set()
+    for item in containers.values():
+        row = item.iloc[at] if hasattr(item, "iloc") else item[at]
+        if getattr(row, "nbytes", 0) <= _LARGEST_ROW:
+            is_mixed = hasattr(row, "iloc") and row.dtype.kind not in "biuf"
+            marks |= marks_of(describe(row.to_dict() if is_mixed else row).fields)
+    return marks
+
+
+def _limit_of(dataset: Any, length: int, rows: int) -> str | None:
+    """The attribute that sets the length on purpose, as a count or as a share."""
+    for name, item in attributes_of(dataset).items():
+        is_count = type(item) is int and item == length and (has_word(name, _LIMIT_WORDS) or _is_round(length))
+        is_share = type(item) is float and min(abs(share * rows - length) for share in (item, 1 - item)) <= 1
+        if is_share or (is_count and (has_word(name, _LIMIT_WORDS) or not has_word(name, ("batch", *_LENGTH_WORDS)))):
+            return name
+    return None
+
+
+def _is_round(count: int) -> bool:
+    return count % 8 == 0 or count % 10 == 0

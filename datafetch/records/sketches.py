@@ -1,0 +1,34 @@
+"""Small descriptions of samples, by which related ones are found in other splits after their records are gone."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+THUMBNAIL_SIDE, ROW_WIDTH, STRETCHES = 8, 24, 8
+NO_LABEL = -1
+
+_SAMPLE = [("index", "<i8"), ("content", "<u4"), ("label", "<i4")]
+# The layout of one sample's sketch, for each kind. Capture files hold these bytes.
+LAYOUTS: dict[str, np.dtype[Any]] = {
+    "picture": np.dtype([*_SAMPLE, ("is_rich", "?"), ("vector", "i1", THUMBNAIL_SIDE**2)]),
+    "row": np.dtype([*_SAMPLE, ("vector", "<f4", ROW_WIDTH)]),
+    "window": np.dtype([*_SAMPLE, ("is_rich", "?"), ("hashes", "<u4", STRETCHES), ("starts", "<u4", STRETCHES)]),
+    # `noun` is a position in `values.subjects.NOUNS`, and `rest` a hash of what follows the subject in a file's path.
+    "subject": np.dtype([*_SAMPLE, ("noun", "u1"), ("subject", "<u4"), ("rest", "<u4")]),
+}
+
+
+class Sketches(dict[tuple[str, int | None, int, str], bytearray]):
+    """The sketches of each split, loader, rank and kind, one after another."""
+
+    def add(self, loader: tuple[str, int | None], rank: int, kind: str, sketch: tuple[Any, ...]) -> None:
+        self.setdefault((*loader, rank, kind), bytearray()).extend(np.array(sketch, LAYOUTS[kind]).tobytes())
+
+    def of(self, loader: tuple[str, int | None], kind: str) -> np.ndarray:
+        """Those of all ranks, with each sample once."""
+        parts = [data for key, data in self.items() if key[:2] == loader and key[3] == kind]
+        sketches = np.frombuffer(b"".join(parts), LAYOUTS[kind])
+        keys = sketches["index"].view(np.uint64) << np.uint64(32) | sketches["content"]
+        return sketches[np.unique(keys, return_index=True)[1]]
