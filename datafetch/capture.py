@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -9,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from datafetch.analysis.findings import Finding, Findings
 from datafetch.analysis.given_roles import checked_roles, require_fields
 from datafetch.files.atomic import checked_destination, replacing
+from datafetch.integrations.tokenizers.reading import given_vocabularies
 from datafetch.records.filters import Filters
 from datafetch.records.record import Record
 from datafetch.records.selection import Selection, wanted_by
@@ -79,6 +82,7 @@ class Capture:
         ignore: str | Iterable[str] = (),
         extra: Iterable[Callable[[Capture], Iterable[Finding]]] = (),
         roles: Mapping[Any, str] | None = None,
+        tokenizer: Any = None,
     ) -> Findings:
         """Look for faults.
 
@@ -87,6 +91,9 @@ class Capture:
             extra: Checks of your own: functions from a capture to findings.
             roles: What fields are, by name or position, such as `{"b": "mask"}`. The roles are `image`, `mask`,
                 `boxes`, `label`, `tokens`, `waveform` and `other`. After a scan, they rejudge only the kept samples.
+            tokenizer: A tokenizer or processor, a dict from tokens to ids, a list of tokens, or anything with a
+                `decode(ids)` method. It takes the place of the one that was found in the collator or the dataset.
+                After a scan, it rejudges only the kept samples.
         """
         from datafetch.analysis.checking import checked_codes, run_checks
 
@@ -94,7 +101,7 @@ class Capture:
         # A user's own check may have a code to ignore that it did not use this time.
         ignore = [ignore] if isinstance(ignore, str) else list(ignore)
         ignored = checked_codes(ignore, ignore if extra else ())
-        found = run_checks(self._selection, ignored, self._roles(roles))
+        found = run_checks(self._with_tokenizer(tokenizer)._selection, ignored, self._roles(roles))
         findings = [*found, *(finding for finding in own if finding.code not in ignored)]
         return Findings(
             findings, found.skipped, found.notes, judged=found.judged, roles=found.roles, remedies=found._remedies
@@ -105,6 +112,18 @@ class Capture:
         given = checked_roles(roles)
         require_fields(given, self._selection.store)
         return dict(self._selection.store.run.roles) | given
+
+    def _with_tokenizer(self, tokenizer: Any) -> Capture:
+        """The same records, read with another tokenizer. A scan's verdicts stand if it had used an equal one."""
+        if tokenizer is None:
+            return self
+        store, held = copy.copy(self._selection.store), given_vocabularies(tokenizer)
+        run = store.run = dataclasses.replace(store.run, vocabularies=held)
+        used = map(self._selection.store.run.vocabularies_of, run.facts)
+        if run.judgements and any(found != [held[0][1]] for found in used):
+            note = "A tokenizer was given after the scan, so only the kept samples were judged again."
+            run.judgements, run.notes = (), run.notes | {note: None}
+        return Capture(store, self._selection.filters)
 
     def profile(self) -> Profile:
         """Whether the loop waits for data, and because of what."""
@@ -127,14 +146,14 @@ class Capture:
         save(self._selection, path)
 
     def show(self, *, tokenizer: Any = None, roles: Mapping[Any, str] | None = None, full: bool = False) -> None:
-        """Print the stage table. In a notebook, display it with the findings and the pictures.
+        """Print the stage table, and a few rows of any tokens as text. In a notebook, add findings and pictures.
 
         Args:
-            tokenizer: Anything with a `decode(ids)` method, to show token ids as text.
+            tokenizer: The one with which token ids are shown as text, as for `check`.
             roles: What fields are, as for `check`. That decides how they are drawn.
             full: Whether to show every statement, op and field, with nothing folded.
         """
-        self._show(tokenizer=tokenizer, roles=self._roles(roles), full=full)
+        self._with_tokenizer(tokenizer)._show(roles=self._roles(roles), full=full)
 
     def _show(self, full: bool = False, **options: Any) -> None:
         from datafetch.render import page, terminal
@@ -142,7 +161,7 @@ class Capture:
         if page.in_notebook():
             page.display(self._html(full=full, **options), repr(self))
         else:
-            terminal.show(self._table(full))
+            terminal.show(self._table(full, options.get("roles")))
 
     def export(
         self,
@@ -162,7 +181,7 @@ class Capture:
         text = (
             trace_of(self._selection)
             if is_trace
-            else self._html(roles, whole_page=True, tokenizer=tokenizer, full=full)
+            else self._with_tokenizer(tokenizer)._html(roles, whole_page=True, full=full)
         )
         with replacing(path) as draft:
             draft.write_text(text, encoding="utf-8")
@@ -180,10 +199,10 @@ class Capture:
         lines = [record.to_dict() for record in self.lines]
         return {"notes": self.notes, "records": [record.to_dict() for record in self.records], "lines": lines}
 
-    def _table(self, full: bool) -> Any:
+    def _table(self, full: bool, roles: Mapping[str, str] | None = None) -> Any:
         from datafetch.render.table import StageTables
 
-        return StageTables(self._selection, full=full)
+        return StageTables(self._selection, roles or self._roles(None), full=full)
 
     def __rich__(self) -> Any:
         return self._table(full=False)

@@ -10,6 +10,7 @@ from datafetch.records.verdicts import Coverage
 
 _BY_SCAN = "run datafetch.scan(), which reads enough of the data for them"
 _BATCHES_FOR_ORDER = 4
+_FOR_TOKENS = ("doubled-token", "masked-end", "shifted-labels", "truncation", "wrong-loss-mask")
 
 
 class _Data(NamedTuple):
@@ -34,6 +35,7 @@ class _Data(NamedTuple):
 
 # What a code needs of the data itself. One that is not here could apply to any data.
 _APPLIES: dict[str, Callable[[_Data], bool]] = {
+    **dict.fromkeys(_FOR_TOKENS, lambda data: "tokens" in data.roles),
     "class-map": lambda data: data.has_two_splits and data.has_class_names,
     "duplicated-samples": lambda data: data.any_has("workers", 2) or data.any_has("world_size", 2),
     "fixed-order": lambda data: "train" in data.splits,

@@ -15,6 +15,7 @@ from datafetch.integrations.lightning.datamodule import DataModuleInstrumentatio
 from datafetch.integrations.lightning.packages import callback_class
 from datafetch.integrations.lightning.pulling import PulledBatches
 from datafetch.integrations.lightning.trainer import instrumented_trainer
+from datafetch.integrations.models.reading import note_model
 from datafetch.recording.session import DEFAULT_BUDGET, DEFAULT_STALL
 
 _SPLITS = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
@@ -52,6 +53,11 @@ class DataMonitor(Monitor, FlashCallback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         # Lightning may make its iterators before any later hook.
         supervisor, self._stage = self._start(), getattr(stage, "value", stage)
+        note_model(
+            supervisor.session.store.run,
+            pl_module,
+            may_read_weights=supervisor.session.settings.level in ("stats", "values"),
+        )
         self._logged: dict[str, int] = {}  # the latest step of each split
         guests = [self.data_fetcher, self, *self._observers]
         if instrumentation := getattr(loops.active_datamodule(trainer), "_datafetch_instrumentation", None):

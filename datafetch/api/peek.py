@@ -13,6 +13,7 @@ from datafetch.analysis.given_roles import checked_roles, require_fields
 from datafetch.api.dry_run import DryRun, checked_batches
 from datafetch.capture import Capture
 from datafetch.integrations.lightning.datamodule import each_loader
+from datafetch.integrations.tokenizers.reading import given_vocabularies
 from datafetch.integrations.wrappers import torch_loader
 from datafetch.recording.request import RecordRequest
 from datafetch.recording.session import DEFAULT_BUDGET, Session, Settings
@@ -36,6 +37,7 @@ def peek(
     model: Any = None,
     budget: int | str = DEFAULT_BUDGET,
     roles: Mapping[Any, str] | None = None,
+    tokenizer: Any = None,
     lines: bool = True,
 ) -> Capture:
     """Record the first batches of each split of a source, with their values.
@@ -50,12 +52,14 @@ def peek(
         model: Any `nn.Module`, to check the batches against. A `LightningModule`'s transfer hooks run too.
         budget: The most memory that the records may take. The splits share it evenly.
         roles: What fields are, as for `Capture.check`. The capture keeps them.
+        tokenizer: A tokenizer or processor, as for `Capture.check`, in the place of the one that is found.
         lines: Whether to record each statement of your own code too, in `capture.lines`.
     """
     checked_batches(batches)
     session, budget, taken = _PeekSession(), parse_budget(budget), Counter[str]()
     given = checked_roles(roles)
     session.store.run.roles = tuple(given.items())
+    session.store.run.vocabularies = given_vocabularies(tokenizer)
     with DryRun("peek", source, split, model, session) as dry_run:
         splits = dry_run.splits()
         for number, name in enumerate(splits, 1):

@@ -109,6 +109,7 @@ def replay(
         # A dataset may keep what it has loaded, as a mosaic draws on the images before.
         session = _run(source, model, capture, logs, history)
     store = session.store
+    store.run.vocabularies = capture._selection.store.run.vocabularies
     if (where := _difference(logs, store.logs, sample)) is not None:
         raise ValueError(
             f"Sample {index!r} cannot be reproduced: it differs from its recorded fingerprint{where}. The data or the "

@@ -23,11 +23,13 @@ from datafetch.capture import Capture
 from datafetch.integrations.iterables.contents import counts_its_own_epochs
 from datafetch.integrations.iterables.instrument import unwrapped
 from datafetch.integrations.lightning.datamodule import each_loader
+from datafetch.integrations.tokenizers.reading import given_vocabularies
 from datafetch.recording.request import RecordRequest
 from datafetch.recording.session import DEFAULT_BUDGET, DEFAULT_STALL, Session, Settings, checked_stall
 from datafetch.records.identity import Ledger
 from datafetch.records.log import PROBE, BatchLog
 from datafetch.records.store import parse_budget
+from datafetch.records.vocabulary import Held
 from datafetch.render.progress import progress
 
 # Of a split's part of the budget: what values may take, and what the first epoch may.
@@ -67,6 +69,7 @@ def scan(
     budget: int | str = DEFAULT_BUDGET,
     fabric: FabricConfig | None = None,
     roles: Mapping[Any, str] | None = None,
+    tokenizer: Any = None,
     lines: bool = True,
     stall: float = DEFAULT_STALL,
 ) -> Capture:
@@ -84,13 +87,15 @@ def scan(
         budget: The most memory that the kept records may take. Samples past it are judged, and then dropped.
         fabric: With it, each rank reads what it would under a Trainer, and the ranks share `budget`.
         roles: What fields are, as for `Capture.check`. The capture keeps them.
+        tokenizer: A tokenizer or processor, as for `Capture.check`, in the place of the one that is found.
         lines: Whether to record each statement of your own code too, so that findings can name the line.
         stall: Report a `stall` once a batch has been awaited for this many seconds.
     """
     checked_batches(batches)
     given = checked_roles(roles)
     settings = Settings(lines=bool(lines), stall=checked_stall(stall))
-    job = functools.partial(_scan, source, split, batches, model, parse_budget(budget), given, settings)
+    held = given_vocabularies(tokenizer)
+    job = functools.partial(_scan, source, split, batches, model, parse_budget(budget), given, settings, held)
     if fabric is None:
         capture = job(None)
     else:
@@ -113,11 +118,13 @@ def _scan(
     budget: int,
     roles: dict[str, str],
     settings: Settings,
+    vocabularies: tuple[Held, ...],
     fabric: Any,
 ) -> Capture:
     budget //= fabric.world_size if fabric else 1
     session, taken = _ScanSession(budget, roles, settings), Counter[str]()
     store = session.store
+    store.run.vocabularies = vocabularies
     try:
         with DryRun("scan", source, split, model, session, tolerant=True, fabric=fabric) as dry_run:
             splits = dry_run.splits()

@@ -154,6 +154,8 @@ class LiveFile:
                 if writer.count != self._count:
                     self._earlier = writer.stored_run()
                     journal.adopt(self._journal.stored_pages())
+                if stored := writer.stored_run():
+                    writer.tokens = {token for _, one in stored.vocabularies for token in one.texts} or None
                 self._commit(writer, finished=False)
                 opened = stack.pop_all()
         except Exception as error:
@@ -188,7 +190,7 @@ class LiveFile:
         if self._error is not None:
             self._warn()
 
-    def _about(self, *, finished: bool) -> Any:
+    def _about(self, tokens: set[int], *, finished: bool) -> Any:
         store = self._store
         about = {"finished": finished, "budget": store.budget, "values_spent": store.values_spent, "ranks": self._ranks}
         for _ in range(10):
@@ -197,14 +199,14 @@ class LiveFile:
                 if self._earlier is not None:
                     run = copy.deepcopy(self._earlier)
                     run.absorb(store.run)
-                return rows.run_node(with_versions(run), Totals(), None, run_id=self._run_id, **about)
+                return rows.run_node(with_versions(run), Totals(), None, tokens, run_id=self._run_id, **about)
         raise RuntimeError("the run's facts kept changing")
 
     def _commit(self, writer: Writer, *, finished: bool) -> bool:
         """Whether the commit went through. While a reader prevents it, the logs wait in SQLite's memory."""
         try:
             self._write_steps(writer)
-            writer.commit(self._about(finished=finished))
+            writer.commit(self._about(writer.tokens or set(), finished=finished))
             self._journal.committed()
         except sqlite3.OperationalError as error:
             if not is_busy(error):
@@ -248,6 +250,8 @@ class LiveFile:
                 if is_blocked and writer.uncommitted_bytes > _MOST_UNCOMMITTED:
                     self._store.run.notes[f"A reader kept {self._path.name} locked, so it lacks some batches."] = None
                 else:
+                    if writer.tokens is None and self._store.run.vocabularies:
+                        writer.tokens = set()
                     self._add(writer, log)
                 is_dirty = True
             if time.monotonic() >= due:

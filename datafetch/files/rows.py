@@ -5,9 +5,10 @@ from __future__ import annotations
 import base64
 import dataclasses
 from array import array
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
+from datafetch.files.vocabularies import vocabularies_from, vocabularies_node
 from datafetch.records.entry import Entry, Line, OpInfo, Statement
 from datafetch.records.identity import Ledger
 from datafetch.records.incidents import Incident
@@ -44,9 +45,12 @@ _VERDICT_TYPES: dict[str, Any] = {
     "step": int | None,
 }
 _MODEL_TYPES: dict[str, Any] = {
-    **dict.fromkeys(("outputs", "vocabulary", "positions", "sample_rate", "shifts_labels"), int | None),
+    **dict.fromkeys(
+        ("outputs", "vocabulary", "positions", "sample_rate", "shifts_labels", "decoder_start"), int | None
+    ),
     **dict.fromkeys(("name", "objective", "weights", "channel_order"), str | None),
     **dict.fromkeys(("outputs_are_sure", "is_wrapped", "has_those_weights", "is_size_fixed"), bool),
+    **dict.fromkeys(("is_transformers", "may_convert", "has_own_loss"), bool),
     **dict.fromkeys(("placeholder_ids", "image_size", "mean", "std"), tuple),
 }
 _FACT_TYPES: dict[str, Any] = dict.fromkeys(("extent", "columns", "subjects", "sample_rates"), dict) | {
@@ -155,10 +159,14 @@ def header_from(node: Any) -> dict[str, Any]:
     return found | {"timing": Timing(**node["timing"])}
 
 
-def run_node(run: Run, dropped: Totals, ledger: Ledger | None, **more: Any) -> Any:
+def run_node(run: Run, dropped: Totals, ledger: Ledger | None, tokens: Collection[int] = (), **more: Any) -> Any:
+    """`tokens` are the ids whose texts the file needs."""
     totals = {key: _total_node(total) for key, total in dropped.items()}
     columns = {key: [column.tobytes().hex() for column in some] for key, some in (ledger or {}).items()}
-    about = dataclasses.asdict(dataclasses.replace(run, judgements=(), incidents=(), model=None, sketches=Sketches()))
+    about = dataclasses.asdict(
+        dataclasses.replace(run, judgements=(), incidents=(), model=None, sketches=Sketches(), vocabularies=())
+    )
+    about["vocabularies"] = vocabularies_node(run.vocabularies, tokens)
     about["model"] = run.model and run.model._asdict()
     about["incidents"] = list(map(_incident_node, run.incidents))
     about["sketches"] = {key: base64.b64encode(data).decode() for key, data in run.sketches.items()}
@@ -178,6 +186,7 @@ def run_from(node: Any) -> tuple[Run, Totals, Ledger, dict[str, Any]]:
         _typed(facts.get("columns", {}), dict.fromkeys(facts.get("columns", {}), list))
     run.sketches = _sketches_from(run.sketches)
     run.judgements = tuple(map(_judgement_from, run.judgements))
+    run.vocabularies = vocabularies_from(run.vocabularies)
     run.model = None if run.model is None else _model_from(run.model)
     if not (type(run.every) is int and all(type(name) is str and role in ROLES for name, role in run.roles)):
         raise CodecError("its settings are of the wrong types")

@@ -19,6 +19,7 @@ from datafetch.files.claim import Claim
 from datafetch.files.container import SCHEMA, digest_of, is_capture, journal_of, packed, unpacked
 from datafetch.files.journal import selected_pages, write_page
 from datafetch.files.kept import encode_value
+from datafetch.files.vocabularies import tokens_in
 from datafetch.records.log import BatchLog
 from datafetch.records.run import Run
 from datafetch.records.selection import Selection
@@ -61,6 +62,7 @@ class Writer:
             self.connection.executescript(f"BEGIN; {SCHEMA} COMMIT;")
         (self.count,) = self.connection.execute("SELECT count(*) FROM logs").fetchone()
         self.uncommitted_bytes = 0
+        self.tokens: set[int] | None = None  # the ids in the values that were added, once a caller has asked for them
 
     def add(
         self, log: BatchLog, positions: Sequence[int] | None = None, statement_positions: Sequence[int] | None = None
@@ -85,7 +87,10 @@ class Writer:
         if statements:
             self._part("statements", rows.entries_node(statements))
         for slot in slots:
-            node, buffers = encode_value(log.values[slot].thaw())
+            value = log.values[slot].thaw()
+            if self.tokens is not None:
+                self.tokens.update(tokens_in(value))
+            node, buffers = encode_value(value)
             self._part(f"value {slot}", {"value": node, "buffers": list(map(self._buffer, buffers))})
 
     def write_head(self, number: int, log: BatchLog, size: int) -> None:
@@ -135,14 +140,14 @@ def save(selection: Selection, path: str | os.PathLike[str]) -> None:
         if (claim := Claim.take(target)) is None:
             raise FileExistsError(f"A run is still writing {target}, so it is left alone. Choose another name.")
         with closing(claim), replacing(target) as draft, closing(Writer(draft)) as writer:
+            writer.tokens = set() if store.run.vocabularies else None
             statements = dict(selection.statements.parts) if selection.filters else None
             for log, positions in selection.records.parts:
                 writer.add(log, positions, None if statements is None else statements.get(log, ()))
             for page in selected_pages(selection.steps):
                 write_page(writer.connection, page)
-            writer.commit(
-                rows.run_node(with_versions(selection.run()), selection.dropped(), selection.dropped_samples(), **about)
-            )
+            run, tokens = with_versions(selection.run()), writer.tokens or ()
+            writer.commit(rows.run_node(run, selection.dropped(), selection.dropped_samples(), tokens, **about))
             # An earlier writer's journal would be played back into the new file.
             journal_of(target).unlink(missing_ok=True)
     except sqlite3.Error as error:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -21,6 +21,7 @@ from datafetch.records.entry import Entry
 from datafetch.records.log import BatchLog, Origin
 from datafetch.records.pages import JournalEntry
 from datafetch.records.stages import COLLATE, PER_SAMPLE_ON_DEVICE, STAGES, running_stage_of
+from datafetch.records.vocabulary import Vocabulary
 from datafetch.values.frozen import Uncopied
 
 _OUR_HOOKS = {vars(cls)[name] for cls in (FlashCallback, BaseDataFetcher, ControlFlow) for name in STAGE_HOOKS}
@@ -141,6 +142,10 @@ class Observers(ControlFlow):
     def learn(self, origin: Origin, facts: dict[str, Any]) -> None:
         for fetcher in self._fetchers:
             fetcher._session.learn(origin, facts)
+
+    def learn_vocabularies(self, origin: Origin, vocabularies: Sequence[Vocabulary]) -> None:
+        for fetcher in self._fetchers:
+            fetcher._session.store.run.add_vocabularies((origin[:2], one) for one in vocabularies)
 
     def phase(self, name: str, subject: object) -> AbstractContextManager[None]:
         self.refresh()

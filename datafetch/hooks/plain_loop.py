@@ -14,6 +14,7 @@ from datafetch.capture import Capture
 from datafetch.hooks.names import Event
 from datafetch.hooks.supervisor import Fetcher, Supervisor
 from datafetch.integrations import frames, transformers
+from datafetch.integrations.models.reading import note_model
 from datafetch.integrations.torch.model_inputs import ModelInputs
 from datafetch.integrations.wrappers import plain_model
 from datafetch.recording.arrivals import MOST_WAITING, Arrival, Signature
@@ -222,6 +223,8 @@ def watching(fetcher: F, settings: Settings | None, model: Any, criterion: Any, 
     # Not the model's wrapper, which would hand a call on to the module a second time.
     listeners = [one for one in (plain_model(model), criterion, optimizer) if one is not None]
     supervisor = Supervisor(fetcher, settings, listeners)
+    session = supervisor.session
+    note_model(session.store.run, plain_model(model), may_read_weights=session.settings.level in ("stats", "values"))
     try:
         with supervisor:
             loop = supervisor.enter_context(following(supervisor))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -9,6 +10,7 @@ from datafetch.recording.arrivals import Arrival
 from datafetch.recording.request import RecordRequest
 from datafetch.records.log import BatchLog, Origin
 from datafetch.records.pages import JournalEntry
+from datafetch.records.vocabulary import Vocabulary
 
 # Stands for the number of a batch whose loading was already recorded, when its transfer hooks ask for a request.
 FOLLOW_UP = -1
@@ -48,6 +50,9 @@ class Sink(Protocol):
 
     def add_states(self, origin: Origin, states: dict[str, bytes]) -> None:
         """Add the states of the generators that a transfer hook drew from to a batch's entry."""
+
+    def learn_vocabularies(self, origin: Origin, vocabularies: Sequence[Vocabulary]) -> None:
+        """Take the vocabularies of the tokenizers that a loader holds."""
 
     def learn(self, origin: Origin, facts: dict[str, Any]) -> None:
         """Keep the facts of a loader and its dataset."""

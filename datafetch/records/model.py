@@ -16,7 +16,11 @@ class ModelFacts(NamedTuple):
     positions: int | None = None  # the longest sequence that learned position embeddings allow
     objective: str | None = None  # of a transformers language model: "causal", "masked" or "seq2seq"
     shifts_labels: bool | None = None  # whether its own loss scores each position against the next label
-    is_wrapped: bool = False  # whether the user's own module is around the library's model, and may change its input
+    decoder_start: int | None = None  # the id that a seq2seq model puts before its labels
+    is_transformers: bool = False
+    is_wrapped: bool = False  # whether the user's own module is around the library's model
+    may_convert: bool = False  # whether that module's code looks as if it resizes or normalises its input
+    has_own_loss: bool = False  # whether the user's code in the model computes a cross entropy itself
     weights: str | None = None  # the name of the checkpoint that the facts below come from
     has_those_weights: bool = False  # whether the model was seen to hold them, and is not trained from scratch
     image_size: tuple[int, ...] = ()  # height and width

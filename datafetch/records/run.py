@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from datafetch.records.log import BatchLog, Origin
 from datafetch.records.model import ModelFacts
 from datafetch.records.sketches import Sketches
 from datafetch.records.verdicts import Judgement
+from datafetch.records.vocabulary import Held, Vocabulary
 
 # Bounds on what a long run adds up outside the budget.
 _MOST_SPIKES, _MOST_EPOCHS = 1000, 10_000
@@ -46,10 +48,27 @@ class Run:
     judgements: tuple[Judgement, ...] = ()  # what the rules found as a scan's data went by, one for each rank
     model: ModelFacts | None = None
     incidents: tuple[Incident, ...] = ()
+    vocabularies: tuple[Held, ...] = ()
     sketches: Sketches = field(default_factory=Sketches)  # of a scan's samples
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"sketches": Sketches()} | state)
+
+    def vocabularies_of(self, loader: tuple[str, int | None]) -> list[Vocabulary]:
+        """The one that the user gave, or else those that were found in a loader, or in all of a split's."""
+        given = [vocabulary for key, vocabulary in self.vocabularies if key is None]
+        found = [one for key, one in self.vocabularies if key and key[0] == loader[0] and loader[1] in (None, key[1])]
+        return given[:1] or [one for at, one in enumerate(found) if one not in found[:at]]
+
+    def add_vocabularies(self, held: Iterable[Held]) -> None:
+        """Keep vocabularies. Of one that is known already, as another rank's is, only the texts are added."""
+        for loader, new in held:
+            known = next((one for key, one in self.vocabularies if (key, one) == (loader, new)), None)
+            if known is None:
+                self.vocabularies += ((loader, new),)
+            elif known.texts is not new.texts:
+                known.texts.update(new.texts)
+                known.speller = known.speller or new.speller
 
     def is_repeat(self, origin: Origin) -> bool:
         """Whether a batch is of a scan's second epoch, whose samples have been counted already."""
@@ -91,5 +110,6 @@ class Run:
         self.interrupted |= other.interrupted
         self.model = self.model or other.model
         self.incidents += tuple(one for one in other.incidents if one not in self.incidents)
+        self.add_vocabularies(other.vocabularies)
         self.every, self.roles = max(self.every, other.every), self.roles or other.roles
         self.is_scan, self.judgements = self.is_scan or other.is_scan, self.judgements + other.judgements

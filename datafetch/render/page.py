@@ -21,6 +21,7 @@ from datafetch.render.steps import sheets
 from datafetch.render.table import EMPTY
 from datafetch.render.tiles import GridBuilder
 from datafetch.render.timeline import timeline_charts
+from datafetch.render.tokens import token_view, with_shares
 
 # With the tables and the markup, this keeps a page under 5 MB.
 _TILE_BYTES = 3_600_000
@@ -43,19 +44,18 @@ def capture_html(
     *,
     roles: Mapping[str, str],
     whole_page: bool = False,
-    tokenizer: Any = None,
     samples: int | None = None,
     full: bool = False,
 ) -> str:
     """The notes, the findings, and each loader's table and tiles: as a page, or as a fragment for a notebook."""
-    if tokenizer is not None and not callable(getattr(tokenizer, "decode", None)):
-        raise TypeError(f"tokenizer= needs a decode(ids) method, which a {type(tokenizer).__name__} does not have.")
     by_loader, loaders = outlines(selection), []
     for sheet, (key, outline) in zip(sheets(by_loader, full=full), by_loader.items(), strict=True):
-        builder = GridBuilder(_TILE_BYTES // len(by_loader), samples or MOST_SAMPLES, tokenizer, full=full)
+        tokens, vocabularies = token_view(selection, key, roles, full=full), selection.store.run.vocabularies_of(key)
+        builder = GridBuilder(_TILE_BYTES // len(by_loader), samples or MOST_SAMPLES, vocabularies, full=full)
         of_fields = findings.roles.get(loader_name(*key)) if key[1] is not None else None
         taken_for = f"Fields were taken for: {roles_text(of_fields)}." if of_fields else ""
-        loaders.append((sheet, builder.grid(selection, key, outline, sheet.with_values, roles), taken_for))
+        grid = builder.grid(selection, key, outline, sheet.with_values, roles)
+        loaders.append((with_shares(sheet, tokens), grid, taken_for, tokens))
     notes = selection.notes() if by_loader else [EMPTY]
     # The page has the capture's notes at its top, and the roles above each table.
     own_notes = [note for note in findings.notes if note not in notes]

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from datafetch.analysis.signals.sequences import vocabulary_for
+from datafetch.records.vocabulary import UNKNOWN, Vocabulary
 from datafetch.render import words
 from datafetch.render.parts import Part
 from datafetch.values.roles import Kind
 
 _WIDTH, _HEIGHT, _BINS = 128, 48, 24
-_IGNORED = -100
+_IGNORED, _MOST_TAGS = -100, 200
 _MOST_TOKENS, _MOST_ROWS, _MOST_COLUMNS = 48, 8, 12
 
 
@@ -72,44 +75,45 @@ def small_table(numbers: np.ndarray, columns: int = 4) -> list[list[str]]:
     return shown + ([[f"… {len(rows) - _MOST_ROWS:,} more"]] if len(rows) > _MOST_ROWS else [])
 
 
-def token_rows(part: Part, siblings: list[Part], tokenizer: Any) -> list[list[Token]]:
+def token_rows(part: Part, siblings: list[Part], vocabularies: Sequence[Vocabulary]) -> list[list[Token]]:
+    vocabulary = vocabulary_for(part.path, vocabularies)
     ids = np.atleast_2d(part.numbers)
     attention = next(
         (one.numbers for one in siblings if one.kind is Kind.ATTENTION and one.numbers.shape == part.numbers.shape),
         None,
     )
-    is_flag = part.kind in (Kind.ATTENTION, Kind.POSITIONS)
+    # Small labels are classes or tags, and a row of zeros and ones is a mask, whatever it is called.
+    is_tags = part.kind is Kind.LABEL and ids.max(initial=0) < min(_MOST_TAGS, (vocabulary.size or _MOST_TAGS * 4) // 4)
+    is_flag = part.kind in (Kind.ATTENTION, Kind.POSITIONS) or is_tags or ids.max(initial=0) <= 1
     if attention is not None:
         padding = np.atleast_2d(attention == 0 if attention.min() >= 0 else attention < 0)
     else:
-        pad = getattr(tokenizer, "pad_token_id", None) or 0
+        pad = vocabulary.pad or 0
         padding = np.logical_and.accumulate((ids == pad)[:, ::-1], axis=1)[:, ::-1]
     rows = [
-        _tokens(row, pads, None if is_flag else tokenizer) for row, pads in zip(ids[:_MOST_ROWS], padding, strict=False)
+        _tokens(row, pads, UNKNOWN if is_flag else vocabulary)
+        for row, pads in zip(ids[:_MOST_ROWS], padding, strict=False)
     ]
     return rows + ([[Token(f"… {len(ids) - _MOST_ROWS:,} more rows", "more")]] if len(ids) > _MOST_ROWS else [])
 
 
-def _tokens(ids: np.ndarray, padding: np.ndarray, tokenizer: Any) -> list[Token]:
+def _tokens(ids: np.ndarray, padding: np.ndarray, vocabulary: Vocabulary) -> list[Token]:
     """One row as tokens. Runs of padding and of ignored labels become a count, so that a long row shows its end."""
     kinds = np.where(ids == _IGNORED, "ignored", np.where(padding, "pad", "token"))
     starts = [0, *(np.flatnonzero(kinds[1:] != kinds[:-1]) + 1)]
     tokens: list[Token] = []
-    for start, end in list(zip(starts, [*starts[1:], len(ids)], strict=True))[:_MOST_TOKENS]:
-        if kinds[start] != "token":
+    for start, end in zip(starts, [*starts[1:], len(ids)], strict=True):
+        if kinds[start] == "token":
+            tokens += [Token(str(one), "token") for one in ids[start:end].tolist()]
+        else:
             tokens.append(Token(f"{kinds[start]} ×{end - start}", str(kinds[start])))
-            continue
-        shown = ids[start : min(end, start + max(2, _MOST_TOKENS - len(tokens)))]
-        tokens += [Token(words.safe(_decoded(int(one), tokenizer)), "token") for one in shown]
-        if len(shown) < end - start:
-            tokens.append(Token(f"… {end - start - len(shown):,} more", "more"))
-    return tokens + ([Token("…", "more")] if len(starts) > _MOST_TOKENS else [])
+    if len(tokens) > _MOST_TOKENS:
+        half = _MOST_TOKENS // 2
+        tokens[half:-half] = [Token(f"… {len(tokens) - 2 * half:,} more …", "more")]
+    return [one._replace(text=_spelt(int(one.text), vocabulary)) if one.kind == "token" else one for one in tokens]
 
 
-def _decoded(token: int, tokenizer: Any) -> str:
-    if tokenizer is None:
-        return str(token)
-    try:
-        return str(tokenizer.decode([token])) or str(token)
-    except Exception:
-        return str(token)  # an id outside the vocabulary is just what one would want to see
+def _spelt(token: int, vocabulary: Vocabulary) -> str:
+    """An id outside the vocabulary stays a number, which is just what one would want to see."""
+    text = (vocabulary.text_of(token) or b"").decode(errors="backslashreplace")
+    return words.safe(text.removeprefix(" ") or text or token)

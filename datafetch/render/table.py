@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from rich.cells import cell_len
 from rich.console import Console, ConsoleOptions, RenderResult
@@ -14,6 +14,7 @@ from datafetch.render.field_lines import COLUMNS, NUMERIC, Line
 from datafetch.render.outline import outlines
 from datafetch.render.steps import Sheet, Step, sheets
 from datafetch.render.terminal import encodable
+from datafetch.render.tokens import passage_lines, token_view, with_shares
 
 SAME = "·"
 UNFOLD = "full=True or --full shows what is folded."
@@ -25,14 +26,17 @@ _NARROWEST = {"field": 6, "shape": 9, "type": 6, "dtype": 7, "min..max": 11, "de
 class StageTables:
     """The stage table of each loader, and the capture's notes, for rich to print."""
 
-    def __init__(self, selection: Selection, *, full: bool = False) -> None:
-        self._sheets, self._notes = sheets(outlines(selection), full=full), selection.notes()
+    def __init__(self, selection: Selection, roles: Mapping[str, str], *, full: bool = False) -> None:
+        by_loader, self._notes = outlines(selection), selection.notes()
+        self._tokens = [token_view(selection, loader, roles, full=full) for loader in by_loader]
+        self._sheets = list(map(with_shares, sheets(by_loader, full=full), self._tokens))
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         lines: list[Text] = []
-        for sheet in self._sheets:
+        for sheet, tokens in zip(self._sheets, self._tokens, strict=True):
             lines += _Layout(sheet, options.max_width).lines()
             lines += [Text(sheet.folded, "dim"), Text()] if sheet.folded else [Text()]
+            lines += passage_lines(tokens, options.max_width)
         if any(not step.is_stage for sheet in self._sheets for step in sheet.steps):
             lines.append(Text(f"{SAME} = as the step got it. Bytes and time are means of one call.", "dim"))
             if any(step.place and step.effect.startswith("×") for sheet in self._sheets for step in sheet.steps):

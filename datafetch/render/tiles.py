@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from datafetch.records.entry import Entry, Line
 from datafetch.records.selection import Selection
+from datafetch.records.vocabulary import Vocabulary
 from datafetch.render import plots, views, words
 from datafetch.render.outline import LoaderKey, Node, Outline, outermost_first
 from datafetch.render.outputs import Output, outputs_by_batch
@@ -74,8 +75,10 @@ _Outputs = dict[Node, list[Output]]  # those of one sample or batch
 class GridBuilder:
     """Makes the tiles of one loader, within an allowance of bytes."""
 
-    def __init__(self, allowance: int, most_samples: int, tokenizer: Any, *, full: bool = False) -> None:
-        self._room, self._most_samples, self._tokenizer, self._full = allowance, most_samples, tokenizer, full
+    def __init__(
+        self, allowance: int, most_samples: int, vocabularies: Sequence[Vocabulary], *, full: bool = False
+    ) -> None:
+        self._room, self._most_samples, self._vocabularies, self._full = allowance, most_samples, vocabularies, full
         self._undrawn = 0
         self._files: dict[str, str] = {}
 
@@ -154,10 +157,12 @@ class GridBuilder:
         parts = seen.parts(value)
         main = views.main_part(parts)
         chosen = sorted(parts, key=lambda part: part is not main)[:_MOST_FIELDS]
-        return {part.path: view for part in chosen if (view := views.view_of(part, parts, seen.norms, self._tokenizer))}
+        return {
+            part.path: view for part in chosen if (view := views.view_of(part, parts, seen.norms, self._vocabularies))
+        }
 
     def _batch_views(self, seen: Output, value: Any) -> dict[Path, View]:
-        return views.batch_views(value, len(seen.log.indices), seen.kinds(), seen.norms, self._tokenizer)
+        return views.batch_views(value, len(seen.log.indices), seen.kinds(), seen.norms, self._vocabularies)
 
     def _tile(self, seen: Output, draw: Callable[[Output, Any], dict[Path, View]] | None) -> Tile:
         entry = seen.entry

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from datafetch.records.vocabulary import Vocabulary
 from datafetch.render import pictures, plots, words
 from datafetch.render.box_formats import settled_formats, with_formats
 from datafetch.render.normalisations import Norms
@@ -33,14 +35,16 @@ def main_part(parts: list[Part]) -> Part | None:
     return min(drawn, key=lambda part: part.drawing, default=None)
 
 
-def view_of(part: Part, siblings: list[Part], norms: dict[Path, Norms], tokenizer: Any) -> View | None:
+def view_of(
+    part: Part, siblings: list[Part], norms: dict[Path, Norms], vocabularies: Sequence[Vocabulary]
+) -> View | None:
     """The view of one field of a sample. Masks and boxes among its `siblings` are drawn over an image."""
     if picture := _picture(part, siblings, norms, pictures.SIDE):
         return View(image=picture.uri(), captions=picture.captions)
     if part.drawing == Drawing.LINES:
         return _waves(part)
     if part.drawing == Drawing.TOKENS:
-        return View(tokens=plots.token_rows(part, siblings, tokenizer))
+        return View(tokens=plots.token_rows(part, siblings, vocabularies))
     if part.drawing in (Drawing.TABLE, Drawing.BOXES):
         return View(table=plots.small_table(part.numbers))
     return _text(part) if part.drawing == Drawing.TEXT else None
@@ -68,7 +72,7 @@ def _picture(part: Part, siblings: list[Part], norms: dict[Path, Norms], side: i
 
 
 def batch_views(
-    batch: Any, size: int, kinds: dict[Path, Kind], norms: dict[Path, Norms], tokenizer: Any
+    batch: Any, size: int, kinds: dict[Path, Kind], norms: dict[Path, Norms], vocabularies: Sequence[Vocabulary]
 ) -> dict[Path, View]:
     """A view for each field, the main one first. Pictures become contact sheets."""
     found = leaves(batch)
@@ -89,13 +93,13 @@ def batch_views(
             sheet = pictures.contact_sheet(tiles, 8, [f"the first {len(tiles)} of {size}"] if len(tiles) < size else [])
             views[part.path] = View(image=sheet.uri(), captions=sheet.captions)
         elif (stacked := whole.get(part.path)) and (
-            view := _stacked(stacked, part.drawing, list(whole.values()), tokenizer)
+            view := _stacked(stacked, part.drawing, list(whole.values()), vocabularies)
         ):
             views[part.path] = view
     return views
 
 
-def _stacked(part: Part, drawing: Drawing, siblings: list[Part], tokenizer: Any) -> View | None:
+def _stacked(part: Part, drawing: Drawing, siblings: list[Part], vocabularies: Sequence[Vocabulary]) -> View | None:
     """The view of a batch's field that is no picture. `drawing` is that of one sample of it."""
     if drawing == Drawing.TEXT:
         return _text(part)
@@ -103,7 +107,7 @@ def _stacked(part: Part, drawing: Drawing, siblings: list[Part], tokenizer: Any)
         return None
     rows = part._replace(numbers=part.numbers.reshape(-1, part.numbers.shape[-1]))
     if drawing == Drawing.TOKENS:
-        return View(tokens=plots.token_rows(part if part.numbers.ndim == 2 else rows, siblings, tokenizer))
+        return View(tokens=plots.token_rows(part if part.numbers.ndim == 2 else rows, siblings, vocabularies))
     if drawing == Drawing.LINES:
         return _waves(rows._replace(numbers=rows.numbers[:4]))
     return View(table=plots.small_table(part.numbers, 16))

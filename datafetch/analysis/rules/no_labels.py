@@ -4,7 +4,7 @@ Why it matters: They cost time and teach nothing, and a batch of only such sampl
 
 How it is detected: A field holds only -100, a label only -1, or a mask only 255. That is an error in 80% of the
 training or validation samples. It is a warning in a stretch of 256 samples, such as one source among several, and with
--100 it is `info` from 30%.
+-100 it is `info` from 30%. For the labels of a causal model, it is a warning from 5%, and `info` below.
 
 When it can be wrong: The ignore index is another number, and the fault is missed. Or a part of the data is unlabelled
 on purpose; a lone -1 counts only if 98% of the samples have it.
@@ -19,9 +19,10 @@ from collections.abc import Iterator
 
 from datafetch.analysis.context import CheckContext
 from datafetch.analysis.evidence import EvidenceTable
-from datafetch.analysis.lineage.traces import BatchTrace, SampleTrace
+from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion
 from datafetch.analysis.rule import NEEDS_STATS, Rule, Topic
+from datafetch.analysis.signals.sequences import Task, TokenSequences
 from datafetch.analysis.wording import field_name
 from datafetch.records.log import STATS
 from datafetch.records.verdicts import SAMPLES, Verdict
@@ -30,6 +31,8 @@ from datafetch.values.walk import Path
 
 # Masked language modelling leaves many short samples with no label, but not nearly all.
 _NEARLY_ALL, _MANY = 0.8, 0.3
+# A causal model's sample has no label only if its answer is lost, which a few very long prompts may bring about.
+_SOME_ANSWERS = 0.05
 # A lone -1 may be a class, or mark the unlabelled part of a semi-supervised set, so practically all must have it.
 _ALL = 0.98
 # So many samples with hardly a labelled one between them are no run of bad luck.
@@ -39,13 +42,23 @@ _STRETCH = 256
 class NoLabels(Rule):
     code, topic = "no-labels", Topic.TARGETS
     depth, needs = STATS, NEEDS_STATS
+    explains = ("truncation", "masked-end")
 
     def __init__(self, context: CheckContext) -> None:
         super().__init__(context)
         self.evidence = EvidenceTable(context, _STRETCH)
+        self._causal: set[tuple[LoaderKey, Path]] = set()  # the labels of rows that each hold one whole sample
 
     def see(self, batch: BatchTrace) -> None:
         self.ran = True
+        for one in self.context.signal(TokenSequences).of(batch, self.context.run):
+            if (
+                one.task is Task.CAUSAL
+                and not one.is_packed
+                and one.scored.sum() > 2 * len(one.ids)
+                and not one.real.all()
+            ):
+                self._causal.add((batch.loader, one.target))
         for end in batch.ends if batch.split in ("train", "val") else ():
             suspects = [field.path for field in end.fields if field.min in (-100, -1) or field.max == 255]
             for row, sample in enumerate(sample for sample in end.samples if sample.output):
@@ -77,6 +90,8 @@ class NoLabels(Rule):
                 severity = "error"
             elif not is_lone and evidence.hits >= _STRETCH and self.evidence.peak_share(evidence) >= _ALL:
                 severity = "warning"
+            elif (evidence.loader, path) in self._causal:
+                severity = "warning" if share >= _SOME_ANSWERS else "info"
             elif share >= _MANY and index == -100:
                 severity = "info"
             else:

@@ -5,7 +5,8 @@ on speckles and clicks.
 
 How it is detected: A step's output equals its input, a shift, a gain or the square of it, modulo the range of the
 dtype. One such sample is enough. Noise that wraps, and unsigned differences that heap up at both ends, are known by
-their distribution only, so they must show in several samples, and in one of 32.
+their distribution only, so they must show in several samples, and in one of 32. Token ids that were stored
+too narrowly are known by their negative values, or by a dtype that cannot hold the tokenizer's.
 
 When it can be wrong: The values are cyclic, and neither called a hue nor wrapped with `%` or `&`. Outside a scan,
 only samples with kept values are seen.
@@ -27,6 +28,7 @@ from datafetch.analysis.lineage.traces import BatchTrace, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion
 from datafetch.analysis.rule import NEEDS_VALUES, Rule, Topic
 from datafetch.analysis.signals.relations import Pair, fit_summaries, paired, side_by_side
+from datafetch.analysis.signals.wrapped_ids import wrapped_ids
 from datafetch.analysis.wording import span
 from datafetch.records.log import STATS
 from datafetch.records.verdicts import SAMPLES, Verdict
@@ -73,9 +75,12 @@ class Wraparound(Rule):
         super().__init__(context)
         self.evidence = EvidenceTable(context, _STRETCH)
         self._certain: set[Evidence] = set()
+        self._stored_ids = EvidenceTable(context)
 
     def see(self, batch: BatchTrace) -> None:
         self.ran |= batch.has_values
+        for trace, version, stored_as in wrapped_ids(batch, self.context.run):
+            self._stored_ids.hit(trace, version.step, stored_as)
         for trace in batch.traces:
             for before, after in trace.changes:
                 dtype = next((one.field.dtype for one in (after, before) if one.field.dtype in _NARROW_DTYPES), None)
@@ -93,7 +98,14 @@ class Wraparound(Rule):
                     self._certain.add(self.evidence.of(batch.loader, after.step))
 
     def conclude(self) -> Iterator[Verdict]:
-        for evidence in first_of_each_loader(filter(self._is_enough, self.evidence)):
+        found = first_of_each_loader(filter(self._is_enough, self.evidence))
+        for evidence in first_of_each_loader(one for one in self._stored_ids if not found):
+            message = (
+                f"{evidence.step.name} gives token ids that were stored as {evidence.detail}, which is too narrow for "
+                f"them, in {SAMPLES}. The highest have turned into others. Store them again as int32."
+            )
+            yield self.verdict(evidence, "error", message)
+        for evidence in found:
             given, dtype = evidence.detail
             limits = np.iinfo(dtype)
             message = (

@@ -7,12 +7,14 @@ from typing import Any
 
 from torch import nn
 
-from datafetch.integrations.models import timm, torchvision, transformers
+from datafetch.integrations.models import own_code, timm, torchvision, transformers
 from datafetch.records.model import ModelFacts
 from datafetch.records.run import Run
+from datafetch.values.roles import has_word
 
 _LIBRARIES = (transformers, timm, torchvision)
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_NOT_TOKENS = {"pos", "position", "positional", "wpe", "pe", "type", "segment", "time", "relative", "bias"}
 # These packages' wrappers hand a batch on to the model as it is.
 _PLAIN_WRAPPERS = ("torch.nn.parallel", "torch._dynamo", "torch.distributed", "peft", "lightning.fabric", "deepspeed")
 
@@ -35,8 +37,13 @@ def model_facts(model: nn.Module, may_read_weights: bool = True) -> ModelFacts:
     while type(model).__module__.startswith(_PLAIN_WRAPPERS) and (inner := next(model.children(), None)) is not None:
         model = inner
     layers = [one for one in model.modules() if isinstance(one, _LAYERS)]
-    tables = [one.num_embeddings for one in model.modules() if isinstance(one, nn.Embedding | nn.EmbeddingBag)]
+    tables = [
+        one.num_embeddings
+        for name, one in model.named_modules()
+        if isinstance(one, nn.Embedding | nn.EmbeddingBag) and not has_word(name.rpartition(".")[2], _NOT_TOKENS)
+    ]
     found: dict[str, Any] = {"vocabulary": max(tables, default=None)}
+    found |= {"may_convert": own_code.may_convert(model), "has_own_loss": own_code.has_own_loss(model)}
     if layers:
         found |= {"outputs": _width(layers[-1]), "outputs_are_sure": _runs_last(model, layers[-1])}
     known = list(_library_models(model))

@@ -32,7 +32,7 @@ def facts(model: Any, may_read_weights: bool) -> dict[str, Any]:
             found |= _UNIT_RANGE | {"weights": type(model).__name__, "has_those_weights": True, "channel_order": "RGB"}
         return found
     weights = _weights_of(model) if may_read_weights else None
-    preset = weights and weights.transforms()
+    preset: Any = weights and weights.transforms()
     if not hasattr(preset, "mean"):
         return found
     return {
@@ -49,7 +49,7 @@ def _weights_of(model: nn.Module) -> Any:
     """The member of a weights enum of the model's family whose downloaded file the model holds."""
     folder = Path(torch.hub.get_dir(), "checkpoints")
     for name, enum in vars(sys.modules[type(model).__module__]).items():
-        for weights in enum if name.endswith("_Weights") and isinstance(enum, type) else ():  # type: ignore[attr-defined]
+        for weights in enum if name.endswith("_Weights") else ():
             if holds_weights(model, folder / weights.url.rpartition("/")[2]):
                 return weights
     return None

@@ -10,6 +10,8 @@ from torch import nn
 from datafetch.integrations.models.checkpoints import holds_weights, local_file
 
 _PLACEHOLDERS = tuple(f"{what}_token_{end}" for what in ("image", "video", "audio") for end in ("id", "index"))
+# These raise for another size than their config's, unless a call asks them to interpolate.
+_OF_ONE_SIZE = ("ViTFor", "ViTModel", "DeiT", "CLIP")
 
 
 def owns(module: nn.Module) -> bool:
@@ -28,6 +30,7 @@ def facts(model: Any, may_read_weights: bool) -> dict[str, Any]:
     name, config = getattr(_library_class(model), "__name__", ""), model.config
     ids = (getattr(config, key, None) for key in _PLACEHOLDERS)
     found: dict[str, Any] = {"placeholder_ids": tuple({one for one in ids if type(one) is int})}
+    found |= {"is_transformers": True}
     if name.endswith(("Classification", "SemanticSegmentation")):
         # The head may have been replaced since the config was made.
         heads = [one for one in model.modules() if isinstance(one, nn.Linear | nn.Conv2d)]
@@ -36,7 +39,11 @@ def facts(model: Any, may_read_weights: bool) -> dict[str, Any]:
         found |= {"outputs": config.num_labels, "outputs_are_sure": True}
     else:
         found |= {"outputs": None, "outputs_are_sure": False}
-    return found | _objective(model, name) | _positions(model) | _preprocessing(model, may_read_weights)
+    found |= _objective(model, name) | _positions(model) | _preprocessing(model, may_read_weights)
+    side = getattr(getattr(config, "vision_config", config), "image_size", None)
+    if name.startswith(_OF_ONE_SIZE) and type(side) is int:
+        found |= {"image_size": (side, side), "is_size_fixed": True}
+    return found
 
 
 def _objective(model: Any, name: str) -> dict[str, Any]:
@@ -45,7 +52,9 @@ def _objective(model: Any, name: str) -> dict[str, Any]:
     if not name.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "EncoderDecoderModel")):
         return {}
     if getattr(model.config, "is_encoder_decoder", False):
-        return {"objective": "seq2seq", "shifts_labels": False}
+        # mBART's family moves the language token to the front, and has no one start token.
+        start = None if name.startswith(("MBart", "PLBart")) else getattr(model.config, "decoder_start_token_id", None)
+        return {"objective": "seq2seq", "shifts_labels": False, "decoder_start": start if type(start) is int else None}
     # The decoders of BART's family, XLNet and a few more compute a loss of their own, which does not shift.
     forward = type(model).forward
     while hasattr(forward, "__wrapped__"):
@@ -73,7 +82,7 @@ def _positions(model: Any) -> dict[str, Any]:
 def _preprocessing(model: Any, may_read_weights: bool) -> dict[str, Any]:
     source = str(model.config.name_or_path)
     settings = _settings(source)
-    found: dict[str, Any] = {"weights": source} if settings else {}
+    found: dict[str, Any] = {"weights": source or None}
     if type(settings.get("sampling_rate")) is int:
         found["sample_rate"] = settings["sampling_rate"]
     if isinstance(settings.get("image_mean"), list) and settings.get("do_normalize", True):

@@ -15,6 +15,7 @@ from datafetch.integrations import accelerate
 from datafetch.integrations.frames import iterating_frame
 from datafetch.integrations.lightning.loops import driving_trainer, next_position, running_split
 from datafetch.integrations.lightning.transfer import Transfers
+from datafetch.integrations.tokenizers.finding import find_vocabularies
 from datafetch.integrations.torch.distributed import global_rank
 from datafetch.integrations.torch.envelope import Envelope, failure_note
 from datafetch.integrations.torch.facts import facts_of
@@ -93,6 +94,8 @@ class LoaderIteration:
         )
         self._hides_failures = not next(own_iters, DataLoader).__module__.startswith("torch")
         self._epoch: int | None = None
+        # What is still to be searched for tokenizers. That waits for the first batch that is recorded.
+        self._unsearched: tuple[Any, ...] = getattr(loader, "collate_fn", None), getattr(loader, "dataset", None)
         self.returned: tuple[float, float, float] | None = None  # when, the CPU clock then, and our time before
         self._workers = getattr(loader, "num_workers", 0)
         self._wrapping = accelerate.wrapping_of(loader)
@@ -255,6 +258,9 @@ class LoaderIteration:
             if log.generators:
                 log.generators |= self.start
             self.sink.learn(origin, self._facts)
+            if log.depth and self._unsearched:
+                self.sink.learn_vocabularies(origin, find_vocabularies(*self._unsearched))
+                self._unsearched = ()
             self.sink.deliver(log)
         if envelope.entry is not None and envelope.entry.finite is False:
             self.sink.keep(origin, envelope.batch)
