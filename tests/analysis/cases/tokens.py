@@ -334,7 +334,7 @@ def a_causal_model_gets_the_answer_alone_as_labels(bad):
     tokenizer = causal() if bad else seq2seq()
 
     def encode(row):
-        ids, labels = (tokenizer(text, padding="max_length", max_length=48) for text in row.values())
+        ids, labels = (tokenizer(text, padding="max_length", truncation=True, max_length=32) for text in row.values())
         is_real = torch.tensor(labels["attention_mask"]) > 0
         labels = torch.tensor(labels["input_ids"]).masked_fill(~is_real, -100)
         return {**{key: torch.tensor(one) for key, one in ids.items()}, "labels": labels}
