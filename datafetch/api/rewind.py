@@ -18,6 +18,7 @@ from torch.utils.data import Dataset, Sampler
 
 from datafetch.hooks.callback import FlashCallback
 from datafetch.integrations.lightning.stand_in import StandInTrainer
+from datafetch.integrations.tokenizers.settings import settings_restorer
 from datafetch.values.generators import device_generators, get_state, global_generators, is_own_generator, set_state
 from datafetch.values.reach import Reach, attributes_of, is_user_code
 from datafetch.values.saved_state import SavedState
@@ -66,6 +67,8 @@ class Rewind:
         self._remember_generators(filter(is_own_generator, found))
         for obj in found:
             self._remember_seeding(obj)
+            if restore := settings_restorer(obj):
+                self._undo.setdefault((id(obj), "tokenizer"), restore)
         self._state.save(filter(_owns_state, found))
         if reach.cut_short:
             self._note(f"Only the nearest {len(found):,} objects were searched for state to put back afterwards.")

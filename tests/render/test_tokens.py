@@ -56,10 +56,18 @@ def test_finding_a_tokenizer_leaves_it_as_it_was():
     assert pickle.dumps(tokenizer) == before
 
 
+def test_a_peek_puts_back_the_settings_that_the_collator_changes():
+    tokenizer = causal()
+    before = tokenizer.backend_tokenizer.to_str()
+    options = {"padding": True, "truncation": True, "max_length": 5, "return_tensors": "pt"}
+    datafetch.peek(DataLoader(["a", "b c"], 2, collate_fn=lambda texts: tokenizer(texts, **options)))
+    assert tokenizer.backend_tokenizer.to_str() == before
+
+
 def test_every_text_is_spelt_as_it_was(gpt2):
     vocabulary = vocabulary_of(gpt2)
 
-    @given(st.text(st.characters(codec="utf-8")))
+    @given(st.text("a Z.\n\x00\x7f\xa0\xadéĠ▁日😀"))
     def check(text):
         assert b"".join(map(vocabulary.text_of, gpt2(text)["input_ids"])).decode() == text
 

@@ -6,7 +6,8 @@ token, so it learns to break off or never to stop.
 How it is detected: A row has the greatest length of all, and its sample held more tokens or a longer text at an
 earlier step. If the samples were tokenised beforehand, rows must pile up on that length while others are shorter, and
 must end in another way than those. It is a warning above half of the rows, and else `info`. Packed rows, blocks of a
-stream of text, overlapping windows, and rows that lose only their start are exempt.
+stream of text, overlapping windows, and rows that lose only their start are exempt. With no tokenizer, rows that all
+have one length may be crops of any sequence, and are `info`.
 
 When it can be wrong: The start of each text is all that the task needs. If every row was cut beforehand, and none is
 shorter, the fault is missed.
@@ -21,7 +22,6 @@ from collections.abc import Iterator
 from functools import partial
 
 from datafetch.analysis.context import CheckContext
-from datafetch.analysis.evidence import Evidence
 from datafetch.analysis.signals.lengths import Cut, LengthProfile
 from datafetch.analysis.signals.sequences import Sequences
 from datafetch.analysis.signals.token_history import step_of_ids
@@ -52,17 +52,16 @@ class Truncation(TokenRule):
                 self.hit(sequences, kind, row.number, partial(step_of_ids, sequences, row), sequences.name)
 
     def conclude(self) -> Iterator[Verdict]:
-        worst: dict[object, tuple[float, Evidence, int]] = {}
-        for (loader, path, _), tally in self.tallies.items():
-            profile = self._profiles.get(tally)
-            if profile and profile.cut_rows():
-                found = profile.cut_rows() / profile.rows, self.tallies[loader, path, profile.cuts()[-1]].evidence
-                worst[loader] = max(
-                    worst.get(loader, (0.0, *found[1:], 0)), (*found, profile.limit), key=lambda one: one[0]
-                )
-        for share, evidence, limit in worst.values():
+        cut = [(key, self._profiles[tally]) for key, tally in self.tallies.items() if tally in self._profiles]
+        cut = sorted((one for one in cut if one[1].cut_rows()), key=lambda one: one[1].cut_rows() / one[1].rows)
+        # Each loader is left with its worst field.
+        for loader, (path, profile) in {key[0]: (key[1], profile) for key, profile in cut}.items():
+            evidence = self.tallies[loader, path, profile.cuts()[-1]].evidence
+            is_crop = profile.has_one_length and not self.context.run.vocabularies_of(loader)
+            is_most = profile.cut_rows() > _MOST * profile.rows and not is_crop
+            advice = "Raise the limit, or split long samples." if is_most else "Check that they can spare it."
             message = (
-                f"{evidence.step.name} cuts {evidence.detail} at {limit:,} tokens, which takes the end off {SAMPLES}. "
+                f"{evidence.step.name} cuts {evidence.detail} at {profile.limit:,} tokens, which takes the end off "
+                f"{SAMPLES}. {advice}"
             )
-            message += "Raise the limit, or split long samples." if share > _MOST else "Check that they can spare it."
-            yield self.verdict(evidence, "warning" if share > _MOST else "info", message)
+            yield self.verdict(evidence, "warning" if is_most else "info", message)

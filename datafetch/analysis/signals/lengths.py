@@ -87,12 +87,16 @@ class LengthProfile:
     def rows(self) -> int:
         return self._lengths.total()
 
+    @property
+    def has_one_length(self) -> bool:
+        return len(self._lengths) == 1
+
     def cuts(self) -> tuple[Cut, ...]:
         """The kinds of rows at the limit that count as cut."""
         if self._packed > 0.2 * self.rows or self._is_windowed:
             return ()
         # Of windows from anywhere in a text, a few begin at its start by chance.
-        if len(self._lengths) == 1 and self._cuts[Cut.SEEN] < _USUAL * self.rows:
+        if self.has_one_length and self._cuts[Cut.SEEN] < _USUAL * self.rows:
             return ()
         return (Cut.SEEN, Cut.POSSIBLE) if self._is_limit() else (Cut.SEEN,)
 
