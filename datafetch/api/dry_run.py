@@ -74,6 +74,8 @@ class DryRun(ExitStack):
         self._is_trainer = transformers.is_trainer(source)
         model = source.model if self._is_trainer and model is None else model
         note_model(session.store.run, model)
+        if self._is_trainer:
+            transformers.note_tokenizer(session.store.run, source)
         # From here on, only a model with transfer hooks takes part.
         model = model if hasattr(model, "on_after_batch_transfer") else None
         self._source, self._model, self._asked = source, model, None if split is None else split_of(split)

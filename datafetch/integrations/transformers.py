@@ -11,8 +11,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from datafetch.integrations.frames import calling_frames, module_of
+from datafetch.integrations.tokenizers.reading import given_vocabularies, library_of
 from datafetch.integrations.wrappers import torch_loader
 from datafetch.ops.subclass import lookalike, per_class, reduced_as
+from datafetch.records.run import Run
+from datafetch.values.reach import attributes_of
 
 _MODULE = "transformers.trainer"
 # The private method that writes a checkpoint, with the history of the logs in it.
@@ -56,6 +59,14 @@ def _unnoticed(trainer: Any, make: Callable[[], list[Any]]) -> list[Any]:
 def data_of(trainer: Any) -> list[Any]:
     """The objects of a Trainer that reading its data may change."""
     return [trainer.train_dataset, trainer.eval_dataset, trainer.data_collator]
+
+
+def note_tokenizer(run: Run, trainer: Any) -> None:
+    """Keep the vocabulary of a Trainer's tokenizer, or of that in its processor, unless the user gave another."""
+    held = trainer.processing_class
+    is_tokenizer = library_of(held) or library_of(attributes_of(held).get("tokenizer"))
+    if is_tokenizer and not any(loader is None for loader, _ in run.vocabularies):
+        run.add_vocabularies(given_vocabularies(held))
 
 
 def calling_trainer() -> Any:

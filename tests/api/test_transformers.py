@@ -161,3 +161,13 @@ def test_a_trainer_without_data_or_given_to_wrap_is_refused(tmp_path):
         datafetch.peek(trainer)
     with pytest.raises(TypeError, match="TransformersMonitor"):
         datafetch.wrap(trainer)
+
+
+def test_the_trainers_tokenizer_is_used_unless_another_is_given(tmp_path):
+    tokenizers = pytest.importorskip("tokenizers")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 1, "c": 2}, "a"))
+    trainer = trainer_for(tmp_path, monitor := datafetch.TransformersMonitor())
+    trainer.processing_class = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+    trainer.evaluate()
+    captures = [monitor.capture, datafetch.peek(trainer), datafetch.peek(trainer, tokenizer=["x", "y"])]
+    assert [[one.size for _, one in each._selection.store.run.vocabularies] for each in captures] == [[3], [3], [2]]
