@@ -128,6 +128,13 @@ def is_reordered(old: list[Means], new: list[Means], *, same_data: bool) -> bool
     return same_data and _are_reordered_as_a_whole(*(np.array([made for _, made, _ in side]) for side in (old, new)))
 
 
+def is_reordered_at_random(images: list[Means]) -> bool:
+    """Whether an op reordered the channels of some images, and kept those of others."""
+    pairs = [(given, made) for _, made, given in images if given]
+    distances = (_distances(pairs, order) for order in _ORDERS)
+    return any((same < _EXACT * moved).any() and (moved < _EXACT * same).any() for same, moved in distances)
+
+
 def _distances(pairs: list[tuple[list[float], list[float]]], order: list[int]) -> tuple[np.ndarray, np.ndarray]:
     """How far the second of each colourful pair is from the first, and from the first in that order."""
     before, after = np.array(pairs).reshape(-1, 2, 3).swapaxes(0, 1)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from datafetch.analysis.channels import Means, channel_means, is_reordered, step_name
+from datafetch.analysis.channels import Means, channel_means, is_reordered, is_reordered_at_random, step_name
 from datafetch.analysis.comparison import Calls, difference_in
 from datafetch.analysis.result import Result
 from datafetch.records.selection import Selection
@@ -140,7 +140,7 @@ def _steps(old: _Side, new: _Side, ours: Key, theirs: Key) -> list[Difference]:
         name = row.op.label if row.op else row.stage
         found.append(Difference(kind, split, row.stage, row.op.label if row.op else None, f"{name} {message}."))
 
-    samples_vary = False
+    samples_vary = channels_vary = False
     for was, now in _aligned(*totals):
         if was is None or now is None:
             row, total, other = (now, totals[1], totals[0]) if was is None else (was, *totals)
@@ -153,9 +153,10 @@ def _steps(old: _Side, new: _Side, ours: Key, theirs: Key) -> list[Difference]:
         elif not found:
             calls = old.of(ours, was), new.of(theirs, now)
             channels = old.channels_of(ours, was), new.channels_of(theirs, now)
+            channels_vary |= any(is_reordered_at_random(images) for side in channels for images in side.values())
             if what := difference_in(*calls, same_data=ours[0] == theirs[0], samples_vary=samples_vary):
                 add(what[0], now, what[1])
-            elif (name := _reordered_field(*channels, ours[0] == theirs[0])) is not None:
+            elif not channels_vary and (name := _reordered_field(*channels, ours[0] == theirs[0])) is not None:
                 where = f", in the field {name}" if name else ""
                 add("values", now, f"gives its channels in another order, as when RGB becomes BGR{where}")
             if now.stage == "per_sample_transform" and now.op is None:

@@ -63,7 +63,7 @@ def outputs_by_batch(
             entries, lines, of_entry = log.entries, log.statements, {}
             for entry in entries:
                 fields = entry.summary.fields if entry.summary else ()
-                kinds = partial(traces[entry.sample].kinds_at, reached[entry.sample])
+                kinds = partial(_kinds_of_output, traces[entry.sample], reached[entry.sample])
                 of_entry[id(entry)] = Output(log, entry, fields, normalisations.visit(entry), kinds)
                 reached[entry.sample] += 1
             chosen = [*(entries[at] for at in positions), *(lines[at] for at in statements.get(log, ()))]
@@ -86,6 +86,13 @@ def _box_formats(outputs: list[Output]) -> dict[str, BoxFormat]:
     return settled_formats(one.parts(one.named(frozen.thaw())) for one, frozen in kept)
 
 
+def _kinds_of_output(trace: SampleTrace, position: int) -> dict[Path, Kind]:
+    """A named field that ends up as an image is one throughout, also in calls for other samples that a queue loads."""
+    images = {path for path, kind in trace.reading.kinds.items() if kind is Kind.IMAGE and str in map(type, path)}
+    kinds = trace.kinds_at(position)
+    return {path: Kind.IMAGE if kind is Kind.MASK and path in images else kind for path, kind in kinds.items()}
+
+
 def _kinds_of_variables(call: Call, trace: SampleTrace | None, roles: Mapping[str, str]) -> dict[Path, Kind]:
     """A variable is what its name and shape say, unless it ends up as a field whose kind is known."""
     traits = []
@@ -93,7 +100,7 @@ def _kinds_of_variables(call: Call, trace: SampleTrace | None, roles: Mapping[st
         given = next((role for name, role in roles.items() if is_called(field.path, name)), None)
         shape = (field.shape or ()) if field.dtype else ()
         traits.append(Traits(field.path, field.type, shape, field.dtype or "", given=given))
-    final = {
+    final: dict[object, Kind] = {
         (version.field.fingerprint, version.field.shape): trace.reading.kinds[path]
         for path, version in (trace.final.items() if trace else ())
         if trace and version.field.fingerprint is not None

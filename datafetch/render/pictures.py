@@ -78,7 +78,7 @@ def frames_picture(part: Part, norms: Norms = (), masks: Sequence[Part] = (), si
     for mask in masks:
         classes = frames_of(mask.numbers) if mask.numbers.ndim > 2 else mask.numbers[None, ..., None]
         for frame, at in zip(rgb, chosen, strict=True):
-            _tint(frame, classes[min(at, len(classes) - 1), ..., 0])
+            _tint(frame, _classes(classes[min(at, len(classes) - 1), ..., 0]))
     tiles = [
         _finished(one, ~np.isfinite(frames[at]).all(axis=2), side // 2, []) for one, at in zip(rgb, chosen, strict=True)
     ]

@@ -10,6 +10,7 @@ from datafetch.records.entry import Entry, Line
 from datafetch.records.selection import Selection
 from datafetch.records.vocabulary import Vocabulary
 from datafetch.render import plots, views, words
+from datafetch.render.calls import content_of
 from datafetch.render.outline import LoaderKey, Node, Outline, outermost_first
 from datafetch.render.outputs import Output, outputs_by_batch
 from datafetch.render.summaries import field_text
@@ -218,13 +219,15 @@ def _repeats(columns: list[Node], samples: list[_Outputs]) -> set[Node]:
     """The ops whose tile would repeat the one before it in every row."""
     ran, differs = set[Node](), set[Node]()
     for outputs in samples:
-        before = None
+        before: set[object] = set()
         for node in columns:
             for one in outputs.get(node, ()):
                 ran.add(node)
-                if before is None or _warning(one.entry) or _fingerprints(one.entry) != _fingerprints(before.entry):
+                contents = set(map(content_of, one.fields))
+                is_known = any(field.fingerprint is not None for field in one.fields)
+                if _warning(one.entry) or not (is_known and contents <= before):
                     differs.add(node)
-                before = one
+                    before = contents
     return {node for node in ran - differs if node.row.op}
 
 
@@ -242,7 +245,11 @@ def _first_and_last(outputs: list[Output], most: int) -> list[Output]:
 
 
 def _name(entry: Entry) -> str:
-    return entry.line.text if entry.statement and entry.line else entry.op.name if entry.op else entry.stage
+    if entry.statement and entry.line:
+        return entry.line.text
+    if entry.op and isinstance(own_name := entry.op.settings.get("name"), str):
+        return f"{own_name} ({entry.op.name})"
+    return entry.op.name if entry.op else entry.stage
 
 
 def _fingerprints(entry: Entry) -> object:

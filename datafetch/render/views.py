@@ -32,7 +32,7 @@ class View(NamedTuple):
 def main_part(parts: list[Part]) -> Part | None:
     """The field that a tile shows without being opened."""
     drawn = (part for part in parts if part.drawing < Drawing.BOXES)
-    return min(drawn, key=lambda part: part.drawing, default=None)
+    return min(drawn, key=lambda part: (part.kind is Kind.LABEL, part.drawing), default=None)
 
 
 def view_of(

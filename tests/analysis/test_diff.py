@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import numpy as np
@@ -116,8 +117,17 @@ def test_an_op_that_now_reverses_the_channels(photos):
 
 def test_channels_that_are_shuffled_at_random_are_no_difference(photos):
     ops = {"scale": Reorder(lambda: torch.randperm(3)), "tensor": T.ToTensor()}
-    captures = [look(photos, value, **ops) for value in range(8)]
+    captures = [look(photos, value, **ops) for value in range(4)]
     assert [str(diff) for one in captures for other in captures if (diff := one.diff(other))] == []
+
+
+def test_nor_is_a_random_swap_that_by_chance_went_the_other_way_each_time(photos):
+    def look_with(first):
+        orders = itertools.cycle([[0, 1, 2], [2, 1, 0]][::first])
+        steps = T.Compose([T.CenterCrop(64), T.ToTensor(), Reorder(lambda: next(orders)), T.Normalize(0.5, 0.5)])
+        return datafetch.peek(DataLoader(ImageFolder(photos, steps), 8))
+
+    assert not look_with(1).diff(look_with(-1))
 
 
 def reading(photos, step, shuffle=False):

@@ -112,6 +112,16 @@ def test_volumes_and_clips_show_a_few_slices(shape):
     assert "slices 2, 7, 12, 17 of 20" in html_of([torch.rand(shape)])
 
 
+def test_a_volume_with_a_mask_of_floats():
+    html = html_of([{"image": torch.zeros(1, 20, 32, 32), "mask": torch.ones(1, 20, 32, 32)}])
+    assert "could not be drawn" not in html
+    assert pictures(html)[0][10, 10, 0] > 80
+
+
+def test_a_tile_shows_the_features_and_not_the_label():
+    assert "x: 40×3 float32</div>" in html_of([{"y": torch.tensor([1]), "x": torch.rand(40, 3)}])
+
+
 def test_other_kinds_of_data():
     assert html_of([torch.rand(2, 4000)]).count('class="df-wave"') == 4
     assert "heat map of 0..1" in html_of([torch.eye(40)])
