@@ -109,6 +109,7 @@ class TransformersMonitor(Monitor):
         supervisor = self._start()
         observers = Observers(self.data_fetcher, self._observers)
         self._splits, self._run = _SPLITS[name], _TrainerRun(trainer, supervisor, observers, self._recent_metrics)
+        supervisor.guarded(transformers.note_tokenizer, supervisor.session.store.run, trainer)
         note_model(
             supervisor.session.store.run,
             trainer.model,

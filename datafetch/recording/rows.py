@@ -85,7 +85,7 @@ def lengths_in(batch: Any) -> list[int]:
         leaf.shape[0] if is_array(leaf) else len(leaf)
         for _, leaf in leaves(batch)
         if isinstance(leaf, list)
-        or (is_array(leaf) and getattr(leaf, "ndim", 0) and not getattr(leaf, "is_nested", False))
+        or (is_array(leaf) and getattr(leaf, "ndim", 0) > 0 and not getattr(leaf, "is_nested", False))
     ]
 
 
