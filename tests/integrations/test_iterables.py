@@ -1,6 +1,7 @@
 """Iterables of batches that are no DataLoader, on small stand-ins of the shapes that libraries have."""
 
 import gc
+import inspect
 import pickle
 import queue
 import random
@@ -274,6 +275,19 @@ def test_an_exception_in_a_wrappers_op_names_the_samples_only_if_they_are_known(
         datafetch.peek(wrapper)
     indices = ", indices 0, 1, 2, 3" if kind is Ahead else ""
     assert caught.value.__notes__[0].endswith(f"in per_batch_transform: split train, batch 0{indices}")
+
+
+def test_an_iterable_with_slots_keeps_its_state_methods():
+    class Resumable:
+        __slots__ = ()
+
+        def __iter__(self):
+            return iter([1])
+
+        def state_dict(self):
+            return {"at": 1}
+
+    assert inspect.getattr_static(datafetch.wrap(Resumable()), "state_dict")() == {"at": 1}
 
 
 def test_the_inner_loader_is_its_own_again_afterwards():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sized
-from typing import Any
+from typing import Any, Generic
 
 from datafetch.integrations.iterables.contents import contents_of
 from datafetch.integrations.iterables.iteration import IterableIteration
@@ -16,6 +16,8 @@ from datafetch.ops.subclass import base_of, lookalike, reduced_as, same, twin_na
 from datafetch.recording.request import starting_workers
 from datafetch.records.alerts import reason_for
 from datafetch.values.reach import slots_of
+
+_STATE_METHODS = ("state_dict", "load_state_dict")
 
 
 class _Forwarding:
@@ -73,11 +75,15 @@ def instrument_iterable(iterable: Any, instrumentation: LoaderInstrumentation) -
     iterable = unwrapped(iterable)
     base = base_of(type(iterable))
     # A base class in C has state that a twin would lack.
-    if all(map(has_changeable_class, base.__mro__[:-1])) and hasattr(iterable, "__dict__") and not slots_of(base):
+    bases = [cls for cls in base.__mro__ if cls not in (object, Generic)]
+    if all(map(has_changeable_class, bases)) and hasattr(iterable, "__dict__") and not slots_of(base):
         return twin_of(iterable, instrumented_class(base, instrumentation))
     forwarding = _ForwardingIterator if isinstance(iterable, Iterator) else _Forwarding
     forwarding = _SizedForwarding if isinstance(iterable, Sized) else forwarding
-    return instrumented_class(forwarding, instrumentation)(iterable)
+    stand_in = instrumented_class(forwarding, instrumentation)(iterable)
+    # Lightning saves and resumes what has these. From Python 3.12 on, its test for them passes over __getattr__.
+    vars(stand_in).update({name: getattr(iterable, name) for name in _STATE_METHODS if hasattr(iterable, name)})
+    return stand_in
 
 
 def unwrapped(iterable: Any) -> Any:
