@@ -9,12 +9,14 @@ import signal
 import sys
 import threading
 import time
+from contextlib import suppress
 from typing import Any
 
 # A process ignores this signal by default, so it can do no harm. Windows has none.
 STACK_SIGNAL: int = getattr(signal, "SIGURG", 0)
 _SIGEV_THREAD_ID = 4
 _STDERR = 2
+_LONGEST = 1e9  # seconds
 
 
 def dump_stacks_on_signal(file: int) -> bool:
@@ -36,43 +38,33 @@ class _SignalEvent(ctypes.Structure):
 
 
 class GilAlarm:
-    """A timer of the Linux kernel, which rings unless the thread that set it gets to run again and cancels it.
+    """A timer of the Linux kernel, which rings unless a Python thread gets to run again and sets it anew.
 
     `faulthandler.dump_traceback_later` would do the same, but a process has only one, which may be the user's. The
-    signal goes to the setting thread alone, so it interrupts no system call of the program.
+    signal goes to `thread` alone, which is one of ours, so it interrupts no system call of the program.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, thread: threading.Thread) -> None:
+        self._thread, self._timer = thread, ctypes.c_void_p()
         self._library: Any = None
-        self._timer = ctypes.c_void_p()
-        self._seconds = math.inf
-
-    def __enter__(self) -> GilAlarm:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._library is not None:
-            self._library.timer_delete(self._timer)
 
     def set(self, seconds: float) -> None:
-        """Ring after so many seconds, or sooner if the alarm is already set to."""
-        if seconds < self._seconds and (self._library is not None or self._create()):
-            self._seconds = seconds
-            self._start(math.ceil(min(seconds, 1e9)))
+        """Ring after so many seconds, or never if they are infinite."""
+        if self._library is not None or (seconds < math.inf and self._create()):
+            whole = math.ceil(min(seconds, _LONGEST)) if seconds < math.inf else 0
+            self._library.timer_settime(self._timer, 0, (ctypes.c_long * 4)(0, 0, whole, 0), None)
 
-    def cancel(self) -> None:
-        if self._seconds < math.inf:
-            self._seconds = math.inf
-            self._start(0)
+    def close(self) -> None:
+        library, self._library = self._library, None
+        if library is not None:
+            library.timer_delete(self._timer)
 
     def _create(self) -> bool:
-        if sys.platform == "linux" and dump_stacks_on_signal(_STDERR):
-            # Its calls keep the GIL, which could otherwise be lost for good just before the timer is set.
-            library = ctypes.PyDLL("librt.so.1")
-            event = _SignalEvent(None, STACK_SIGNAL, _SIGEV_THREAD_ID, threading.get_native_id())
-            if library.timer_create(time.CLOCK_MONOTONIC, ctypes.byref(event), ctypes.byref(self._timer)) == 0:
-                self._library = library
+        with suppress(OSError):  # the library or stderr may be missing
+            if sys.platform == "linux" and dump_stacks_on_signal(_STDERR):
+                # Its calls keep the GIL, which could otherwise be lost for good just before the timer is set.
+                library = ctypes.PyDLL("librt.so.1")
+                event = _SignalEvent(None, STACK_SIGNAL, _SIGEV_THREAD_ID, self._thread.native_id)
+                if library.timer_create(time.CLOCK_MONOTONIC, ctypes.byref(event), ctypes.byref(self._timer)) == 0:
+                    self._library = library
         return self._library is not None
-
-    def _start(self, seconds: int) -> None:
-        self._library.timer_settime(self._timer, 0, (ctypes.c_long * 4)(0, 0, seconds, 0), None)

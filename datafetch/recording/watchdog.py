@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 import time
@@ -14,9 +15,13 @@ TICK = 0.25  # seconds
 
 
 class Watch(Protocol):
-    """Looks after one iteration of a loader. Neither method raises."""
+    """Looks after one iteration of a loader. No method raises."""
 
-    def look(self, alarm: GilAlarm) -> bool:
+    @property
+    def patience(self) -> float:
+        """The seconds for which native code may hold this process's GIL before the stacks are printed."""
+
+    def look(self) -> bool:
         """Report whatever has gone wrong since the last tick, and say whether anyone is still listening."""
 
     def settle(self) -> None:
@@ -29,7 +34,8 @@ class _Watchdog:
     def __init__(self) -> None:
         self.watches: list[weakref.ref[Watch]] = []
         self.lock = threading.RLock()
-        self._is_running = self._is_wanted = False
+        self._alarm: GilAlarm | None = None  # while the thread runs
+        self._is_wanted = False
 
     def alive(self) -> list[Watch]:
         return [watch for ref in self.watches if (watch := ref()) is not None]
@@ -37,23 +43,35 @@ class _Watchdog:
     def wake(self) -> None:
         with self.lock:
             self._is_wanted = True
-            if self.alive() and not self._is_running:
-                threading.Thread(target=self._run, name="datafetch-watchdog", daemon=True).start()
-                self._is_running = True
+            if self.alive() and self._alarm is None:
+                thread = threading.Thread(target=self._run, name="datafetch-watchdog", daemon=True)
+                try:
+                    thread.start()
+                except RuntimeError:  # the process may have no more threads, or is ending
+                    return
+                self._alarm = GilAlarm(thread)
+            # Now, since the very first sample may take the GIL for good.
+            self._set_alarm()
+
+    def _set_alarm(self) -> None:
+        if self._alarm is not None:
+            self._alarm.set(min((watch.patience for watch in self.alive()), default=math.inf) + TICK)
 
     def _run(self) -> None:
-        with GilAlarm() as alarm:
-            while self._tick(alarm):
-                pass
+        while self._tick():
+            pass
 
-    def _tick(self, alarm: GilAlarm) -> bool:
+    def _tick(self) -> bool:
         self._is_wanted = False
         time.sleep(TICK)
-        alarm.cancel()
-        listening = [watch.look(alarm) for watch in self.alive()]
         with self.lock:
-            self._is_running = is_needed = any(listening) or self._is_wanted
-        return is_needed
+            self._set_alarm()
+        listening = [watch.look() for watch in self.alive()]
+        with self.lock:
+            if self._alarm is not None and not (any(listening) or self._is_wanted):
+                self._alarm.close()
+                self._alarm = None
+            return self._alarm is not None
 
 
 # By process, since a forked one has neither its parent's thread nor its loaders.

@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, defau
 
 import datafetch
 from datafetch.recording import watchdog
+from tests.support import python
 
 STALL = 0.3
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc, or sets a timer of Linux")
@@ -55,6 +56,7 @@ class Hang:
 
     @contextlib.contextmanager
     def until_reported(self):
+        datafetch.wrap(DataLoader([0]))  # its imports take seconds, which are not to count
         found, path, deadline = [], self.flag.with_name("run.db"), time.monotonic() + 40
 
         def look():
@@ -128,9 +130,22 @@ def hold_the_gil(seconds=3):
 @pytest.mark.parametrize("workers", [0, 1])
 def test_native_code_that_holds_the_gil_is_named_and_not_interrupted(capfd, workers):
     dataset = Clips(lambda: hold_the_gil(2 + 2 * workers))
-    capture = drain(DataLoader(dataset, 4, num_workers=workers), lambda: time.sleep(0.1), stall=STALL)
+    capture = drain(DataLoader(dataset, 4, num_workers=workers), stall=STALL)
     assert "in hold_the_gil" in capfd.readouterr().err
     assert any(13 in one.indices for one in findings(capture, "stall"))
+
+
+CRASH_WITHOUT_WORKERS = """
+from torch.utils.data import DataLoader
+from tests.integrations.test_incidents import Clips, crash, drain
+drain(DataLoader(Clips(crash), 4))
+"""
+
+
+def test_a_crash_without_workers_prints_its_stack():
+    result = python("-c", CRASH_WITHOUT_WORKERS)
+    assert result.returncode == -signal.SIGSEGV
+    assert "in crash" in result.stderr
 
 
 def test_a_long_step_is_no_stall_and_the_thread_ends_with_the_recording():

@@ -64,7 +64,6 @@ def instrumented_iterator(loader: Any, instrumentation: LoaderInstrumentation, m
             return _surviving_iterator(loader, iteration, requests, make)
         iterator = _start_workers(loader, iteration, requests, make)
         iterator.__class__ = _class_with_workers(type(iterator))
-        iteration.watch.attach(iterator)
     else:
         iterator = start_stream(loader.dataset, iteration.request(iteration.received), make)
         if not hasattr(iterator, "_dataset_fetcher"):
@@ -83,7 +82,9 @@ def _start_workers(
     token = starting_workers.set(True)
     try:
         with iteration.sink.phase("worker_init", loader):
-            return make()
+            iterator = make()
+            iteration.watch.attach(iterator)
+        return iterator
     except Exception as error:
         iteration.watch.failed_to_start(error)
         raise
@@ -100,8 +101,9 @@ def _surviving_iterator(
     def start(old: Any) -> Any:
         if old is None:
             return _start_workers(loader, iteration, requests, make)
-        _start_workers(loader, old._datafetch_iteration, requests, lambda: type(old).__init__(old, loader))
-        return old
+        return _start_workers(
+            loader, old._datafetch_iteration, requests, lambda: type(old).__init__(old, loader) or old
+        )
 
     survivor = Survivor(loader, start)
     iterator = survivor.start()

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch.utils.data._utils import signal_handling
+import torch
 
 from datafetch.ops.datasets import loads_in_batches
 from datafetch.recording.worker_notes import NoteWriter
@@ -31,7 +31,7 @@ class WorkerNotes:
         if is_starting and faulthandler.is_enabled():
             # It was inherited, and torch has since replaced its handlers. Ours must come first, and then call torch's.
             faulthandler.disable()
-            signal_handling._set_worker_signal_handlers()
+            torch._C._set_worker_signal_handlers()
         try:
             self._writer = NoteWriter(path)
         except (OSError, RuntimeError):

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils.data._utils import signal_handling
+import torch
 
 # Each costs a new set of workers.
 _MOST_DEATHS = 100
@@ -54,7 +54,7 @@ class Survivor:
             iterator = self._start(iterator)
         finally:
             vars(self._loader)[self._name], self._is_starting = self._sampler, False
-        signal_handling._remove_worker_pids(id(iterator))
+        torch._C._remove_worker_pids(id(iterator))
         iterator._worker_pids_set = False
         return iterator
 
@@ -62,7 +62,6 @@ class Survivor:
         """Give the workers their first batches."""
         iteration = iterator._datafetch_iteration
         iteration.sent = iteration.received
-        iteration.watch.attach(iterator)
         for _ in range(iterator._prefetch_factor * iterator._num_workers):
             iterator._try_put_index()
 

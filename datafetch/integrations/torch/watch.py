@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
+import math
 import multiprocessing.util
 import os
 import secrets
@@ -29,7 +30,6 @@ from datafetch.integrations.torch.whereabouts import Whereabouts
 from datafetch.integrations.torch.worker_memory import Allowance, WorkerMemory
 from datafetch.recording import stacks, watchdog
 from datafetch.recording.failed_steps import Samples
-from datafetch.recording.gil_alarm import GilAlarm
 from datafetch.recording.samples import SampleTable
 from datafetch.recording.sources import FileLists
 from datafetch.recording.stacks import Frame
@@ -46,6 +46,7 @@ _MOST_PRINTED = 10  # of each code, for one loader
 _LONGEST_TICK = 2.0
 # A dying worker's sockets close a moment before its exit can be seen.
 _DYING = 1.0
+_NO_WORKER = "No worker is known to be"
 _SHARED_MEMORY = (
     "Shared memory is full, and no sample is to blame: workers pass their batches through it. Make /dev/shm larger "
     "(docker run --shm-size), or lower num_workers, prefetch_factor or the batch size."
@@ -88,6 +89,7 @@ class LoaderWatch:
         self.deaths: dict[int, tuple[Note, Whereabouts]] = {}  # by worker
         self._lock, self._process = threading.RLock(), os.getpid()
         self._has_failed = self._is_over = False
+        self._is_vague = False  # whether this wait has been reported without a worker to name
         self._received, self._looked, self._waited, self._has_stalled = -1, time.monotonic(), 0.0, False
         watchdog.add(self)
         if sessions := self._sink.sessions:
@@ -115,11 +117,16 @@ class LoaderWatch:
         self.settle()
         self._workers, self._folder = [], None
 
-    def look(self, alarm: GilAlarm) -> bool:
+    @property
+    def patience(self) -> float:
+        sessions = () if self._has_workers or self._is_over else self._sink.sessions
+        return min((session.settings.stall for session in sessions), default=math.inf)
+
+    def look(self) -> bool:
         if self._has_failed or not (sessions := self._sink.sessions):
             return False
         stall = min(session.settings.stall for session in sessions)
-        self._guarded(self._look, stall, alarm)
+        self._guarded(self._look, stall)
         return True
 
     def saw(self, origin: Origin, batch: Any, indices: Sequence[Any], sources: Sequence[str | None]) -> None:
@@ -182,7 +189,8 @@ class LoaderWatch:
     def _show_crashes(self) -> None:
         """Without workers, a crash ends this process, and only faulthandler can still say where."""
         if not (self._has_workers or faulthandler.is_enabled()):
-            faulthandler.enable(_STDERR)
+            with suppress(OSError, RuntimeError):
+                faulthandler.enable(_STDERR)
 
     def _now(self) -> Origin:
         """The batch that the loop gets next."""
@@ -201,7 +209,7 @@ class LoaderWatch:
             more = " Later ones are only in the report." * (self._printed[code] == _MOST_PRINTED)
             announce(code, message + more, stacks.shown(stack))
 
-    def _look(self, stall: float, alarm: GilAlarm) -> None:
+    def _look(self, stall: float) -> None:
         iteration, now = self._iteration(), time.monotonic()
         passed, self._looked = now - self._looked, now
         if iteration is None:
@@ -210,8 +218,6 @@ class LoaderWatch:
         self._report_deaths()
         if self._is_over:
             return
-        if not self._has_workers:
-            alarm.set(stall + watchdog.TICK)
         if self._memory.read(self._workers, iteration.received):
             self._report_growth()
         has_moved, self._received = iteration.received != self._received, iteration.received
@@ -219,7 +225,7 @@ class LoaderWatch:
         is_held_up = passed > stall and not self._has_workers
         frames = [] if has_moved and not is_held_up else _waiting_frames(iteration)
         if has_moved or not frames:
-            self._waited, self._has_stalled = 0.0, False
+            self._waited, self._has_stalled, self._is_vague = 0.0, False, False
         if frames:
             self._waited += passed if is_held_up else min(passed, _LONGEST_TICK)
             # The first tick may have begun before the wait did.
@@ -238,6 +244,11 @@ class LoaderWatch:
     def _report_stall(self, frames: list[FrameType], stall: float) -> None:
         if any(frame.f_code.co_name == "_get_data" for frame in frames):
             who, where, stack = self._stuck_worker()
+            if who == _NO_WORKER:
+                # A worker that is slow to start may yet get stuck within this same wait.
+                self._waited, self._has_stalled, was_vague, self._is_vague = 0.0, False, self._is_vague, True
+                if was_vague:
+                    return
         else:
             who, stack = "Its own thread is", list(map(stacks.described, frames))
             where = whereabouts.of_thread(frames, self.listed, is_stream=self._is_stream)
@@ -253,7 +264,7 @@ class LoaderWatch:
         if not busy:
             doing = "busy with a batch, so the workers are still starting, or it was lost on its way from one"
             full = f". {_SHARED_MEMORY[:-1]}" if whereabouts.is_shared_memory_full() else ""
-            return "No worker is known to be", Whereabouts(doing + full), []
+            return _NO_WORKER, Whereabouts(doing + full), []
         number = min(busy, key=lambda one: notes[one].began)
         reader, process = self._reader(number), workers[number].pid or 0
         answer = reader.ask()

@@ -50,6 +50,8 @@ def of_thread(frames: Sequence[FrameType], listed: Listed, *, is_stream: bool) -
         module, function = str(frame.f_globals.get("__name__")), frame.f_code.co_name
         if function in ("_next_index", "_try_put_index", "_reset") and module.startswith("torch"):
             return Whereabouts("drawing indices from the sampler")
+        if function == "_shutdown_workers":
+            return Whereabouts("stopping the workers")
         if not module.startswith(("torch.utils.data", "datafetch.recording.loading")):
             continue
         variables = frame.f_locals
