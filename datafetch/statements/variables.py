@@ -74,7 +74,9 @@ class Scope:
         binds = self._variables(one for one in targets if not self._is_inside_a_variable(one))
         writes = self._variables(one for one in targets if self._is_inside_a_variable(one))
         calls = [node for node in evaluated if isinstance(node, ast.Call)]
-        handed = self._variables(one for call in calls for one in self._changed_by(call, is_unused and call in values))
+        # `a.extend(x), b.extend(x)` is two calls whose results are unused.
+        unused = [one for value in values for one in _unpacked(value)] if is_unused else []
+        handed = self._variables(one for call in calls for one in self._changed_by(call, call in unused))
         return Effects(
             tuple(dict.fromkeys(node.id for node in loaded if node.id in self.variables)),
             binds,

@@ -367,3 +367,13 @@ def test_lines_never_take_the_budget_of_the_records(photos):
         assert records == kept(budget, lines=False)[0]
         assert any("budget" in note for note in capture.notes)
     assert 0 < sum(record.kept for record in capture.lines) < len(capture.lines)
+
+
+def test_calls_that_share_a_statement_each_change_their_variable():
+    def getitem(self, index):
+        ids, labels = [1, 2], [0, 0]
+        ids.extend([0]), labels.extend([-100])
+        return ids, labels
+
+    record = lines_of(peek(getitem, size=1))["ids.extend([0]), labels.extend([-100])"]
+    assert record.value == {"ids": [1, 2, 0], "labels": [0, 0, -100]}
