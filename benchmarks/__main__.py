@@ -3,14 +3,14 @@ import warnings
 
 import torch
 
-from benchmarks import forecast, lines, memory, overhead, scale, steady
+from benchmarks import forecast, memory, overhead, scale, steady
 from datafetch import compiled
 
 PARTS = {
     part.__name__: part
     for part in (
         *(steady.jpeg, steady.harder, overhead.heavy, overhead.text, memory.peak, memory.million, memory.files),
-        *(forecast.forecast, scale.ranks, scale.merge, scale.pipe, overhead.tiny, overhead.peers, lines.lines),
+        *(forecast.forecast, scale.ranks, scale.merge, scale.pipe, overhead.tiny, overhead.peers),
         overhead.lines,
     )
 }

@@ -11,8 +11,11 @@ from datafetch.values.walk import Path, name_of
 
 def sample_name(index: Any, source: str | None) -> str:
     """`#5 cats/5.jpg`: the index, and the file with its folder."""
-    file = "/".join(re.split(r"[/\\]", source or "")[-2:])
-    return f"#{index} {file}".strip()
+    return f"#{index} {short_path(source or '')}".strip()
+
+
+def short_path(file: str) -> str:
+    return "/".join(re.split(r"[/\\]", file)[-2:])
 
 
 def loader_name(split: str, loader: int | None) -> str:

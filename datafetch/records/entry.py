@@ -56,6 +56,7 @@ class Entry(NamedTuple):
 
     The entry of a statement has a `statement`. Its `op` is the op whose body it is in, its `depth` counts statements
     and ops, its `given` is a dict of the local variables that it read, and it has no `summary` if it changed nothing.
+    It has an `error` if it raised one that its own function caught.
     """
 
     stage: str

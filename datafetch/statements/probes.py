@@ -35,6 +35,10 @@ class FunctionProbe:
     def exit(self) -> None:
         _report("exit_function")
 
+    def caught(self) -> None:
+        """Begins each `except` block."""
+        _report("catch", sys.exception())
+
     def callee(self, function: Any) -> Any:
         """Gets what is about to be called, and returns what to call."""
         replacement = _report("calling", function)

@@ -162,6 +162,8 @@ class _Rewriter(ast.NodeTransformer):
             for field in ("body", "orelse", "finalbody"):
                 if getattr(part, field, None):
                     setattr(part, field, self._block(getattr(part, field)))
+        for handler in getattr(node, "handlers", ()):
+            handler.body.insert(0, _at(None, ast.Expr(self._call(self._function, "caught"))))
         if first:
             node.body[:0] = first
         if otherwise:

@@ -24,6 +24,10 @@ class Syntax(NamedTuple):
     calls: tuple[str, ...] = ()  # the dotted names of what it calls, outermost first
     operators: frozenset[type[ast.operator]] = frozenset()
     compares: bool = False
+    reads: frozenset[str] = frozenset()
+    binds: frozenset[str] = frozenset()
+    keywords: frozenset[str | None] = frozenset()  # those of its calls
+    is_parsed: bool = False
     # By the start of a result's path, the variables that its expression reads, each with a key if only that is read.
     uses: Mapping[Path, frozenset[Path]] = MappingProxyType({})
 
@@ -48,6 +52,7 @@ def _parsed(text: str) -> Syntax:
     as_index = {one for node in subscripts for one in ast.walk(node.slice)}
     conditions = {one for node in nodes if isinstance(node, ast.IfExp) for one in ast.walk(node.test)}
     names = [node for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)]
+    augmented = [node.target for node in nodes if isinstance(node, ast.AugAssign)]
     used = {node.id for node in names if node not in for_form}
     return Syntax(
         frozenset({node.id for node in names} - used),
@@ -55,6 +60,10 @@ def _parsed(text: str) -> Syntax:
         tuple(_dotted(node.func) for node in nodes if isinstance(node, ast.Call)),
         frozenset(type(node.op) for node in nodes if isinstance(node, ast.BinOp | ast.AugAssign)),
         any(isinstance(node, ast.Compare) for node in nodes if node not in conditions),
+        frozenset(node.id for node in (*names, *augmented) if isinstance(node, ast.Name)),
+        frozenset(node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)),
+        frozenset(node.arg for node in nodes if isinstance(node, ast.keyword)),
+        True,
         {path: _used(value) for path, value in _results(nodes[1])} if len(nodes) > 1 else {},
     )
 

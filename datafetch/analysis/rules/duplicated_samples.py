@@ -1,43 +1,58 @@
-"""Several workers or ranks deliver the same samples.
+"""An epoch holds the same samples several times.
 
-Why it matters: An epoch holds each sample several times, often in the same step, so it takes longer and the effective
-batch is smaller than it seems.
+Why it matters: The epoch takes longer, the effective batch is smaller than it seems, and the samples that the copies
+stand for may never be seen.
 
 How it is detected: The workers of a stream are compared by their samples' contents and names, and ranks also by their
-indices. The overlap must go well beyond the repeats within one worker.
+indices. The overlap must go well beyond the repeats within one worker. Within a rank, the kept samples that come out
+exactly alike are an alarm where they show a cause: nearly all indices give one sample, each worker gives the same ones,
+the copies have other labels, two parts of a `ConcatDataset` are alike, or a stream gives everything twice. Other
+repeats are `info` from half of the samples.
 
-When it can be wrong: A stream without names augments its samples inline, and the fault is missed.
+When it can be wrong: A stream without names augments its samples inline, and the fault is missed. Or each sample is
+listed once for each annotator.
 
 Fix: In a stream, share the data out by `get_worker_info()` and the rank. Otherwise use a `DistributedSampler`.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from datafetch.analysis.context import CheckContext
 from datafetch.analysis.evidence import Evidence
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey
 from datafetch.analysis.rule import Rule, Topic
+from datafetch.analysis.signals.repeats import Repeats, Served
 from datafetch.records.identity import UNKNOWN
-from datafetch.records.verdicts import Verdict
+from datafetch.records.verdicts import SAMPLES, Verdict
 
 # Two readers that begin with so many equal samples, of which so many differ from each other, run in step.
 _MOST_IN_STEP, _FEWEST_DISTINCT = 64, 4
 # Otherwise this share of the samples must be shared, plus so many times the share that repeats within one reader.
 _LEAST_SHARE, _TIMES_CHANCE = 0.2, 4
+# Within one rank, so many samples and this share of them must have a copy. With no cause in sight, this share must.
+_FEWEST_REPEATED, _LEAST_REPEATED, _MANY_REPEATED = 16, 0.1, 0.5
+_NEARLY_ALL = 0.9
+_MAYBE_MEANT = "info", "That is no fault if the data is repeated on purpose."
 
 _Reader = tuple[int, int | None]  # a rank and a worker
 
 
 class DuplicatedSamples(Rule):
     code, topic = "duplicated-samples", Topic.ORDER
-    needs, compares_ranks = "two workers or ranks", True
+    needs, compares_ranks = "two workers or ranks, or statistics", True
+
+    def __init__(self, context: CheckContext) -> None:
+        super().__init__(context)
+        self._repeats = Repeats()
 
     def see(self, batch: BatchTrace) -> None:
-        """The ledger has all that this rule needs."""
+        self._repeats.see(batch)
 
     def conclude(self) -> Iterator[Verdict]:
         epochs: dict[tuple[LoaderKey, int], dict[_Reader, list[np.ndarray]]] = defaultdict(dict)
@@ -48,7 +63,48 @@ class DuplicatedSamples(Rule):
             self.ran |= len(readers) > 1
             if len(readers) > 1 and loader not in found and (verdict := self._judge(loader, readers)):
                 found[loader] = verdict
+        for (loader, _), groups in self._repeats.groups.items():
+            self.ran |= len(groups) > 1
+            if loader not in found and (verdict := self._judge_repeats(loader, list(groups.values()))):
+                found[loader] = verdict
         yield from found.values()
+
+    def _judge_repeats(self, loader: LoaderKey, groups: list[list[Served]]) -> Verdict | None:
+        """Judge the samples that come out alike on one rank. A sampler may repeat an index on purpose."""
+        is_stream = self.context.fact(loader, "stream")
+        if not is_stream:
+            groups = [list({repr(one.index): one for one in group}.values()) for group in groups]
+        repeated, total = [group for group in groups if len(group) > 1], sum(map(len, groups))
+        count = sum(map(len, repeated))
+        if count < max(_FEWEST_REPEATED, _LEAST_REPEATED * total):
+            return None
+        severity, why = _stream_cause(groups) if is_stream else self._cause(loader, repeated, count, total)
+        if severity == "info" and count < _MANY_REPEATED * total:
+            return None
+        evidence = Evidence(loader)
+        for one in (one for group in repeated for one in group[1:]):
+            evidence.name(one.index, one.source, one.worker if is_stream else None)
+        message = f"An epoch repeats an earlier sample exactly in {SAMPLES}. {why}"
+        return self.verdict(evidence, severity, message, judged=total)
+
+    def _cause(self, loader: LoaderKey, repeated: list[list[Served]], count: int, total: int) -> tuple[str, str]:
+        if max(map(len, repeated)) >= _NEARLY_ALL * total:
+            return "warning", "Nearly every index gives the same one. Check that the dataset uses its index."
+        if len(repeated) < _FEWEST_REPEATED // 2:
+            return _MAYBE_MEANT
+        if count >= _MANY_REPEATED * total and _mostly(len({one.label for one in group}) > 1 for group in repeated):
+            return "warning", "The copies have other labels. Check that they are not one object, changed in place."
+        if _are_one_for_each_worker(repeated, self.context.fact(loader, "workers", 0)) and count >= _NEARLY_ALL * total:
+            return (
+                "error",
+                "Each worker gives the same ones. Load by the index, and not by a position of the dataset's own.",
+            )
+        if pair := _equal_parts(repeated, self.context.fact(loader, "parts", [])):
+            return (
+                "warning",
+                f"Parts {pair[0]} and {pair[1]} of the ConcatDataset are alike. Check what tells them apart.",
+            )
+        return _MAYBE_MEANT
 
     def _judge(self, loader: LoaderKey, readers: dict[_Reader, list[np.ndarray]]) -> Verdict | None:
         indices, contents, names = ({reader: one[column] for reader, one in readers.items()} for column in range(3))
@@ -93,3 +149,35 @@ class DuplicatedSamples(Rule):
                 )
                 return self.verdict(evidence, "error", message)
         return None
+
+
+def _mostly(answers: Iterable[bool]) -> bool:
+    return bool(np.mean(list(answers)) >= _NEARLY_ALL)
+
+
+def _stream_cause(groups: list[list[Served]]) -> tuple[str, str]:
+    """Sampling with replacement, and a cycle that is cut off, repeat some samples more often than others."""
+    if _mostly(len(group) == 2 for group in groups):
+        return "warning", "The stream gives everything twice. Check that it does not fall through to a second pass."
+    return _MAYBE_MEANT
+
+
+def _are_one_for_each_worker(repeated: list[list[Served]], workers: int) -> bool:
+    """Whether each sample comes once from each worker, and at indices that no repetition of the data explains."""
+    if workers < 2 or not _mostly(len({one.worker for one in group}) == len(group) == workers for group in repeated):
+        return False
+    indices = [sorted(one.index for one in group) for group in repeated if all(type(one.index) is int for one in group)]
+    return not indices or not _mostly(some[1] - some[0] == len(repeated) for some in indices)
+
+
+def _equal_parts(repeated: list[list[Served]], ends: list[int]) -> tuple[int, int] | None:
+    """Two parts of one size whose samples are alike, position by position."""
+    starts, alike = [0, *ends], Counter[tuple[int, int]]()
+    for group in repeated if ends else ():
+        indices = sorted(one.index for one in group if type(one.index) is int and 0 <= one.index < ends[-1])
+        places = [(part := bisect_right(ends, index), index - starts[part]) for index in indices[:2]]
+        if len(places) == 2 and places[0][1] == places[1][1]:
+            alike[places[0][0], places[1][0]] += 1
+    for pair, count in alike.most_common(1):
+        return pair if count >= _NEARLY_ALL * max(ends[part] - starts[part] for part in pair) else None
+    return None

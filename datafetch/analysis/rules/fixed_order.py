@@ -2,9 +2,9 @@
 
 Why it matters: The model meets the same batches again and again, which slows convergence and lets it learn the order.
 
-How it is detected: Up to 512 samples of each epoch are compared with the first epoch, by index and file or, in a
-stream and in a dataset that ignores its index, by content. A Trainer with `overfit_batches` turns shuffling off on
-purpose, and is passed over.
+How it is detected: Up to 512 samples of each epoch are compared with the first epoch, by index and file or, in a stream
+and in a dataset that ignores its index, by content. One that gives an unrelated sample for an index in each epoch has
+no fixed order. A Trainer with `overfit_batches` turns shuffling off on purpose, and is passed over.
 
 When it can be wrong: A lone loader is not training data. Pass `split="val"` then.
 
@@ -38,6 +38,8 @@ class FixedOrder(Rule):
         super().__init__(context)
         # By loader and rank, then by epoch and batch.
         self._orders: dict[tuple[LoaderKey, int], dict[int, dict[int, list[object]]]] = defaultdict(dict)
+        self._first_traits: dict[object, dict[str, dict[object, object]]] = defaultdict(dict)  # by index
+        self._traits: dict[object, dict[object, list[tuple[object, object]]]] = defaultdict(lambda: defaultdict(list))
 
     def see(self, batch: BatchTrace) -> None:
         is_exempt = self.context.fact(batch.loader, "bare") or self.context.fact(batch.loader, "overfits")
@@ -46,14 +48,30 @@ class FixedOrder(Rule):
             if len(batches) * len(batch.samples) < _MOST_COMPARED or len(batches) < 2:
                 is_stream = any(self.context.fact(batch.loader, name) for name in ("stream", "ignores_index"))
                 batches[batch.origin.batch] = [_content(one) if is_stream else _place(one) for one in batch.samples]
+                for sample in () if is_stream else batch.samples:
+                    self._note_traits(sample)
+
+    def _note_traits(self, sample: SampleTrace) -> None:
+        key, traits = (sample.batch.loader, sample.batch.origin.rank), _traits(sample)
+        first = self._first_traits[key].setdefault(repr(sample.index), traits)
+        for name, value in first.items() if first is not traits else ():
+            if len(pairs := self._traits[key][name]) < _MOST_COMPARED:
+                pairs.append((value, traits.get(name)))
+
+    def _draws_its_samples(self, key: tuple[LoaderKey, int]) -> bool:
+        """Whether an index gives an unrelated sample in each epoch: nothing that tells samples apart stays with it."""
+        telling = [pairs for pairs in self._traits[key].values() if len({first for first, _ in pairs}) > 1]
+        return bool(telling) and not any(all(first == later for first, later in pairs) for pairs in telling)
 
     def conclude(self) -> Iterator[Verdict]:
         found = {}
-        for (loader, _), epochs in self._orders.items():
+        for (loader, rank), epochs in self._orders.items():
             first, *later = epochs.values()
             pairs = [(first[at], batch) for epoch in later for at, batch in epoch.items() if at in first]
             distinct = {sample for batch, _ in pairs for sample in batch}
             self.ran |= bool(pairs)
+            if self._draws_its_samples((loader, rank)):
+                continue
             # With one batch an epoch, the order changes nothing.
             if len(distinct) >= _FEWEST_COMPARED and len(first) > 1 and all(one == other for one, other in pairs):
                 count = sum(len(batch) for batch, _ in pairs)
@@ -69,6 +87,20 @@ def _place(sample: SampleTrace) -> object:
     """A dataset that shuffles its own list gives another file for the same index."""
     sources = sample.batch.logs[0].sources
     return repr(sample.index), sources[sample.sample or 0] if sources else None
+
+
+def _traits(sample: SampleTrace) -> dict[object, object]:
+    """The sample's file, and the fingerprints of what was loaded and served, where those were measured."""
+    stages = [entry for entry in sample.entries if entry.op is None and entry.summary]
+    found: dict[object, object] = {"source": sample.shown_source}
+    if sample.batch.depth >= STATS and sample.output:
+        found |= {
+            (one.stage, field.path): field.fingerprint for one in stages if one.summary for field in one.summary.fields
+        }
+        # An inline crop makes the loaded sample differ too, but not the array that it was cut from.
+        finals = sample.final.items() if sample.statements else ()
+        found |= {path: version.history()[0].field.fingerprint for path, version in finals}
+    return found
 
 
 def _content(sample: SampleTrace) -> object:

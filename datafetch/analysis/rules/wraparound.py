@@ -18,6 +18,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from itertools import permutations
 
 import numpy as np
 
@@ -184,7 +185,7 @@ def _wraps(before: np.ndarray, after: np.ndarray, limits: np.iinfo, *, is_cast: 
     channels = [_sorted_by_input(one, other) for one, other in zip(before, after, strict=True)]
     if all((np.diff(made) >= 0).all() for _, made in channels):
         return None  # a tone curve, however steep
-    before, after = before.ravel(), after.ravel()
+    by_channel, (before, after) = (before, after), (before.ravel(), after.ravel())
     if _is_wrapped_shift(before, after, period) or any(_is_sawtooth(*channel, period) for channel in channels):
         return True
     if not outside.any() and _is_wrapped_product(before, after, limits):
@@ -192,7 +193,14 @@ def _wraps(before: np.ndarray, after: np.ndarray, limits: np.iinfo, *, is_cast: 
     is_difference = (
         limits.min == 0 and _is_wrapped_difference(after, period) and not _is_wrapped_difference(before, period)
     )
-    return False if is_difference or _is_wrapped_noise(before, after, period) else None
+    is_suspect = is_difference or _is_wrapped_noise(before, after, period)
+    return False if is_suspect and not _swaps_channels(*by_channel, period) else None
+
+
+def _swaps_channels(before: np.ndarray, after: np.ndarray, period: float) -> bool:
+    """Whether the jumps go once the channels are put in another order. A pure colour leaps from 0 to 255 then."""
+    orders = list(permutations(range(3)))[1:] if len(before) == 3 else []
+    return any((np.abs(after[list(order)] - before) > _FAR * period).sum() < _FEWEST_FAR for order in orders)
 
 
 def _centred(numbers: np.ndarray, period: float) -> np.ndarray:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import ConcatDataset, IterableDataset
 
 from datafetch.integrations.torch.declarations import box_formats, columns, sample_rates, subjects
 from datafetch.integrations.torch.distributed import world_size
@@ -19,6 +19,7 @@ from datafetch.integrations.torch.extent import extent_of
 from datafetch.ops.datasets import inner_datasets
 from datafetch.ops.declared import Stages, keep_apart
 from datafetch.ops.description import name_of
+from datafetch.values.open_files import read_positions
 from datafetch.values.reach import attributes_of
 from datafetch.values.roles import has_word
 
@@ -61,7 +62,23 @@ def facts_of(loader: Any, trainer: Any) -> dict[str, Any]:
     for name, read in _FACTS_OF_A_DRY_RUN.items() if facts["rehearsal"] else ():
         with suppress(Exception):
             facts[name] = read(loader)
+    if isinstance(dataset, ConcatDataset):
+        # A part that is given twice is repeated on purpose.
+        parts, ends = (attributes_of(dataset).get(name, ()) for name in ("datasets", "cumulative_sizes"))
+        facts["parts"] = list(map(int, ends)) if len(set(map(id, parts))) == len(parts) <= _MOST_DATASETS else []
+    if facts["rehearsal"] and facts["workers"] > 1:
+        locks = (item for one in _datasets(dataset) for item in attributes_of(one).values())
+        facts["has_lock"] = any(type(item).__module__ == "multiprocessing.synchronize" for item in locks)
+        facts["open_files"] = read_positions()
     return facts
+
+
+def _datasets(dataset: Any) -> list[Any]:
+    """A dataset and those inside it."""
+    found = [dataset]
+    for one in found:
+        found += [inner for _, inner in inner_datasets(one)[: max(0, _MOST_DATASETS - len(found))]]
+    return found
 
 
 def _collator_name(collate: Any) -> str:

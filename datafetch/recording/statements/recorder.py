@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from itertools import islice
 from threading import get_ident
 from types import FrameType
 from typing import Any, NamedTuple, Protocol
@@ -13,6 +15,7 @@ from datafetch.recording.probes import Draws
 from datafetch.recording.snapshots import Snapshotter
 from datafetch.recording.statements.runs import Runs
 from datafetch.recording.statements.values import VariableValues, joined, local_values
+from datafetch.records.alerts import reason_for
 from datafetch.records.buffer import EntryBuffer
 from datafetch.records.entry import NO_SNAPSHOT, Entry, Line, OpInfo, Snapshot, Statement
 from datafetch.statements.probes import StatementProbe
@@ -22,6 +25,7 @@ from datafetch.values.arrays import is_array
 from datafetch.values.summary import Summary
 
 _MOST_FILES = 8
+_MOST_ITEMS_SEARCHED = 16
 
 
 class Position(Protocol):
@@ -136,6 +140,11 @@ class StatementRecorder:
             self._measure_folded(self._calls[level], frame, None)
             self._unwind(level)
 
+    def catch(self, frame: FrameType, error: BaseException) -> None:
+        """The function has caught an exception, which ends the statement that was running."""
+        if self._is_recording():
+            self._close(self._call_of(frame), error)
+
     def calling(self, frame: FrameType, function: Any) -> Callable[..., Any] | None:
         return self.tracer.untraced(function) if self.tracer.trace(function) else None
 
@@ -200,11 +209,13 @@ class StatementRecorder:
             self._close(self._calls[-1])
             self._calls.pop()
 
-    def _close(self, call: _Call) -> None:
+    def _close(self, call: _Call, caught: BaseException | None = None) -> None:
         """Record the time of a statement that never reported its end, as when it raised."""
         if (probe := call.probe) is not None:
             runs = self._runs[call.caller, probe]
             entry = self._timed(call, probe, NO_SNAPSHOT, Statement())
+            if caught is not None:
+                entry = _with_error(entry, call, probe, caught)
             if runs.is_folded:
                 runs.count_run(entry.duration, entry.own, entry.stop)
             else:
@@ -225,7 +236,11 @@ class StatementRecorder:
             name: one for name, one in _read(effects.may_change, values).items() if self._changed(call, name, one)
         }
         changed, kind = made | in_place, ""
-        if not changed and probe.result and (is_array(result) or (result is not None and probe.result != "discarded")):
+        if (
+            not changed
+            and probe.result
+            and (_holds_data(result) if probe.result == "discarded" else result is not None)
+        ):
             changed, kind = {"": result}, probe.result
         snapshot, summaries = self._values.snapshot(changed) if changed else (NO_SNAPSHOT, {})
         # `image -= mean` and `image = image.sub_(mean)` bind the very array that they have changed.
@@ -299,6 +314,23 @@ class StatementRecorder:
         if call is not None:
             runs.held, runs.last_run = None, runs.count
             call.variables |= {name: call.variables[name]._replace(summary=one) for name, one in summaries.items()}
+
+
+def _with_error(entry: Entry, call: _Call, probe: StatementProbe, error: BaseException) -> Entry:
+    """The entry of a statement whose exception was caught, with what it read and the file that it tried."""
+    known = {name: call.variables[name].summary for name in probe.effects.reads if name in call.variables}
+    given = {name: summary for name, summary in known.items() if summary}
+    missing = error.filename if isinstance(error, OSError) else None
+    files = (os.fsdecode(missing),) if isinstance(missing, str | bytes | os.PathLike) else tuple(call.files)
+    return entry._replace(
+        error=reason_for(error), given=joined(given) if given else None, statement=Statement(files=files)
+    )
+
+
+def _holds_data(result: Any) -> bool:
+    """Whether a value that nothing takes is worth a record: an array, a text, or a sample of arrays."""
+    items = result.values() if type(result) is dict else result if type(result) in (tuple, list) else ()
+    return is_array(result) or type(result) is str or any(map(is_array, islice(items, _MOST_ITEMS_SEARCHED)))
 
 
 def _read(variables: tuple[Variable, ...], values: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,140 @@
+"""A transform's result is thrown away.
+
+Why it matters: Most functions on images, arrays and text return a new value and leave their input alone. If nothing
+takes that value, the step does not happen, while the labels or the code around it assume that it did.
+
+How it is detected: A statement is a bare call that reads a variable, changes nothing in place, and gives a value that
+differs from the variable's, which goes on to the output as it was. Or an op's result is bound to a name that is never
+read, or that is bound again first. It needs `lines`.
+
+When it can be wrong: The call is made for a side effect that cannot be seen, or only to check that it does not raise.
+An unread result is only `info` where its input goes on through another op, as when one of two views is returned.
+
+Fix: Assign the result, as in `image = image.resize(size)`, and use that name afterwards.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from datafetch.analysis.context import CheckContext
+from datafetch.analysis.lineage.syntax import syntax_of
+from datafetch.analysis.lineage.tracer import content_of
+from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
+from datafetch.analysis.lineage.versions import Step
+from datafetch.analysis.rule import Rule, Topic
+from datafetch.records.entry import Entry
+from datafetch.records.log import STATS
+from datafetch.records.verdicts import SAMPLES, Verdict
+from datafetch.values.roles import has_word
+from datafetch.values.summary import Field, Summary
+
+# A name that is never read is so in every sample, so only the first ones are searched for it.
+_MOST_SEARCHED = 256
+# Calls that are made for what they do, and that return their argument as a courtesy.
+_SIDE_EFFECTS = {
+    *("save", "write", "cache", "store", "show", "plot", "check", "verify", "validate", "assert", "setdefault"),
+    *("append", "put", "push", "update", "record", "seed", "warm", "warmup"),
+}
+
+
+class DiscardedResult(Rule):
+    code, topic = "discarded-result", Topic.VALUES
+    depth, needs = STATS, "lines"
+
+    def __init__(self, context: CheckContext) -> None:
+        super().__init__(context)
+        self._searched: Counter[LoaderKey] = Counter()
+
+    def see(self, batch: BatchTrace) -> None:
+        self.ran |= bool(batch.statements)
+        self._searched[batch.loader] += len(batch.samples)
+        searches = self._searched[batch.loader] - len(batch.samples) < _MOST_SEARCHED
+        for trace in (trace for trace in batch.traces if trace.output):
+            for at, entry in enumerate(trace.statements):
+                if entry.statement is None or entry.summary is None or entry.given is None:
+                    continue
+                if entry.statement.result == "discarded" and not _has_side_effects(trace, entry):
+                    if _is_lost(trace, entry):
+                        self._hit(trace, entry, "computes a new value and throws it away", "warning")
+                    continue
+                how = _how_unread(trace, at) if searches and _calls_an_op(trace, entry) else None
+                if how and _is_lost(trace, entry):
+                    what = f"binds an op's result to {entry.statement.names[0]}, which {how}"
+                    is_sure = how != "is never read" or not _meets_another_op(trace, entry)
+                    self._hit(trace, entry, what, "warning" if is_sure else "info")
+
+    def _hit(self, trace: SampleTrace, entry: Entry, what: str, severity: str) -> None:
+        self.evidence.hit(trace, Step.of(entry), (what, severity))
+
+    def conclude(self) -> Iterator[Verdict]:
+        for evidence in self.evidence:
+            what, severity = evidence.detail
+            message = f"{evidence.step.name} {what}, in {SAMPLES}. The data goes on without it. Use the result."
+            yield self.verdict(evidence, severity, message)
+
+
+def _data(summary: Summary | None) -> list[Field]:
+    fields = summary.fields if summary else ()
+    return [field for field in fields if field.fingerprint is not None and (field.size > 1 or field.type == "str")]
+
+
+def _within(entries: list[Entry], outer: Entry) -> list[Entry]:
+    return [entry for entry in entries if outer.start < entry.start and entry.stop < outer.stop]
+
+
+def _has_side_effects(trace: SampleTrace, entry: Entry) -> bool:
+    """Whether the call writes somewhere, by its name or by what its own statements do."""
+    syntax = syntax_of(entry.line)
+    inner = _within(trace.statements, entry)
+    names = [call.rpartition(".")[2] for one in (entry, *inner) for call in syntax_of(one.line).calls]
+    is_in_place = any(call.endswith("_") for call in syntax.calls) or syntax.keywords & {"out", "dst", "inplace"}
+    stores = any(not name.isidentifier() for one in inner if one.statement for name in one.statement.names)
+    wrote = any(one.wrote for one in _within(trace.entries, entry))
+    return bool(is_in_place or stores or wrote or any(has_word(name, _SIDE_EFFECTS) for name in names))
+
+
+def _is_lost(trace: SampleTrace, entry: Entry) -> bool:
+    """Whether a statement made something new of a value, and that value went on to the output in its place."""
+    given, made = _data(entry.given), _data(entry.summary)
+    known = set(map(content_of, given))
+    new = [field for field in made if content_of(field) not in known]
+    served = {content_of(one.field) for final in trace.final.values() for one in final.lineage()}
+    if not new or not served.isdisjoint(map(content_of, new)):
+        return False
+    if all(field.type == "str" for field in new):
+        # A path or a key is text too, so only a method of the text itself counts.
+        receivers = {call.partition(".")[0] for call in syntax_of(entry.line).calls[:1]}
+        return any(field.type == "str" and field.path[0] in receivers and len(field.path) == 1 for field in given)
+    return any(field.size > 1 and content_of(field) in served for field in given) or trace.sample is None
+
+
+def _calls_an_op(trace: SampleTrace, entry: Entry) -> bool:
+    return any(op.op and op.line == entry.line for op in trace.entries)
+
+
+def _meets_another_op(trace: SampleTrace, entry: Entry) -> bool:
+    given = set(map(content_of, _data(entry.given)))
+    others = (op for op in trace.entries if op.op and op.line != entry.line)
+    return any(content_of(field) in given for op in others for field in _data(op.given))
+
+
+def _how_unread(trace: SampleTrace, position: int) -> str | None:
+    """What becomes of the one variable that a statement bound, unless it is read."""
+    entry, statements = trace.statements[position], trace.statements
+    names = entry.statement.names if entry.statement else ()
+    # The order of a long loop's statements is not kept.
+    is_folded = any(one.statement and one.statement.runs > 1 for one in statements)
+    if len(names) != 1 or not names[0].isidentifier() or names[0].startswith("_") or entry.wrote or is_folded:
+        return None
+    for later in statements[position + 1 :]:
+        syntax = syntax_of(later.line)
+        if names[0] in syntax.reads or "locals" in syntax.calls or not syntax.is_parsed:
+            return None
+        if later.depth == entry.depth and later.line and later.statement:
+            if names[0] in later.statement.names:
+                return "is bound again before it is read" if later.line == entry.line else None
+            if later.line.text.startswith("return"):
+                return "is never read"
+    return None

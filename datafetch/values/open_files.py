@@ -1,0 +1,33 @@
+"""The files that this process has open for reading, and how far each has been read."""
+
+from __future__ import annotations
+
+import os
+import stat
+from contextlib import suppress
+
+
+def read_positions() -> list[list[int]]:
+    """The descriptor, inode and position of each plain file that is open for reading only.
+
+    It is empty on Windows, where no worker is forked.
+    """
+    if not os.path.isdir("/dev/fd"):
+        return []
+    import fcntl
+
+    found = []
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        # The listing's own descriptor is closed by now.
+        with suppress(OSError):
+            about = os.fstat(descriptor)
+            if stat.S_ISREG(about.st_mode) and fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
+                found.append([descriptor, about.st_ino, os.lseek(descriptor, 0, os.SEEK_CUR)])
+    return found
+
+
+def file_name(descriptor: int) -> str | None:
+    """The name of an open file, where the system tells it."""
+    with suppress(OSError):
+        return os.readlink(f"/proc/self/fd/{descriptor}")
+    return None
