@@ -5,7 +5,7 @@ of the same series. It can recognise them, so its scores are too good.
 
 How it is detected: A scan keeps a small sketch of each sample as it was loaded. Subjects come from a field, a column or
 a part of the path with a name such as `patient_id`. Windows overlap if they hold the same stretch of numbers in
-different places. A near twin is a picture, in any flip, or a row of continuous numbers that is far closer to one
+different places. A near twin is a picture, a flipped photo or a row of continuous numbers that is far closer to one
 training sample than to the next ones. It is a warning for most of the held-out samples, and `info` for fewer. Windows
 that only look back into the training period are `info`, and so are users, sessions and groups.
 

@@ -6,7 +6,7 @@ import numpy as np
 
 # Each of so many orders offers a query so many neighbours.
 _ORDERS, _OFFERED, _BITS = 12, 16, 30
-_QUERIES_AT_ONCE = 256
+_QUERIES_AT_ONCE = 16
 
 
 class NeighbourIndex:

@@ -17,6 +17,9 @@ _MUCH_NEARER = 0.45
 _BEYOND_CHANCE = 0.55
 # Thumbnails of length 1 that are further apart than this show different things.
 _FARTHEST_PICTURE = 0.45
+# Cells within this share of a thumbnail's range have one tone. A shape on a plain ground has few ways to differ from
+# the next, so a thumbnail with more background than this has no twins. A photo has this share of middle tones.
+_SAME_TONE, _MOST_BACKGROUND, _MID_TONES = 0.1, 0.7, 0.4
 # A column with fewer distinct numbers than this share of the rows, or than so many, holds categories.
 _CONTINUOUS_SHARE, _CONTINUOUS, _FEWEST_COLUMNS = 0.25, 64, 6
 # Neighbours within this share of the far one's distance form a cluster, which is a class if it has this share of one.
@@ -33,12 +36,17 @@ class Twins(NamedTuple):
 
 
 def picture_twins(train: np.ndarray, held: np.ndarray) -> Twins | None:
-    """Brightness, contrast, size, flips and quarter turns make no difference."""
+    """Brightness, contrast and size make no difference, and in photos neither do flips and quarter turns."""
     ours, theirs = (_of_length_one(side["vector"]) for side in (train, held))
     squares = theirs.reshape(-1, THUMBNAIL_SIDE, THUMBNAIL_SIDE)
     forms = [np.rot90(one, turns, (1, 2)) for one in (squares, squares[:, :, ::-1]) for turns in range(4)]
     queries = np.stack(forms, axis=1).reshape(len(held), len(forms), -1)
-    return _twins(train, held, ours, queries, held["is_rich"], _FARTHEST_PICTURE)
+    tones = (theirs - theirs.min(axis=1, keepdims=True)) / np.ptp(theirs, axis=1, keepdims=True)
+    background = (np.abs(tones - np.median(tones, axis=1, keepdims=True)) < _SAME_TONE).mean(axis=1)
+    is_photo = held["is_rich"] & ((np.abs(tones - 0.5) < 0.5 - _SAME_TONE).mean(axis=1) >= _MID_TONES)
+    queries[~is_photo] = queries[~is_photo, :1]
+    twins = _twins(train, held, ours, queries, is_photo, _FARTHEST_PICTURE)
+    return twins and twins._replace(found=twins.found & (background <= _MOST_BACKGROUND))
 
 
 def row_twins(train: np.ndarray, held: np.ndarray) -> Twins | None:

@@ -161,6 +161,15 @@ def digits_resemble_each_other():
 
 
 @healthy
+def drawn_squares_resemble_each_other():
+    rng = np.random.default_rng(0)
+    images = np.float32(rng.normal(0, 0.1, (128, 1, 32, 32)))
+    for image, (top, left) in zip(images, rng.integers(22, size=(128, 2)), strict=True):
+        image[:, top : top + 10, left : left + 10] += 1
+    return split_at_random(Made(list(images)))
+
+
+@healthy
 def each_class_is_a_tight_cluster():
     rng = np.random.default_rng(0)
     centres = rng.normal(size=(12, 16))
