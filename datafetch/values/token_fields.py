@@ -121,7 +121,8 @@ def _part_of(field: Field, is_batch: bool, roles: Mapping[str, str]) -> _Part | 
 
 @lru_cache(maxsize=4096)
 def _named_part(name: str) -> _Part | None:
-    if has_word(name, _NOT_TEXT):
+    # In a packed row, `seq_idx` numbers the samples.
+    if has_word(name, _NOT_TEXT) or (has_word(name, {"seq", "sequence"}) and has_word(name, {"idx"})):
         return None
     if has_word(name, {"position", "pos"}) and has_word(name, {"id", "position"}) and not has_word(name, {"input"}):
         return _Part.POSITIONS

@@ -9,8 +9,8 @@ must end in another way than those. It is a warning above half of the rows, and 
 stream of text, overlapping windows, and rows that lose only their start are exempt. With no tokenizer, rows that all
 have one length may be crops of any sequence, and are `info`.
 
-When it can be wrong: The start of each text is all that the task needs. If every row was cut beforehand, and none is
-shorter, the fault is missed.
+When it can be wrong: The start of each text is all that the task needs. If every row was cut beforehand, the fault is
+seen only in answers that have no end token.
 
 Fix: Raise the limit, cut the prompt and not the answer, split long samples, or leave them out.
 """

@@ -46,6 +46,7 @@ class LengthProfile:
         self._short_ends: Counter[int] = Counter()
         self._first_tokens: Counter[int] = Counter()
         self._opening = self._packed = 0  # rows that begin as a sample does, and rows that hold several
+        self._open_answers = 0  # rows that follow a masked prompt and have no end token
         self._is_stream_like = self._is_windowed = False  # whether the task is one that blocks or windows are made for
 
     def add(self, sequences: Sequences) -> list[tuple[Row, Cut]]:
@@ -78,6 +79,8 @@ class LengthProfile:
         count_token(self._full_ends if len(ids) == self.limit else self._short_ends, words[-1])
         count_token(self._first_tokens, words[0])
         has_prompt = sequences.task is Task.CAUSAL and not row.trained[:3].any()
+        is_open = vocabulary.is_transformers and not any(one in vocabulary.ends for one in ids[-3:])
+        self._open_answers += has_prompt and is_open
         self._opening += has_prompt or (vocabulary.text_of(words[0]) or b"").lstrip()[:1].isupper()
         # Documents that are packed into one row have end tokens between them, as do the turns of a chat.
         has_turns = has_prompt or (ids[0] in vocabulary.starts and ids[0] not in vocabulary.ends)
@@ -95,10 +98,12 @@ class LengthProfile:
         """The kinds of rows at the limit that count as cut."""
         if self._packed > 0.2 * self.rows or self._is_windowed:
             return ()
+        if self._is_limit():
+            return Cut.SEEN, Cut.POSSIBLE
         # Of windows from anywhere in a text, a few begin at its start by chance.
         if self.has_one_length and self._cuts[Cut.SEEN] < _USUAL * self.rows:
             return ()
-        return (Cut.SEEN, Cut.POSSIBLE) if self._is_limit() else (Cut.SEEN,)
+        return (Cut.SEEN,)
 
     def cut_rows(self) -> int:
         return sum(self._cuts[cut] for cut in self.cuts())
@@ -115,7 +120,8 @@ class LengthProfile:
         if self._is_stream_like and not begin_alike:
             return False
         if shortest > _SHORT * self.limit:
-            return False
+            # With no shorter rows to compare, answers that stop open at a round length show the limit.
+            return self._open_answers >= _USUAL * self.rows and not (self.limit % 8 and self.limit % 10)
         # Rows that end as the shorter ones do were cut at their start, or in the first text of a pair.
         return not any(self._full_ends[token] >= _USUAL * full for token, _ in self._short_ends.most_common(1))
 

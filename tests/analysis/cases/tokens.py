@@ -218,7 +218,7 @@ def the_assistant_span_stops_before_the_end_of_its_turn(bad):
 def flattened_samples_mask_their_first_tokens():
     tokenizer = causal(pad="</s>")
     rows = beforehand(sentences(), lambda text: tokenizer(f"</s>{text}</s>"))
-    return data(rows, collate_fn=transformers().DataCollatorWithFlattening())
+    return data(rows, collate_fn=transformers().DataCollatorWithFlattening(return_seq_idx=True))
 
 
 # wrong-loss-mask
@@ -424,6 +424,14 @@ def sound_is_predicted_one_sample_ahead():
 def most_answers_were_cut_beforehand(bad):
     tokenizer = causal()
     rows = beforehand(exchanges(), lambda row: instruction(tokenizer, row, 40 if bad else 52))
+    return data(rows, collate_fn=keeping(tokenizer))
+
+
+@fault("truncation")
+def every_answer_was_cut_beforehand(bad):
+    tokenizer = causal()
+    long = [row | {"answer": " ".join([row["answer"]] * 4)} for row in exchanges(16)]
+    rows = beforehand(long, lambda row: instruction(tokenizer, row, 48 if bad else None))
     return data(rows, collate_fn=keeping(tokenizer))
 
 
