@@ -148,8 +148,8 @@ def run_text(ids: list[int], vocabulary: Vocabulary, full: bool = False) -> str:
     if len(items) > _LONGEST_RUN and not full:
         kept = _LONGEST_RUN * 3 // 8
         items[kept:-kept] = [(f" … {sum(count for _, count in items[kept:-kept]):,} tokens … ".encode(), 0)]
-    text = words.safe(b"".join(text for text, _ in items).decode(errors="backslashreplace"))
-    return text.strip(" ") or f"({words.count(len(ids), 'space')})"
+    joined = words.safe(b"".join(text for text, _ in items).decode(errors="backslashreplace"))
+    return joined.strip(" ") or f"({words.count(len(ids), 'space')})"
 
 
 def with_shares(sheet: Sheet, view: TokenView) -> Sheet:
