@@ -25,7 +25,7 @@ class JournalWriter:
         self._connection, self._source = connection, PagesInFile(path)
         self._state: tuple[Journal, int] | None = None  # as last written
         self._uncommitted: list[Page] = []
-        self._open_parts: dict[str, object] = {}
+        self._open_parts: dict[str, PageSource] = {}
 
     def stored_pages(self) -> list[Page]:
         return pages_in(self._connection, self._source)
@@ -42,10 +42,10 @@ class JournalWriter:
         self._open_parts = {page.head.key: page.source for page in opened}
         for page in opened:
             if written.get(page.head.key) != page.source:
-                write_page(self._connection, page)
+                write_page(self._connection, page, written.get(page.head.key))
         for page in journal.held_pages():
             if page.copy is None and page not in self._uncommitted:
-                write_page(self._connection, page)
+                write_page(self._connection, page, written.get(page.head.key))
                 self._uncommitted.append(page)
 
     def committed(self) -> None:
@@ -60,12 +60,13 @@ def has_journal(connection: sqlite3.Connection) -> bool:
     return bool(has_table and connection.execute("SELECT 1 FROM journal").fetchone())
 
 
-def write_page(connection: sqlite3.Connection, page: Page) -> None:
-    """Add a page, or replace an earlier state of it."""
+def write_page(connection: sqlite3.Connection, page: Page, earlier: PageSource | None = None) -> None:
+    """Add a page, or replace what was written of it `earlier`."""
     parts = [page.source.part(page.head, name) for name in PARTS]
     head = packed([*page.head, list(map(digest_of, parts))])
     connection.execute("REPLACE INTO journal VALUES (?, ?, ?, ?, ?, ?)", (page.head.key, head, *parts))
-    for digest in {digest for digests in page.digests().values() for digest in digests.values()}:
+    digests = {digest for digests in page.digests().values() for digest in digests.values()}
+    for digest in digests.difference(earlier.states if isinstance(earlier, InMemory) else ()):
         connection.execute("INSERT OR IGNORE INTO buffers VALUES (?, ?)", (digest, page.source.state(digest)))
 
 

@@ -6,6 +6,8 @@ from __future__ import annotations
 _SHARE = 0.01
 # The checks need a few batches, and two of each worker in each of two epochs.
 _FIRST_BATCHES, _FIRST_OF_EACH_WORKER, _FIRST_EPOCHS = 8, 2, 2
+# Large batches reach enough samples sooner.
+_FEWEST_BATCHES, _ENOUGH_SAMPLES = 4, 512
 # The share halves each time that the records have grown by this much, so that they reach far into a long run.
 _HALVING_BYTES = 1 << 20
 MOST_DETAIL_BYTES = 10 * _HALVING_BYTES
@@ -18,7 +20,7 @@ class Pacer:
 
     def __init__(self) -> None:
         self.bytes = 0  # of the records since the first batches
-        self._iterations = self._first_left = 0
+        self._iterations = self._first_left = self._samples = 0
         self._credit = 0.0
         self._cost: float | None = None  # the seconds that the latest batch in detail took beyond the usual
         self._paced = 0
@@ -29,6 +31,9 @@ class Pacer:
             self._iterations += 1
             fewest = _FIRST_OF_EACH_WORKER * max(workers, 1)
             self._first_left = max(fewest, _FIRST_BATCHES) if self._iterations == 1 else fewest
+        elif self._iterations == 1 and self._samples >= _ENOUGH_SAMPLES and workers <= 1:
+            has_enough = _FIRST_BATCHES - self._first_left >= _FEWEST_BATCHES
+            self._first_left = 0 if has_enough else self._first_left
         if self._first_left and self._iterations <= _FIRST_EPOCHS:
             self._first_left -= 1
             return True
@@ -41,8 +46,9 @@ class Pacer:
         self._paced += 1
         return True
 
-    def made(self, seconds: float) -> None:
+    def made(self, seconds: float, samples: int) -> None:
         """Count the making of a batch."""
+        self._samples += samples
         self._credit += seconds * _SHARE / (1 << self.bytes // _HALVING_BYTES)
 
     def recorded(self, seconds: float, size: int, *, follows: bool) -> None:

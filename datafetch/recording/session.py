@@ -186,7 +186,7 @@ class Session:
         origin, to, store = entry.origin, self.settings.to, self.store
         is_training = origin.split == "train"
         entry.step = self.steps.arrived() if is_training else self.steps.current or 0
-        self.flight.pacer_of(origin).made(entry.making)
+        self.flight.pacer_of(origin).made(entry.making, entry.size)
         self.flight.name_files(entry, dataset, only_new=to is not None)
         if is_training and self.takes_losses:
             self.flight.hold(origin, batch, self.settings.budget, is_in_use=store.run.losses > 0)

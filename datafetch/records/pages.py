@@ -83,6 +83,12 @@ class JournalEntry:
     def indices(self) -> list[Any]:
         return unpack_indices(self.packed_indices)
 
+    @property
+    def size(self) -> int:
+        """How many samples the batch is known to have."""
+        packed = self.packed_indices
+        return (len(packed) - 1) // array("I").itemsize if packed[:1] == b"I" else len(self.indices)
+
 
 class PageHead(NamedTuple):
     """Whose a page is. Each loader has pages of its own, numbered from 0 in each attempt at the run."""

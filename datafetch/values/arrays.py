@@ -63,7 +63,12 @@ def numbers_of(value: Any) -> np.ndarray:
     """The value as a NumPy array, without a copy where possible. A sparse or nested tensor gives its stored values."""
     if type(value) is _tensor_type or is_tensor(value):
         torch = sys.modules["torch"]
-        is_plain = type(value) is _tensor_type and value.dtype in (torch.float32, torch.uint8, torch.int64, torch.float64)
+        is_plain = type(value) is _tensor_type and value.dtype in (
+            torch.float32,
+            torch.uint8,
+            torch.int64,
+            torch.float64,
+        )
         if is_plain and value.is_cpu and value.layout is torch.strided and not (value.is_nested or value.is_neg()):
             return _view(value.detach() if value.requires_grad else value)
         return _tensor_numbers(base_tensor(value))

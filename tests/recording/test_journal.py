@@ -230,7 +230,7 @@ def test_detail_takes_its_share_goes_round_the_workers_and_has_a_cap():
             if pacer.is_due(batch, 3, is_first=batch == 0):
                 found.append(batch)
                 pacer.recorded(0.25, size, follows=False)
-            pacer.made(1.0)
+            pacer.made(1.0, 4)
         return found
 
     found = chosen(10_000, 0)
