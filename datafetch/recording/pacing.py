@@ -9,7 +9,7 @@ _FIRST_BATCHES, _FIRST_OF_EACH_WORKER, _FIRST_EPOCHS = 8, 2, 2
 # Large batches reach enough samples sooner.
 _FEWEST_BATCHES, _ENOUGH_SAMPLES = 4, 512
 # The share halves each time that the records have grown by this much, so that they reach far into a long run.
-_HALVING_BYTES = 1 << 20
+_HALVING_BYTES = 1 << 19
 MOST_DETAIL_BYTES = 10 * _HALVING_BYTES
 # Storing records and writing them to a file takes about this share of the time that making them does.
 _AFTERWARDS = 1.0
