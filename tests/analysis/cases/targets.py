@@ -287,7 +287,8 @@ def captions_come_out_transposed(bad):
 
 @healthy
 def ragged_targets_and_kept_lists():
-    rows = [(image, {"labels": list(range(8)), "boxes": torch.rand(at % 4, 4)}) for at, image in enumerate(photos())]
+    boxes = torch.tensor([[0.1, 0.2, 0.5, 0.6], [0.3, 0.1, 0.9, 0.4], [0.6, 0.5, 0.8, 0.9]])
+    rows = [(image, {"labels": list(range(8)), "boxes": boxes[: at % 4]}) for at, image in enumerate(photos())]
     return data(Made(rows), collate_fn=lambda samples: tuple(zip(*samples, strict=True)))
 
 
