@@ -76,6 +76,7 @@ class StatementTracer:
         self._loaded_together = earlier._arrays if earlier else {}
         self._numbers: dict[tuple[Path, object], FieldVersion] = {}  # equal numbers are told apart by their paths
         self._variables: dict[str, list[FieldVersion]] = {}  # the arrays that each name was last bound to
+        self._files: set[str] = set()  # those that earlier statements read
         self._pool_of = {member: pool for pool in self._refined.values() for member in pool.members}
         self._rows = {content_of(member.field): member for member in self._pool_of}  # samples inside the batch stages
         self._is_batch, self._turn = pools is not None, 0
@@ -196,9 +197,14 @@ class StatementTracer:
         if caller is not None and entry.line and entry.line.text.startswith(("return", "lambda")):
             name = "" if entry.summary else entry.line.text.removeprefix("return").strip()
             caller.results.extend(one for one in self._variables.pop(name, ()) if one.turn >= caller.began)
-        files = entry.statement.files if entry.statement else ()
+        files = self._new_files(entry) or (entry.statement.files if entry.statement else ())
+        self._files.update(files)
         for at, root in enumerate(running.roots if files else ()):
             root.files = (files[at],) if len(files) == len(running.roots) else files
+
+    def _new_files(self, entry: Entry) -> tuple[str, ...]:
+        """Those that a statement read itself. It lists its inputs' if it read none."""
+        return tuple(file for file in (entry.statement.files if entry.statement else ()) if file not in self._files)
 
     def _inputs(self, entry: Entry, caller: _Running | None) -> list[Input]:
         found: list[Input] = []
@@ -291,7 +297,9 @@ class StatementTracer:
         if field.size <= 1:
             version.parent = parent
             return
-        if parent is None or (files and _reads_anew(files, path, inputs)):
+        # What a statement reads from a file into a new variable owes only settings to its other inputs.
+        is_read = self._new_files(entry) and not any(one.path == path or one.is_result for one in inputs)
+        if parent is None or is_read:
             version.is_made_up = not files and (bool(entry.draws) or field.std == 0)
             running.roots.append(version)
             return
@@ -317,13 +325,6 @@ class StatementTracer:
         # Stacking changes no number, so what differs from the samples is the work of the statement before.
         if not self._is_of_a_sample(row) and version.shape[1:] == row.shape:
             version.step = row.step
-
-
-def _reads_anew(files: tuple[str, ...], path: Path, inputs: list[Input]) -> bool:
-    """Whether the statement read a file of its own into a new variable, so that its inputs were only settings."""
-    arrays = [one for one in inputs if one.version.field.size > 1]
-    known = {file for one in inputs for earlier in one.version.lineage() for file in earlier.files}
-    return bool(known) and known.isdisjoint(files) and all(one.path != path for one in arrays)
 
 
 def _position(path: Path) -> object:

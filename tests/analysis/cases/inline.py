@@ -199,6 +199,18 @@ def getitems_divides_twice(bad):
     return data(Together(photos()))
 
 
+@fault("double-scaling", line=True)
+def a_mask_is_read_in_the_call_of_the_ops(bad):
+    class Reads(Made):
+        def __getitem__(self, index):
+            image = Image.open(self.rows[index][0])
+            both = self.transform({"image": image, "mask": np.array(Image.open(self.rows[index][1]))})
+            image = both["image"] / (255 if bad else 1)  # culprit
+            return image.permute(1, 2, 0), both["mask"]
+
+    return data(Reads(mask_files(), lambda both: {**both, "image": TF.to_tensor(both["image"])}))
+
+
 @fault("value-range", line=True)
 def two_lines_standardise_bytes(bad):
     def load(row):
