@@ -36,20 +36,25 @@ class _Data(NamedTuple):
 # What a code needs of the data itself. One that is not here could apply to any data.
 _APPLIES: dict[str, Callable[[_Data], bool]] = {
     **dict.fromkeys(_FOR_TOKENS, lambda data: "tokens" in data.roles),
+    "channel-order": lambda data: "image" in data.roles and not data.any_has("rehearsal"),
     "class-map": lambda data: data.has_two_splits and data.has_class_names,
+    "discarded-result": lambda data: not data.any_has("rehearsal"),
     "duplicated-samples": lambda data: data.any_has("workers", 2) or data.any_has("world_size", 2),
     "fixed-order": lambda data: "train" in data.splits,
     "loss-spike": lambda data: "train" in data.splits and not data.any_has("rehearsal"),
     "mask-values": lambda data: "mask" in data.roles,
+    "mispaired-files": lambda data: "mask" in data.roles and not data.any_has("rehearsal"),
     "no-labels": lambda data: bool(data.roles & {"label", "mask"}),
     "padding": lambda data: "tokens" in data.roles,
     "random-eval": lambda data: bool(data.splits & {"val", "test"}),
     "scrambled-layout": lambda data: "image" in data.roles,
+    "shared-handle": lambda data: data.any_has("workers", 2),
     "sorted-labels": lambda data: (
         "train" in data.splits and "label" in data.roles and data.fewest_batches < _BATCHES_FOR_ORDER
     ),
     "split-leak": lambda data: data.has_two_splits,
     "split-mismatch": lambda data: data.has_two_splits,
+    "swallowed-error": lambda data: not data.any_has("rehearsal"),
     "uneven-ranks": lambda data: data.any_has("world_size", 2),
     "unpaired-transform": lambda data: bool(data.roles & {"mask", "boxes"}),
     "wraparound": lambda data: "image" in data.roles,
@@ -59,7 +64,7 @@ _REMEDIES = {
     "uneven-ranks": "load the files of all ranks together",
 }
 # A rule that needs one of these gets it from a scan.
-_GIVEN_BY_SCAN = ("statistics", "values", "scan", "epochs", "batches", "workers")
+_GIVEN_BY_SCAN = ("statistics", "values", "scan", "epochs", "batches", "workers", "lines", "files")
 
 
 def remedies_for(skipped: Mapping[str, str], run: Run, coverage: Sequence[Coverage]) -> dict[str, str]:

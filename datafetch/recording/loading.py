@@ -27,6 +27,8 @@ _FAILED: Any = object()
 _MOST_FAILURES_IN_A_ROW = 256
 # Reading every generator around every op is slow, and draws that repeat do so from the start.
 _SAMPLES_WITH_DRAWS = 256
+# Around every statement it is slower still, and serves only to name the line.
+_SAMPLES_WITH_DRAWS_BY_LINE = 32
 
 
 class NoBatch:
@@ -70,7 +72,7 @@ class BatchLoader:
         self._generator_states = state.states.read() if request.depth else {}
         if request.depth >= PROBE and state.samples < _SAMPLES_WITH_DRAWS:
             self.recorder.draws = Draws(state.generators)
-            if self.recorder.statements:
+            if self.recorder.statements and state.samples < _SAMPLES_WITH_DRAWS_BY_LINE:
                 self.recorder.statements.draws = Draws(state.generators)
 
     def __getitem__(self, index: Any) -> Any:

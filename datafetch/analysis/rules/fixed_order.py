@@ -15,6 +15,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import islice
 
 from datafetch.analysis.context import CheckContext
 from datafetch.analysis.evidence import Evidence
@@ -28,6 +29,8 @@ from datafetch.records.verdicts import Verdict
 _FEWEST_COMPARED = 10
 # A shuffled order differs long before this many samples.
 _MOST_COMPARED = 512
+# What a sample's statements load is among the first so many arrays that they make.
+_FIRST_ARRAYS = 4
 
 
 class FixedOrder(Rule):
@@ -98,8 +101,8 @@ def _traits(sample: SampleTrace) -> dict[object, object]:
             (one.stage, field.path): field.fingerprint for one in stages if one.summary for field in one.summary.fields
         }
         # An inline crop makes the loaded sample differ too, but not the array that it was cut from.
-        finals = sample.final.items() if sample.statements else ()
-        found |= {path: version.history()[0].field.fingerprint for path, version in finals}
+        arrays = (field for one in sample.statements if one.summary for field in one.summary.fields if field.size > 1)
+        found |= {at: field.fingerprint for at, field in enumerate(islice(arrays, _FIRST_ARRAYS))}
     return found
 
 
