@@ -78,6 +78,8 @@ def parser() -> argparse.ArgumentParser:
     for one in (peek, scan, run, replay, show, check, export):
         about = "say what a field is, as in b=mask or 1=label"
         one.add_argument("--role", type=_role, action="append", default=[], metavar="FIELD=ROLE", help=about)
+        about = "read token ids with this one: a model's name or folder for transformers, or path.py:name"
+        one.add_argument("--tokenizer", metavar="NAME", help=about)
     for one in (peek, replay, show, export):
         one.add_argument("--full", action="store_true", help="show every statement, op and field, with nothing folded")
     for one in (scan, run, check):

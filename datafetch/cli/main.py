@@ -18,18 +18,22 @@ from datafetch.api.fabric_config import FabricConfig
 from datafetch.cli import errors
 from datafetch.cli.arguments import UsageError, ignored_codes, parser, target_arguments
 from datafetch.cli.json_output import print_json, stdout_to_stderr
+from datafetch.cli.shared_flags import with_targets_flags
 from datafetch.cli.target import load_target, without_our_arguments
+from datafetch.cli.tokenizer import load_tokenizer
 
 # What to print, the capture to save or export, and the exit code.
 Outcome = tuple[list[Any], Any, int]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    grammar = parser()
-    options, others = grammar.parse_known_args(arguments)
-    if others and "target" not in options:
-        grammar.error(f"unrecognized arguments: {' '.join(others)}")
+    grammar, words = parser(), list(sys.argv[1:] if arguments is None else arguments)
     try:
+        with stdout_to_stderr() if "--json" in words else nullcontext():
+            words = with_targets_flags(words)
+        options, others = grammar.parse_known_args(words)
+        if others and "target" not in options:
+            grammar.error(f"unrecognized arguments: {' '.join(others)}")
         _check_outputs(options)
         options.roles = dict(getattr(options, "role", ()))
         if options.command == "run":
@@ -38,6 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return run(options)
         options.arguments = target_arguments(others)
         with stdout_to_stderr() if options.json else nullcontext():
+            options.tokenizer = load_tokenizer(getattr(options, "tokenizer", None))
             results, capture, code = _COMMANDS[options.command](options)
         if os.environ.get("RANK", "0") == os.environ.get("LOCAL_RANK", "0") == "0" or options.command != "scan":
             _deliver(options, results, capture)
@@ -93,6 +98,7 @@ def _peek(options: argparse.Namespace) -> Outcome:
             options.split,
             options.batches,
             roles=options.roles,
+            tokenizer=options.tokenizer,
             lines=options.lines,
         )
     return [capture], capture, 0
@@ -117,6 +123,7 @@ def _scan(options: argparse.Namespace) -> Outcome:
             options.batches,
             fabric=fabric,
             roles=options.roles,
+            tokenizer=options.tokenizer,
             lines=options.lines,
             stall=options.stall,
         )
@@ -140,8 +147,12 @@ def _profile(options: argparse.Namespace) -> Outcome:
     return [capture.profile()], capture, 0
 
 
+def _loaded(options: argparse.Namespace) -> Any:
+    return datafetch.load(*options.files)._with_tokenizer(options.tokenizer)
+
+
 def _show(options: argparse.Namespace) -> Outcome:
-    capture = datafetch.load(*options.files)
+    capture = _loaded(options)
     capture._roles(options.roles)
     if options.step is not None:
         return _show_step(capture, options)
@@ -173,6 +184,7 @@ def _replay(options: argparse.Namespace) -> Outcome:
     which |= {} if options.index is None else {"index": options.index}
     with without_our_arguments(options.target):
         capture = datafetch.replay(load_target(options.target, options.arguments), recorded, **which)
+    capture = capture._with_tokenizer(options.tokenizer)
     if options.step is None or options.json:
         return [capture], capture, 0
     # One step says nothing of the order of the data, or of other splits.
@@ -187,7 +199,7 @@ def _diff(options: argparse.Namespace) -> Outcome:
 
 
 def _export(options: argparse.Namespace) -> Outcome:
-    datafetch.load(*options.files).export(options.output, roles=options.roles, full=options.full)
+    _loaded(options).export(options.output, roles=options.roles, full=options.full)
     return [], None, 0
 
 
@@ -213,7 +225,7 @@ _COMMANDS = {
     "profile": _profile,
     "replay": _replay,
     "show": _show,
-    "check": lambda options: _findings(datafetch.load(*options.files), options),
+    "check": lambda options: _findings(_loaded(options), options),
     "diff": _diff,
     "export": _export,
 }

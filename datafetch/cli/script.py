@@ -13,6 +13,7 @@ from datafetch.cli.arguments import UsageError, ignored_codes
 from datafetch.cli.as_main import Program
 from datafetch.cli.errors import print_uncaught, report
 from datafetch.cli.json_output import print_json, stdout_to_stderr
+from datafetch.cli.tokenizer import load_tokenizer
 
 if TYPE_CHECKING:
     from datafetch.capture import Capture
@@ -30,6 +31,7 @@ def run(options: argparse.Namespace) -> int:
     from datafetch.hooks.group import CallbackGroup
     from datafetch.hooks.plain_loop import following
     from datafetch.hooks.supervisor import Supervisor
+    from datafetch.integrations.tokenizers.reading import given_vocabularies
     from datafetch.recording.session import checked_settings
     from datafetch.render.words import count
 
@@ -39,6 +41,7 @@ def run(options: argparse.Namespace) -> int:
     roles = checked_roles(options.roles)
     fetcher, process = LimitedFetcher(options.batches) if options.batches else BaseDataFetcher(), os.getpid()
     fetcher._session.store.run.roles = tuple(roles.items())
+    fetcher._session.store.run.vocabularies = given_vocabularies(load_tokenizer(options.tokenizer))
     output = stdout_to_stderr() if options.json else nullcontext()
     supervisor = Supervisor(fetcher, checked_settings(options.level, to=options.save, stall=options.stall))
     html = options.html and Path(options.html).absolute()

@@ -17,6 +17,8 @@ from typing import Any
 from datafetch.cli.arguments import UsageError, literal
 from datafetch.records.stages import unknown
 
+_SPARE_NAME = "_datafetch_target"
+
 
 @contextmanager
 def without_our_arguments(target: str) -> Iterator[None]:
@@ -28,11 +30,31 @@ def without_our_arguments(target: str) -> Iterator[None]:
         sys.argv = ours
 
 
+def is_config(target: str) -> bool:
+    return target.lower().endswith((".yaml", ".yml"))
+
+
 def load_target(target: str, arguments: dict[str, str]) -> Any:
     """Import or read a target, and return the datamodule, loader or dataset that it names."""
+    with _loading(target):
+        if is_config(target):
+            from datafetch.cli.configs import from_config
+
+            return from_config(Path(target), arguments)
+        return _instance(_find(target), target, arguments)
+
+
+def find_target(target: str) -> Any:
+    """Import a target, and return the object that it names as it is."""
+    with _loading(target):
+        return _find(target)
+
+
+@contextmanager
+def _loading(target: str) -> Iterator[None]:
     try:
         with without_our_arguments(target):
-            return _load(target, arguments)
+            yield
     except SystemExit as ending:
         # Passed on, its exit code would read as our verdict on the data.
         raise UsageError(
@@ -41,11 +63,7 @@ def load_target(target: str, arguments: dict[str, str]) -> Any:
         ) from None
 
 
-def _load(target: str, arguments: dict[str, str]) -> Any:
-    if target.lower().endswith((".yaml", ".yml")):
-        from datafetch.cli.configs import from_config
-
-        return from_config(Path(target), arguments)
+def _find(target: str) -> Any:
     where, _, name = target.rpartition(":")
     if not where or not name or not name.replace(".", "_").isidentifier():
         raise UsageError(f"{target!r} is not a target. Write path.py:Name, package.module:Name or config.yaml.")
@@ -57,7 +75,7 @@ def _load(target: str, arguments: dict[str, str]) -> Any:
             ]
             raise UsageError(f"In {where}: {unknown('name', part, public[:40])}")
         found = getattr(found, part)
-    return _instance(found, target, arguments)
+    return found
 
 
 def _instance(found: Any, target: str, arguments: dict[str, str]) -> Any:
@@ -94,6 +112,10 @@ def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise UsageError(f"There is no file {path}.")
     path = path.resolve()
+    # One command may look for several names in a file, which must run only once.
+    for known in (path.stem, _SPARE_NAME):
+        if getattr(sys.modules.get(known), "__file__", None) == str(path):
+            return sys.modules[known]
     folder, name = path.parent, path.stem
     sys.path[:0] = [str(folder), os.getcwd()]
     while (folder / "__init__.py").is_file():
@@ -103,7 +125,7 @@ def _import_file(path: Path) -> ModuleType:
     if spec and spec.origin and Path(spec.origin).resolve() == path:
         return importlib.import_module(name)
     # The name is taken, as by a user's code.py or data.v2.py.
-    name = "_datafetch_target"
+    name = _SPARE_NAME
     spec = importlib.util.spec_from_file_location(name, path)
     if spec is None or spec.loader is None:
         raise UsageError(f"{path} is not a Python file.")

@@ -33,7 +33,14 @@ def needs(size):
 def broken():
     raise OSError("my own trouble")
 
-built = Data()
+def with_flags_like_ours(tokenizer, full=False, role=None):
+    print("got", tokenizer, full, role)
+    return Data()
+
+def sentences():
+    return DataLoader([{"input_ids": torch.tensor([2, 0, 1, 0, 1, 2])}] * 2, batch_size=2)
+
+built, words = Data(), ["wet", "paint", "very"]
 """
 
 
@@ -65,6 +72,20 @@ def cli(tmp_path, monkeypatch, capfd):
 def test_peek_takes_a_class_an_instance_or_a_factory(cli, target):
     code, out, _ = cli("peek", *target)
     assert (code, "per_sample_transform" in out) == (0, True)
+
+
+def test_a_target_keeps_the_flags_that_it_has_parameters_for(cli):
+    code, out, _ = cli("peek", "my_data.py:with_flags_like_ours", "--tokenizer", "mine", "--role=admin", "--full")
+    assert (code, "got mine True admin" in out) == (0, True)
+    assert "got mine False None" in cli("peek", "--full", "my_data.py:with_flags_like_ours", "--tokenizer=mine")[1]
+
+
+def test_the_tokenizer_flag_shows_ids_as_text(cli):
+    assert "paint" not in cli("peek", "my_data.py:sentences", "--save", "ids.db")[1]
+    assert "paint" in cli("peek", "my_data.py:sentences", "--tokenizer", "my_data.py:words")[1]
+    assert "paint" in cli("show", "ids.db", "--tokenizer", "my_data.py:words")[1]
+    code, _, err = cli("show", "ids.db", "--tokenizer", "./no-such-folder")
+    assert (code, "./no-such-folder" in err) == (2, True)
 
 
 def test_the_commands_and_their_exit_codes(cli, tmp_path):
