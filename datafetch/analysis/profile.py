@@ -87,6 +87,9 @@ class Profile(Result):
     notes: list[str] = field(default_factory=list)
     lines: list[Row] = field(default_factory=list)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"lines": []} | state)  # version 0.1 pickled none
+
     def to_dict(self) -> dict[str, Any]:
         """Return the profile as JSON types."""
         found: dict[str, Any] = jsonable(asdict(self))
