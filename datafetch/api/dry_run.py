@@ -14,7 +14,7 @@ from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader
 
 from datafetch.api.rewind import Rewind
-from datafetch.api.sources import Splits, has_splits, loader_of, splits_of
+from datafetch.api.sources import Splits, as_split, has_splits, loader_of, splits_of
 from datafetch.api.wrap import instrument_any, instrumentation_in, observers_for
 from datafetch.hooks.fetcher import fetcher_for
 from datafetch.integrations import transformers
@@ -39,7 +39,7 @@ from datafetch.integrations.wrappers import torch_loader
 from datafetch.recording.loading import NoBatch
 from datafetch.recording.session import Session
 from datafetch.records.alerts import reason_for
-from datafetch.records.stages import SPLITS, split_of
+from datafetch.records.stages import SPLITS
 
 _END: Any = object()
 
@@ -78,7 +78,7 @@ class DryRun(ExitStack):
             transformers.note_tokenizer(session.store.run, source)
         # From here on, only a model with transfer hooks takes part.
         model = model if hasattr(model, "on_after_batch_transfer") else None
-        self._source, self._model, self._asked = source, model, None if split is None else split_of(split)
+        self._source, self._model, self._asked = source, model, as_split(source, split)
         self._set_up: set[str] = set()
         self._session = session
         self._splits: Splits | None = None  # of a source that is no datamodule

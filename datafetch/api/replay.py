@@ -9,6 +9,7 @@ from typing import Any
 from datafetch.analysis.lineage.traces import batches_of
 from datafetch.api.dry_run import DryRun, loaders_in
 from datafetch.api.replay_step import replay_step
+from datafetch.api.sources import as_split
 from datafetch.capture import Capture
 from datafetch.integrations.lightning.datamodule import each_loader
 from datafetch.integrations.torch import driving
@@ -20,7 +21,7 @@ from datafetch.recording.sink import FOLLOW_UP
 from datafetch.records.entry import Entry
 from datafetch.records.filters import is_index
 from datafetch.records.log import LIGHT, STATS, BatchLog
-from datafetch.records.stages import SPLITS, split_of
+from datafetch.records.stages import SPLITS
 from datafetch.records.store import parse_budget
 from datafetch.values.generators import restore_states
 
@@ -85,7 +86,7 @@ def replay(
     if not isinstance(capture, Capture):
         raise TypeError(f"replay() takes the source and then a Capture, but got a {type(capture).__name__} second.")
     filters: dict[str, Any] = {
-        "split": split and split_of(split),
+        "split": as_split(source, split),
         "epoch": epoch,
         "batch": batch,
         "loader": loader,

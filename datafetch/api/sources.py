@@ -13,7 +13,7 @@ from datafetch.integrations import transformers
 from datafetch.integrations.iterables.contents import is_iterable_of_batches
 from datafetch.integrations.wrappers import torch_loader
 from datafetch.ops.declared import keep_apart
-from datafetch.records.stages import SPLITS, split_named, unknown
+from datafetch.records.stages import SPLITS, split_named, split_of, unknown
 from datafetch.values.roles import words_of
 
 # A bare dataset has no batches; this many samples count as one.
@@ -33,6 +33,11 @@ def is_loader(source: Any) -> bool:
 def has_splits(source: Any) -> bool:
     """Whether a source that is no datamodule names its splits itself."""
     return isinstance(source, dict) or transformers.is_trainer(source)
+
+
+def as_split(source: Any, split: str | None) -> str | None:
+    """A user's `split=`, which for a source with `has_splits` may be spelt in any of the usual ways."""
+    return None if split is None else split_of((has_splits(source) and split_named(str(split))) or split)
 
 
 def splits_of(caller: str, source: Any, note: Callable[[str], None]) -> Splits:

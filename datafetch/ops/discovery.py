@@ -31,6 +31,8 @@ from datafetch.values.roles import words_of
 
 # A callable under such a name produces the sample or reports on it: it is part of load_sample, not its first op.
 _LOADING_WORDS = {"load", "loader", "read", "reader", "open", "opener", "imread", "logger", "log", "print"}
+# So is one that finds the sample, or waits for it.
+_LOADING_WORDS |= {"filename", "shuffler", "barrier"}
 # An installed library's callable is an op if its class, a base class or their modules have one of these in the name.
 _OP_WORDS = {
     "transform",

@@ -11,6 +11,7 @@ from datafetch.ops.active import active_recorder
 
 # Code is read as modules are imported and tracebacks are printed, and the system's files for their settings.
 _CODE = (".py", ".pyc", ".pyi", ".so", ".pyd")
+_LOCKS = (".lock", "filelock")
 _SYSTEM = ("/proc/", "/sys/", "/dev/null", "/dev/urandom", "/etc/", "/usr/share/zoneinfo/")
 _MOST_FILES_OF_A_SAMPLE = 1024
 _MOST_FRAMES = 64
@@ -19,7 +20,7 @@ _PATHS = (str, bytes, os.PathLike)
 
 def is_data_file(name: str) -> bool:
     """Whether a file is neither code nor one of the system's."""
-    return not (name.endswith(_CODE) or name.startswith(_SYSTEM))
+    return not (name.endswith(_CODE + _LOCKS) or name.startswith(_SYSTEM))
 
 
 class OpenedFiles:

@@ -38,21 +38,21 @@ _RUNNING = {
     "test": RunningStage.TESTING,
     "predict": RunningStage.PREDICTING,
 }
-_SPLITS = {
-    **dict.fromkeys(("val", "sanity_check", "valid", "validation", "eval", "evaluation", "dev"), "val"),
+_SPLITS = {"val": "val", "sanity_check": "val", **{stage.value: split for split, stage in _RUNNING.items()}}
+_SPELLINGS = {
+    **dict.fromkeys(("valid", "validation", "eval", "evaluation", "dev"), "val"),
     "training": "train",
     "testing": "test",
-    **{stage.value: split for split, stage in _RUNNING.items()},
 }
 
 
 def split_named(name: str) -> str | None:
     """The split that has this name in any of the usual spellings."""
-    return _SPLITS.get(name)
+    return _SPLITS.get(name) or _SPELLINGS.get(name)
 
 
 def split_of(stage: object) -> str:
-    """The split for one of its names, a `RunningStage` or Lightning's enum."""
+    """The split for its own name, a `RunningStage` or Lightning's enum."""
     name = getattr(stage, "value", stage)
     if not isinstance(name, str) or name not in _SPLITS:
         raise ValueError(unknown("split", name, SPLITS))

@@ -156,7 +156,7 @@ def test_each_split_gets_a_share_of_the_budget():
     [
         (pl.LightningDataModule(), {}, ValueError, "defines no train_dataloader"),
         (module_of(train=DataLoader([1])), {"split": "test"}, ValueError, "has no test split: it has train"),
-        (module_of(train=DataLoader([1])), {"split": "vall"}, ValueError, "Did you mean 'val'"),
+        (module_of(train=DataLoader([1])), {"split": "valid"}, ValueError, "Did you mean 'val'"),
         (DataLoader([1], 2, drop_last=True), {}, ValueError, "gave no batch"),
         (module_of(train=None), {}, ValueError, "gave no batch"),
         (Items([]), {}, ValueError, "has no data"),

@@ -90,7 +90,7 @@ def test_a_dataset_that_ignores_its_index_has_no_fixed_order(reads_index):
 
     class Indexed(Numbers):
         def __getitem__(self, index):
-            return torch.rand(4) + index
+            return torch.rand(4), index
 
     capture = datafetch.scan(DataLoader((Indexed if reads_index else Queue)(16), 4))
     assert [one.code for one in capture.check().alarms] == ["fixed-order"] * reads_index
@@ -101,3 +101,14 @@ def test_the_file_in_a_row_of_a_list(row):
     dataset = Numbers(1)
     dataset.paths = [row]
     assert {one.source for one in datafetch.peek(dataset).records} == {"a/0.jpg"}
+
+
+@pytest.mark.parametrize("name", ["index_to_filename", "shuffler", "_shared_barrier"])
+def test_what_finds_a_sample_or_waits_for_it_is_no_op(name):
+    class Finding(Numbers):
+        def __getitem__(self, index):
+            return super().__getitem__(getattr(self, name)(index))
+
+    dataset = Finding(1, Noise())
+    setattr(dataset, name, abs)
+    assert ops_of(datafetch.peek(dataset)) == ["Noise (transform)"]
