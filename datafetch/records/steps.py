@@ -179,7 +179,8 @@ class Steps(Sequence[Step]):
     @cached_property
     def _order(self) -> tuple[list[Page], np.ndarray, np.ndarray]:
         """The pages, and for each selected batch in turn the number of its page and of its row."""
-        found, columns = [], [np.empty((4, 0), np.int64)]
+        found: list[Page] = []
+        columns = [np.empty((4, 0), np.int64)]
         for page, rows, mask in self.by_page():
             at = np.flatnonzero(mask)
             # Lightning's sanity check comes before the first step, and any other evaluation after its step.

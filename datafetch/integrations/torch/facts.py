@@ -40,7 +40,7 @@ _FACTS_OF_A_DRY_RUN = {
 def facts_of(loader: Any, trainer: Any) -> dict[str, Any]:
     """The facts of a loader. Capture files hold them, so their keys are fixed."""
     dataset = getattr(loader, "dataset", None)
-    facts = {
+    facts: dict[str, Any] = {
         "stream": dataset is None or isinstance(dataset, IterableDataset),
         "bare": getattr(loader, "collate_fn", None) is keep_apart,
         "workers": getattr(loader, "num_workers", 0),
