@@ -14,7 +14,7 @@ from datafetch.api.monitor import DataMonitor
 from datafetch.hooks.fetcher import BaseDataFetcher
 from datafetch.hooks.group import CallbackGroup, phase
 from datafetch.hooks.observers import Observers
-from datafetch.integrations import accelerate
+from datafetch.integrations import accelerate, transformers
 from datafetch.integrations.patching import patch_lightning, patch_loaders
 from datafetch.integrations.torch.iteration import LoaderInstrumentation
 from datafetch.integrations.torch.iterator import instrumentation_of
@@ -47,9 +47,11 @@ class _Loaders:
         # By the types of dataset and sampler, and by split: each instrumentation with a weak reference to its dataset.
         self._known: dict[tuple[type, type, str], dict[LoaderInstrumentation, Callable[[], Any]]] = {}
         self._has_shuffled = False
+        self._trainer_state: Callable[[], Any] = lambda: None
         self._trained_on: list[Callable[[], Any]] = []  # the datasets of the latest shuffled training loaders
 
     def instrumentation_for(self, loader: Any) -> LoaderInstrumentation | None:
+        self._note_trainer()
         if instrumentation_of(loader) or get_worker_info() is not None or not hasattr(loader, "dataset"):
             return None
         samplers = accelerate.samplers_of(loader)
@@ -63,6 +65,13 @@ class _Loaders:
         if split == "train" and not in_order:
             self._trained_on = [*self._trained_on[-_MOST_DATASETS:], _weakly(loader.dataset)]
         return self._for_dataset(loader.dataset, type(sampler), split)
+
+    def _note_trainer(self) -> None:
+        """Tell the session if a transformers Trainer has begun to train, which gives it a new state."""
+        trainer = transformers.calling_trainer() if get_worker_info() is None else None
+        if getattr(trainer, "is_in_train", False) and trainer.state is not self._trainer_state():
+            self._trainer_state = _weakly(trainer.state)
+            self._session.begin_training(is_resumed=trainer.state.global_step > 0)
 
     def _is_resumed(self, loader: Any) -> bool:
         """Whether a loader goes on with training: it skips batches, or takes the rest of the training set in order."""

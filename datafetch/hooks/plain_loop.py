@@ -109,8 +109,9 @@ class PlainLoop:
             else:
                 self._inputs.stop()
         if origins:
-            step = transformers.running_step()
-            self._supervisor.set_step(origins, self._supervisor.session.steps.taken() if step is None else step)
+            step, steps = transformers.running_step(), self._supervisor.session.steps
+            steps.has_trainer = step is not None
+            self._supervisor.set_step(origins, steps.taken() if step is None else step)
         if origins and self._begun.isdisjoint(origins):
             self._begin(origins[-1])
         self._begun.clear()

@@ -15,6 +15,10 @@ import torch
 from torch.utils.data import DataLoader
 
 import datafetch
+from datafetch.api.everywhere import everywhere
+from datafetch.hooks.plain_loop import following
+from datafetch.hooks.supervisor import Supervisor
+from datafetch.recording.session import checked_settings
 from tests.recording.test_journal import Files
 from tests.support import same, seed
 from tests.training import trainer
@@ -169,3 +173,15 @@ def test_a_step_replays_bit_for_bit_after_a_kill_and_a_resume(tmp_path, job, ran
     for step in (random.choice(steps[SAVED - 2 : SAVED]), random.choice(steps[SAVED + 4 :])):
         again = datafetch.replay(source, capture, step=step).select(stage=stage, op=None)
         assert same([record.value for record in again.records], seen(step)), step
+
+
+def test_an_unchanged_transformers_script_has_the_trainers_steps_across_a_resume(tmp_path):
+    pytest.importorskip("transformers.trainer")
+    for checkpoint in (None, str(tmp_path / f"checkpoint-{SAVED}")):
+        fetcher = datafetch.BaseDataFetcher()
+        supervisor = Supervisor(fetcher, checked_settings("auto", to=tmp_path / "run.db"))
+        with supervisor, everywhere(fetcher, "auto"), following(supervisor):
+            transformers_trainer(tmp_path).train(resume_from_checkpoint=checkpoint)
+        expected = [step for step in range(1, STEPS + 1) for _ in range(ACCUMULATED)]
+        for capture in (fetcher.capture, datafetch.load(tmp_path / "run.db")):
+            assert [one.step for one in capture.steps] == expected
