@@ -23,6 +23,8 @@ def dump_stacks_on_signal(file: int) -> bool:
     """Have faulthandler answer `STACK_SIGNAL`, unless the program handles that itself."""
     if not STACK_SIGNAL or signal.getsignal(STACK_SIGNAL) != signal.SIG_DFL:
         return False
+    # Lightning resets all handlers after a fit. faulthandler would not notice, and so not install its own again.
+    faulthandler.unregister(STACK_SIGNAL)
     faulthandler.register(STACK_SIGNAL, file, all_threads=True)
     return True
 
