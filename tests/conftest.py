@@ -29,6 +29,9 @@ def seeded():
         logging.getLogger(name).setLevel(logging.ERROR)
     seed()
     yield
+    # `seed_everything` leaves these behind, and they would give all ranks of a later test one seed.
+    for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
+        os.environ.pop(name, None)
     # An iterator that a traceback holds is collected during some later test, and torch then waits ten seconds.
     if multiprocessing.active_children():
         for found in gc.get_objects():

@@ -104,7 +104,7 @@ def _tokens(ids: np.ndarray, padding: np.ndarray, vocabulary: Vocabulary) -> lis
     tokens: list[Token] = []
     for start, end in zip(starts, [*starts[1:], len(ids)], strict=True):
         if kinds[start] == "token":
-            tokens += [Token(str(one), "token") for one in ids[start:end].tolist()]
+            tokens += [Token(str(int(one)), "token") for one in ids[start:end].tolist()]
         else:
             tokens.append(Token(f"{kinds[start]} ×{end - start}", str(kinds[start])))
     if len(tokens) > _MOST_TOKENS:

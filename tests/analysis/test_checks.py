@@ -1,6 +1,7 @@
 import json
 import linecache
 import pickle
+import re
 
 import pytest
 import torch
@@ -107,7 +108,8 @@ def test_any_capture_can_be_checked_and_says_what_it_lacks(level):
     findings = loader.data_fetcher.capture.check()
     assert [(one.code, one.indices, bool(one.op)) for one in findings] == [("non-finite", [5], level != "light")]
     assert ("wraparound" in findings.skipped) == (level != "values")
-    assert "mutated-dataset (needs scan())" in printed(findings, 1000)
+    assert findings.skipped["mutated-dataset"] == "needs scan()"
+    assert re.search(r"mutated-dataset[^;]*\(run datafetch.scan", printed(findings, 1000))
 
 
 def test_ignore_and_extra():

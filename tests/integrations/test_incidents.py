@@ -129,6 +129,8 @@ def hold_the_gil(seconds=3):
 @needs_linux
 @pytest.mark.parametrize("workers", [0, 1])
 def test_native_code_that_holds_the_gil_is_named_and_not_interrupted(capfd, workers):
+    drain(DataLoader(Clips(), 4))
+    signal.signal(signal.SIGURG, signal.SIG_DFL)  # as Lightning does at the end of a fit
     dataset = Clips(lambda: hold_the_gil(2 + 2 * workers))
     capture = drain(DataLoader(dataset, 4, num_workers=workers), stall=STALL)
     assert "in hold_the_gil" in capfd.readouterr().err
@@ -200,7 +202,9 @@ def test_a_death_names_the_sample(tmp_path, capfd, fault, words, context):
     assert ("Unexpected segmentation fault" in printed) == (fault is crash)
 
 
-def test_a_death_during_a_step_leaves_torchs_exception_and_is_no_step_failure(tmp_path):
+def test_a_death_during_a_step_leaves_torchs_exception_and_is_no_step_failure(tmp_path, monkeypatch):
+    # torch installs its handler once, and an earlier test's Trainer may have put the default one back.
+    monkeypatch.setattr("torch.utils.data._utils.signal_handling._SIGCHLD_handler_set", False)
     hang = Hang(tmp_path)
     loader = datafetch.wrap(
         DataLoader(Clips(lambda: hang() or killed(), bad=(9,)), 4, num_workers=1, collate_fn=as_list)
@@ -274,7 +278,7 @@ def test_a_scan_goes_on_past_samples_that_kill_their_workers(size, persistent):
 class Growing(Dataset):
     def __init__(self, kind, folder):
         self.kind, self.cache = kind, {}
-        self.rows = [[bytes(2000) + bytes([at]) for _ in range(500)] for at in range(120)] if kind == "copied" else []
+        self.rows = [bytes(2000) + bytes([at % 256]) for at in range(120 * 500)] if kind == "copied" else []
         self.path = folder / "mapped.bin"
         self.path.write_bytes(bytes(120 << 20 if kind == "mapped" else 0))
 
@@ -284,7 +288,7 @@ class Growing(Dataset):
     def __getitem__(self, index):
         time.sleep(0.01)
         if self.kind == "copied":
-            return sum(map(len, self.rows[index]))
+            return sum(map(len, self.rows[500 * index : 500 * (index + 1)]))
         if self.kind == "mapped":
             if not self.cache:
                 self.cache["map"] = np.memmap(self.path, np.uint8, "r")

@@ -160,7 +160,7 @@ def test_not_checked_lists_only_what_could_apply(capture):
     listed = text.partition("Not checked: ")[2]
     assert "mutated-dataset" in listed
     assert "run datafetch.scan()" in listed
-    for code in ("uneven-ranks", "split-leak", "loss-spike", "duplicated-samples"):
+    for code in ("uneven-ranks", "split-leak", "loss-spike", "shared-handle"):
         assert (code in capture.check().skipped, code in text) == (True, False)
     assert "did not apply here" in text
 

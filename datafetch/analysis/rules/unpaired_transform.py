@@ -292,13 +292,17 @@ def _step_that_parts_points(images: list[_State], version: FieldVersion, row: in
     # Boxes that first show after the image's ops may have been moved by code that we did not see.
     # A statement that reads them from the annotations alone has not moved them.
     is_late = first.turn > images[0].version.turn and not _is_as_stored(first, images[0].version)
-    if first.numbers is None or last.numbers is None or is_late or first.shape != last.shape:
+    if (
+        first.numbers is None
+        or last.numbers is None
+        or is_late
+        or first.numbers.squeeze().shape != last.numbers.squeeze().shape
+    ):
         return None
-    if row is not None and len(first.shape) < 3:
+    stored = first.numbers.reshape(last.numbers.shape)
+    if row is not None and stored.ndim < 3:
         return None
-    given, made = (
-        np.atleast_2d(one if row is None else one[row]).astype(float) for one in (first.numbers, last.numbers)
-    )
+    given, made = (np.atleast_2d(one if row is None else one[row]).astype(float) for one in (stored, last.numbers))
     if given.ndim != 2 or given.shape[1] < 2:
         return None
     sizes = [(state.plane.width, state.plane.height) for state in (images[0], images[-1])]
