@@ -36,7 +36,7 @@ def note(folder, step, batch):
 def die():
     """End this rank and its workers without warning, once the writer has had time to commit."""
     time.sleep(1.2)
-    os.killpg(0, signal.SIGKILL)
+    os.killpg(os.getpid(), signal.SIGKILL)
 
 
 class Data(pl.LightningDataModule):
