@@ -7,7 +7,8 @@ How it is detected: The distinct numbers of each mask are followed through the s
 levels between the old ones, in the final mask; small ids over 255; or new levels that differ from sample to sample, as
 a colour op makes them. One sample with fractions is enough.
 
-When it can be wrong: Masks are softened on purpose. Interpolating consecutive ids is missed unless it adds a level.
+When it can be wrong: Masks are softened on purpose. So a map of zeros and ones that is floats throughout, and that no
+name calls a mask, is only `info`. Interpolating consecutive ids is missed unless it adds a level.
 
 Fix: Resample masks with nearest-neighbour, and keep them out of ops that scale or recolour.
 """
@@ -28,7 +29,7 @@ from datafetch.analysis.rule import NEEDS_VALUES, Rule, Topic
 from datafetch.analysis.signals.masks import mask_histories
 from datafetch.records.log import PROBE, STATS
 from datafetch.records.verdicts import SAMPLES, Verdict
-from datafetch.values.roles import are_ids
+from datafetch.values.roles import are_ids, has_word
 from datafetch.values.statistics import FEW
 from datafetch.values.walk import Path
 
@@ -41,6 +42,7 @@ _MOST_NEW_IDS = 2
 # Beyond so many levels in all, more add nothing to the verdict.
 _MOST_LEVELS = 4096
 _LEVELS_IN_A_MESSAGE = 6
+_MASK_WORDS = ("mask", "label", "seg", "segmentation", "gt")
 
 Levels = frozenset[float] | None
 
@@ -55,6 +57,7 @@ class MaskValues(Rule):
         self._all_levels: dict[LoaderKey, tuple[set[float], set[float]]] = defaultdict(lambda: (set(), set()))
         self._blurred: set[Evidence] = set()  # where a mask had levels that are no ids at all
         self._guessed: dict[Evidence, Path] = {}
+        self._maybe_soft: set[Evidence] = set()
         self._seen_as_mask: Counter[tuple[LoaderKey, Path]] = Counter()
         self._samples: Counter[LoaderKey] = Counter()  # those whose levels could be known
 
@@ -93,6 +96,8 @@ class MaskValues(Rule):
             evidence = self._hit(trace, path, damaged[0], ids, damaged[0].levels)
             if not are_ids(last):
                 self._blurred.add(evidence)
+            if path in trace.reading.guessed and ids == {0, 1} and _may_be_scores(history):
+                self._maybe_soft.add(evidence)
         elif last and (changed := next((one for one in history[1:] if not (one.levels or ids) <= ids), None)):
             if changed.step.is_statement and not _is_recoloured(changed):
                 return
@@ -116,7 +121,11 @@ class MaskValues(Rule):
             is_rescaled = levels is not None and len(levels) <= len(ids)
             advice = "Do not scale or recolour masks." if is_rescaled else "Resample masks with nearest-neighbour."
             what = f"{evidence.step.name} turns a mask's class ids {_listed(ids)} into {_listed(levels)}"
-            yield self.verdict(evidence, "error", f"{what} in {SAMPLES}. {advice}")
+            if evidence in self._maybe_soft and not is_rescaled:
+                doubt = "That is fine for a map of scores. If it is a mask, resample it with nearest-neighbour."
+                yield self.verdict(evidence, "info", f"{what} in {SAMPLES}. {doubt}")
+            else:
+                yield self.verdict(evidence, "error", f"{what} in {SAMPLES}. {advice}")
 
     def _is_enough(self, evidence: Evidence) -> bool:
         if evidence in self._guessed:
@@ -140,6 +149,11 @@ def _is_damaged(ids: frozenset[float], levels: Levels) -> bool:
     # A fill value lies outside the range of the ids, and a relabelling adds no level.
     blends = [level for level in levels - ids if min(ids) < level < max(ids)]
     return len(levels) > len(ids) and len(blends) > (0 if ids <= levels else len(ids))
+
+
+def _may_be_scores(history: list[FieldVersion]) -> bool:
+    names = (name for version in history for name in version.names)
+    return all(version.is_float for version in history) and not any(has_word(name, _MASK_WORDS) for name in names)
 
 
 def _is_put_right(ids: frozenset[float], history: list[FieldVersion], one: FieldVersion, last: FieldVersion) -> bool:

@@ -427,6 +427,36 @@ def a_line_crops_without_the_boxes(bad):
     return inline(coins(), load)
 
 
+@fault("unpaired-transform", line=True)
+def a_line_crops_without_the_one_box(bad):
+    def load(row):
+        image, box = row["image"], row["boxes"][0]
+        image = image[16:, 16:]  # culprit
+        box = box if bad else (box - 16).clip(0.5) + np.float32([0, 0, 1, 1])
+        return {"image": image / np.float32(255), "boxes": box.reshape(1, 4)}
+
+    return inline(coins(), load)
+
+
+@fault("mask-values", line=True)
+def only_its_name_tells_a_float_mask_from_a_map_of_scores(bad):
+    def halved(picture):
+        return F.interpolate(torch.from_numpy(picture)[None], scale_factor=0.5, mode="bilinear")[0]
+
+    def with_mask(row):
+        image, mask = row
+        image = halved(image)
+        mask = F.interpolate(torch.from_numpy(mask)[None], scale_factor=0.5, mode="bilinear")[0]  # culprit
+        return image, mask
+
+    def with_scores(row):
+        image, region = row
+        return halved(image), halved(region)
+
+    rows = [(one["image"].transpose(2, 0, 1) / np.float32(255), np.float32(one["mask"][None] > 0)) for one in coins()]
+    return inline(rows, with_mask if bad else with_scores)
+
+
 @healthy
 def lines_move_an_image_and_an_unrelated_mask_alike():
     def load(pair):
