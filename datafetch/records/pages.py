@@ -78,6 +78,14 @@ class JournalEntry:
     names: dict[int, str] | None = None  # the files of those indices that the journal has not named yet
     step: int | None = None
     loss: float | None = None
+    _digested: tuple[dict[str, bytes], dict[str, str]] | None = None
+
+    def digested_states(self) -> tuple[dict[str, bytes], dict[str, str]]:
+        """The states and their digests. A live file asks for those of each open entry at every commit."""
+        if self._digested is None or self._digested[0] != self.states:
+            states = dict(self.states)
+            self._digested = states, {name: xxhash.xxh3_128_hexdigest(state) for name, state in states.items()}
+        return self._digested
 
     @property
     def indices(self) -> list[Any]:
@@ -164,9 +172,10 @@ def pack_page(attempt: int, number: int, entries: Sequence[JournalEntry]) -> Pag
     for at, entry in enumerate(entries):
         end += len(entry.packed_indices)
         rows.append(_row(entry, end))
-        if own := entry.states:
-            digests.append((at, {name: xxhash.xxh3_128_hexdigest(state) for name, state in own.items()}))
-            states.update(zip(digests[-1][1].values(), own.values(), strict=True))
+        if entry.states:
+            own, named = entry.digested_states()
+            digests.append((at, named))
+            states.update(zip(named.values(), own.values(), strict=True))
     steps, origin = [row[0] for row in rows if row[0] != NONE] or [NONE], entries[0].origin
     parts = {
         "rows": np.array(rows, ROW).tobytes(),
