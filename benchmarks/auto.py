@@ -22,6 +22,7 @@ from torchvision import transforms as T
 
 import datafetch
 from benchmarks.measure import drain
+from benchmarks.overhead import Sentences, assert_recording, jpeg_loader, photos
 
 _SECONDS, _WARM_UP, _TURN = 30.0, 2.0, 0.02  # of CPU time
 
@@ -37,6 +38,33 @@ class Crops(Dataset[Any]):
 
     def __getitem__(self, index: int) -> Any:
         return self.transform(self.images[index]), index % 10
+
+
+class Albumented(Dataset[Any]):
+    def __init__(self) -> None:
+        import albumentations as A
+
+        self.images = [np.array(Image.open(path).resize((192, 192))) for path in sorted(photos().rglob("*.jpg"))[::4]]
+        ops = [A.RandomResizedCrop((128, 128)), A.HorizontalFlip(), A.RandomBrightnessContrast(), A.Normalize()]
+        self.transform = A.Compose([*ops, A.ToTensorV2()])
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.transform(image=self.images[index])["image"], index % 10
+
+
+def _token_job() -> tuple[Any, int, Any]:
+    """Sentences that are already tokenised, which transformers pads."""
+    import tokenizers
+    import transformers
+
+    sentences = Sentences()
+    model = tokenizers.models.WordLevel({"[PAD]": 0, **sentences.words}, "[PAD]")
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(model), pad_token="[PAD]")
+    rows = [{"input_ids": sentences[at].tolist(), "labels": at % 2} for at in range(len(sentences))]
+    return rows, 32, transformers.DataCollatorWithPadding(tokenizer)
 
 
 class Noise(Dataset[Any]):
@@ -59,10 +87,18 @@ def auto() -> None:
     """Totals, since a median would hide a cost that falls on few batches."""
     rows = [{f"column{at}": float(one) for at, one in enumerate(row)} for row in np.random.randn(5000, 20)]
     tensors = TensorDataset(torch.randn(50_000, 32), torch.randint(10, (50_000,)))
-    jobs: dict[str, tuple[Any, int]] = {"32 px images": (Crops(), 128), "tensors": (tensors, 256), "rows": (rows, 256)}
+    jobs: dict[str, tuple[Any, int, Any]] = {
+        "JPEG": (jpeg_loader(0).dataset, 32, None),
+        "32 px images": (Crops(), 128, None),
+        "albumentations": (Albumented(), 32, None),
+        "token ids": _token_job(),
+        "tensors": (tensors, 256, None),
+        "rows": (rows, 256, None),
+    }
     print("\nLevel auto with a file, without workers, in turns with a bare loader:")
-    for name, (dataset, size) in jobs.items():
-        bare, other = (DataLoader(dataset, size, sampler=RandomSampler(dataset, True, 10**9)) for _ in range(2))
+    for name, (dataset, size, collate) in jobs.items():
+        samplers = (RandomSampler(dataset, True, 10**9) for _ in range(2))
+        bare, other = (DataLoader(dataset, size, sampler=sampler, collate_fn=collate) for sampler in samplers)
         loader: Any = datafetch.wrap(other)
         with tempfile.TemporaryDirectory() as folder, loader.data_fetcher.enable("auto", to=Path(folder) / "run.db"):
             streams, totals = [iter(bare), iter(loader)], np.zeros(2)
@@ -75,6 +111,7 @@ def auto() -> None:
                 for at in random.sample(range(2), 2):
                     totals[at] += _seconds(streams[at], count)
             gc.unfreeze()
+        assert_recording(loader)
         print(f"  {name}: {totals[1] / totals[0]:.3f}×", flush=True)
 
 
