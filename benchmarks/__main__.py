@@ -11,7 +11,7 @@ PARTS = {
     for part in (
         *(steady.jpeg, steady.harder, overhead.heavy, overhead.text, memory.peak, memory.million, memory.files),
         *(forecast.forecast, scale.ranks, scale.merge, scale.pipe, overhead.tiny, overhead.peers),
-        *(overhead.lines, auto.auto, auto.journal_size, auto.million_steps),
+        *(overhead.lines, memory.scan_growth, auto.auto, auto.journal_size, auto.million_steps),
     )
 }
 
