@@ -68,7 +68,7 @@ class _Loaders:
 
     def _note_trainer(self) -> None:
         """Tell the session if a transformers Trainer has begun to train, which gives it a new state."""
-        trainer = transformers.calling_trainer() if get_worker_info() is None else None
+        trainer: Any = transformers.calling_trainer() if get_worker_info() is None else None
         if getattr(trainer, "is_in_train", False) and trainer.state is not self._trainer_state():
             self._trainer_state = _weakly(trainer.state)
             self._session.begin_training(is_resumed=trainer.state.global_step > 0)

@@ -64,7 +64,8 @@ class NoteWriter:
         self.begin(None)
         dump = os.open(path.with_suffix(".stack"), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         if not faulthandler.is_enabled():
-            faulthandler.enable(dump, all_threads=True)
+            # Other threads run on during a crash, and reading their stacks can crash again before ours is written.
+            faulthandler.enable(dump, all_threads=False)
         threading.Thread(target=self._listen, name="datafetch-listener", daemon=True).start()
         if dump_stacks_on_signal(dump):
             # So the signal goes to the listener, and interrupts no system call of the user's code.
@@ -180,9 +181,9 @@ class NoteReader:
         loading = (one for one in self._dumped("") if any(frame.function == "_worker_loop" for frame in one))
         return stacks.inside(next(loading, []), "_worker_loop")
 
-    def crash_stacks(self) -> list[list[Frame]]:
-        """The stack of each thread of a worker that crashed, the crashing thread's first."""
-        return self._dumped("Fatal Python error")
+    def crash_stack(self) -> list[Frame]:
+        """The stack of the thread that crashed. A thread that native code started has none."""
+        return next(iter(self._dumped("Fatal Python error")), [])
 
     def _dumped(self, after: str) -> list[list[Frame]]:
         try:

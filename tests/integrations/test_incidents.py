@@ -170,6 +170,21 @@ def crash():
     ctypes.CDLL(None).strlen(None)  # crashes
 
 
+def crash_beside_a_busy_thread():
+    def deeper(levels):
+        return levels and next(map(deeper, [levels - 1]))
+
+    threading.Thread(target=lambda: [deeper(50) for _ in itertools.count()], daemon=True).start()
+    crash()
+
+
+def crash_in_a_native_thread():
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    libc = ctypes.CDLL(None)
+    libc.pthread_create(ctypes.byref(ctypes.c_void_p()), None, libc.strlen, None)
+    time.sleep(30)
+
+
 def killed(number=signal.SIGKILL):
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.kill(os.getpid(), number)
@@ -189,17 +204,18 @@ def as_list(rows):
 @pytest.mark.parametrize(
     ("fault", "words", "context"),
     [(crash, "SIGSEGV", "fork"), (killed, "SIGKILL", "fork"), (lambda: os._exit(3), "code 3", "fork"),
-     (crash, "SIGSEGV", "spawn")],
+     (crash, "SIGSEGV", "spawn"), (crash_beside_a_busy_thread, "SIGSEGV", "fork"),
+     (crash_in_a_native_thread, "SIGSEGV", "fork")],
 )  # fmt: skip
 def test_a_death_names_the_sample(tmp_path, capfd, fault, words, context):
     loader = DataLoader(Clips(fault), 4, num_workers=1, multiprocessing_context=context)
     death = death_in(loader, tmp_path / "run.db", every=100)
     assert (death.indices, death.sources) == ([13], ["clips/13.mp4"])
     assert words in death.message
-    assert "# crashes" in line_text(death) if fault is crash else death.line is None
+    assert "# crashes" in line_text(death) if fault in (crash, crash_beside_a_busy_thread) else death.line is None
     printed = capfd.readouterr().err
     assert printed.count("datafetch: worker-death") == 1
-    assert ("Unexpected segmentation fault" in printed) == (fault is crash)
+    assert ("Unexpected segmentation fault" in printed) == (words == "SIGSEGV")
 
 
 def test_a_death_during_a_step_leaves_torchs_exception_and_is_no_step_failure(tmp_path, monkeypatch):
@@ -257,7 +273,7 @@ def test_a_bus_error_in_a_sample_is_that_samples(tmp_path):
 
 def test_the_users_own_faulthandler_has_the_last_word(tmp_path):
     def init(_):
-        faulthandler.enable(os.open(tmp_path / "own.txt", os.O_WRONLY | os.O_CREAT))
+        faulthandler.enable(os.open(tmp_path / "own.txt", os.O_WRONLY | os.O_CREAT), all_threads=False)
 
     assert death_in(DataLoader(Clips(crash), 4, num_workers=1, worker_init_fn=init), tmp_path / "run.db").indices == [
         13

@@ -284,7 +284,7 @@ class LoaderWatch:
         workers = self._workers
         for number, code in {} if multiprocessing.util.is_exiting() else self._unreported_exits().items():
             reader = self._reader(number)
-            note, crashed = reader.note(), next(iter(reader.crash_stacks()), [])
+            note, crashed = reader.note(), reader.crash_stack()
             where = whereabouts.of_worker(note, self.listed, is_stream=self._is_stream)
             stack = stacks.inside(crashed, "_worker_loop")
             how = f"was killed by {_signal_name(-code)}" if code < 0 else f"exited with code {code}"
