@@ -1,3 +1,4 @@
+import io
 import pickle
 
 import pytest
@@ -9,7 +10,7 @@ from torch.utils.data import DataLoader
 import datafetch
 from datafetch.integrations.tokenizers.finding import find_vocabularies
 from datafetch.integrations.tokenizers.reading import vocabulary_of
-from tests.analysis.language import bert, causal, seq2seq, transformers
+from tests.analysis.language import bert, causal, sentences, seq2seq, transformers
 from tests.downloads import downloaded
 
 
@@ -78,6 +79,39 @@ def test_every_text_is_spelt_as_it_was(gpt2):
 def test_word_pieces_are_joined(make, text):
     tokenizer = make()
     assert b"".join(map(vocabulary_of(tokenizer).text_of, tokenizer("the unbinding")["input_ids"])).decode() == text
+
+
+def with_tiktoken():
+    ranks = {bytes([at]): at for at in range(256)} | {b"th": 256, b"the": 257}
+    special = {"<|endoftext|>": 258}
+    encoding = pytest.importorskip("tiktoken").Encoding(
+        "bytes", pat_str=r"\s?\S+", mergeable_ranks=ranks, special_tokens=special
+    )
+    return lambda text, ends: encoding.encode(text) + [encoding.eot_token] * ends, "<|endoftext|>"
+
+
+def with_sentencepiece():
+    sentencepiece, model = pytest.importorskip("sentencepiece"), io.BytesIO()
+    options = {"vocab_size": 500, "byte_fallback": True, "minloglevel": 2}
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(sentences(400)), model_writer=model, **options)
+    processor = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+    return lambda text, ends: processor.encode(text) + [processor.eos_id()] * ends, "</s>"
+
+
+@pytest.mark.parametrize("make", [with_tiktoken, with_sentencepiece])
+@pytest.mark.parametrize(("ends", "codes"), [(1, []), (2, ["doubled-token"])])
+def test_tokenizers_of_other_libraries_are_found_and_read(make, ends, codes, tmp_path):
+    encode, end = make()
+
+    def collate(texts):
+        return {"input_ids": torch.tensor([encode(text, ends) for text in texts])}
+
+    texts = [f"{text[:20].strip()} 日本" for text in sentences(12)]
+    capture = datafetch.scan(DataLoader(texts, 1, shuffle=True, collate_fn=collate))
+    assert [one.code for one in capture.check()] == codes
+    assert f" 日本{end}" in str(capture)
+    capture.save(tmp_path / "a.db")
+    assert str(datafetch.load(tmp_path / "a.db")) == str(capture)
 
 
 def test_a_tokenizer_that_is_given_after_a_scan_rejudges_and_says_so(capsys):

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from datafetch.integrations.tokenizers.spelling import Decoding, TokenTable
+from datafetch.integrations.tokenizers.spelling import RAW_BYTE, Decoding, TokenTable
 from datafetch.records.vocabulary import Held, Vocabulary
 from datafetch.values.reach import attributes_of
 
@@ -29,7 +29,7 @@ def library_of(obj: object) -> str | None:
 
 def special_name(token: str) -> str | None:
     """`eos` for `<eos>`, `[EOS]` or `<|eos|>`, and `None` for a token that does not look special."""
-    found = _BRACKETED.fullmatch(token)
+    found = None if RAW_BYTE.fullmatch(token) else _BRACKETED.fullmatch(token)
     return next(filter(None, found.groups())).lower().replace("▁", "_") if found else None
 
 

@@ -12,7 +12,7 @@ from typing import Any
 # Byte-level BPE writes each of these bytes as itself, and the others, in order, as the characters from U+0100 on.
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF = dict(enumerate(sorted(set(range(256)) - set(_VISIBLE)), 256))
-_RAW_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+RAW_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 # A mark tells the kind of vocabulary if this share of the tokens that are looked at has it.
 _LEAST_MARKED, _MOST_LOOKED_AT = 0.02, 5000
 
@@ -49,7 +49,7 @@ def _mark_of(tokens: list[str]) -> str:
 def _spelt(raw: str, mark: str) -> bytes:
     if mark in ("Ġ", "</w>"):
         return raw.replace("</w>", " ").translate(_BYTE_OF).encode("latin-1", errors="backslashreplace")
-    if byte := _RAW_BYTE.fullmatch(raw):
+    if byte := RAW_BYTE.fullmatch(raw):
         return bytes.fromhex(byte[1])
     if mark == "##" and raw.startswith(mark):
         raw = raw.removeprefix(mark)
@@ -66,6 +66,9 @@ class Decoding:
 
     def __call__(self, token: int) -> bytes | None:
         try:
+            # One of tiktoken's tokens may be part of a character, which `decode` would replace.
+            if hasattr(self._tokenizer, "decode_single_token_bytes"):
+                return bytes(self._tokenizer.decode_single_token_bytes(token))
             once, twice = (str(self._tokenizer.decode([token] * count)) for count in (1, 2))
         except Exception:
             return None  # An id outside the vocabulary is shown as a number.

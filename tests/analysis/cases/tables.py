@@ -249,6 +249,21 @@ def all_clips_are_resampled_by_one_factor(faulty):
     return data(Clips((48_000, 48_000, 32_000), read))
 
 
+@fault("sample-rate", indices=[2, 5, 8, 11])
+def flac_clips_of_two_rates(faulty):
+    soundfile = pytest.importorskip("soundfile")
+
+    def read(path):
+        sound, rate = soundfile.read(path, dtype="int16")
+        return sound if faulty else signal.resample_poly(np.float32(sound), 16_000, rate)
+
+    clips = Clips((16_000, 16_000, 44_100), read)
+    for at, path in enumerate(clips.paths):
+        clips.paths[at] = path.with_suffix(".flac")
+        soundfile.write(clips.paths[at], *soundfile.read(path))
+    return data(clips)
+
+
 @healthy
 def one_statement_resamples_and_cuts():
     def read(path):
