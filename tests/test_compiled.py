@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import subprocess
 import sysconfig
 
 import pytest
@@ -32,7 +33,13 @@ print(json.dumps([bool(compiled.folder_in_use()), records]))
 """
 
 
-@pytest.mark.skipif("DATAFETCH_PURE_PYTHON" in os.environ or not shutil.which("cc"), reason="nothing is compiled")
+def has_compiler():
+    """Whether the compiler that setuptools would call runs."""
+    compiler = os.environ.get("CC") or sysconfig.get_config_var("CC")
+    return subprocess.run(f"{compiler} --version", shell=True, capture_output=True, check=False).returncode == 0
+
+
+@pytest.mark.skipif("DATAFETCH_PURE_PYTHON" in os.environ or not has_compiler(), reason="nothing is compiled")
 def test_the_install_built_the_extension():
     assert compiled.folder_in_use() == ROOT / "datafetch", "Run `make test`, which builds it."
 
