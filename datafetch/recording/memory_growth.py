@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import re
+import sys
+from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +21,7 @@ _WARM_UP = 0.1
 _LEAST_SHARE = 0.12
 _FEWEST_READINGS, _MOST_READINGS = 5, 64
 _NOISE = MIB // 2
+_ITEMS_SIZED, _OTHER_OBJECT = 4, 200  # of each container; bytes
 
 
 class Reading(NamedTuple):
@@ -52,6 +56,31 @@ def memory_of(process: int) -> tuple[int, int] | None:
 
 def machine_memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+class _MallocInfo(ctypes.Structure):
+    _fields_ = (("before", ctypes.c_size_t * 8), ("free", ctypes.c_size_t), ("after", ctypes.c_size_t))
+
+
+def freed_heap() -> int:
+    """The bytes that this process has freed and malloc still holds. 0 without glibc 2.33, which tells."""
+    mallinfo2 = getattr(ctypes.CDLL(None), "mallinfo2", None) if sys.platform == "linux" else None
+    if mallinfo2 is None:
+        return 0
+    mallinfo2.restype = _MallocInfo
+    return int(mallinfo2().free)
+
+
+def object_bytes(obj: object, depth: int = 6) -> int:
+    """Roughly what the Python objects in nested lists, tuples, sets and dicts take, from a few items of each."""
+    kind: Any = next((kind for kind in (list, tuple, set, dict) if issubclass(type(obj), kind)), None)
+    if kind is None:
+        # An array's numbers are not written to when it is read, and other objects' sizes are their own code.
+        return sys.getsizeof(obj) if type(obj) in (str, bytes, int, float) else _OTHER_OBJECT
+    read = getattr(kind, "values", kind.__iter__)
+    items = list(islice(read(obj), _ITEMS_SIZED if depth else 0))
+    inner = sum(object_bytes(item, depth - 1) for item in items) * kind.__len__(obj) // max(1, len(items))
+    return int(kind.__sizeof__(obj) + inner)
 
 
 class MemoryHistory:

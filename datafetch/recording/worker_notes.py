@@ -194,12 +194,16 @@ class NoteReader:
 
 
 def container_sizes(dataset: Any) -> dict[str, int]:
-    """The length of each list, tuple, set and dict that a dataset, or one that it wraps, holds."""
-    sizes, datasets = {}, [dataset]
+    """The length of each of a dataset's `containers`."""
+    return {name: kind.__len__(item) for name, kind, item in containers(dataset)}
+
+
+def containers(dataset: Any) -> Iterator[tuple[str, Any, Any]]:
+    """Each list, tuple, set and dict that a dataset, or one that it wraps, holds: its name, built-in type and self."""
+    datasets = [dataset]
     for one in datasets:
         for name, item in list(attributes_of(one).items()):
             kind: Any = next((kind for kind in (list, tuple, set, dict) if issubclass(type(item), kind)), None)
             if kind is not None:
-                sizes[f"{type(one).__name__}.{name}"] = kind.__len__(item)
+                yield f"{type(one).__name__}.{name}", kind, item
         datasets += [inner for _, inner in inner_datasets(one)][: _MOST_DATASETS - len(datasets)]
-    return sizes

@@ -320,7 +320,21 @@ class Growing(Dataset):
     [("kept", "Growing.cache has gained"), ("copied", "copying Python objects"), ("early", None), ("mapped", None)],
 )
 def test_growing_memory_is_told_from_a_full_cache_and_a_mapped_file(tmp_path, kind, words):
+    # A cache that grows into the heap which earlier tests freed would pass for its reuse.
+    ctypes.CDLL(None).malloc_trim(0)
     capture = drain(DataLoader(Growing(kind, tmp_path), 2, num_workers=1))
     found = findings(capture, "worker-memory")
     assert [words in one.message and "MiB a minute" in one.message for one in found] == [True] * bool(words)
     assert not (words and "num_workers" in capture.profile().verdict)
+
+
+@needs_linux
+def test_a_parent_that_reuses_its_freed_heap_is_no_growing_worker(tmp_path):
+    # Every tenth block stays, so that malloc cannot give the others back to the system.
+    held = [b"x" * (50_000 + at % 2) for at in range(4000)][::10]
+
+    def keep_outputs():
+        held.extend(b"y" * (50_000 + len(held) % 2) for _ in range(50))
+
+    capture = drain(DataLoader(Growing("early", tmp_path), 2, num_workers=1), keep_outputs)
+    assert not findings(capture, "worker-memory")

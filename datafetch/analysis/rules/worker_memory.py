@@ -4,7 +4,8 @@ Why it matters: Every worker of every rank grows alike, until the kernel kills o
 
 How it is detected: On Linux, each worker's memory is read now and then, without mapped files and shared memory. After
 the first tenth of the batches it must gain 48 MiB, and some in each third of the rest. If the worker allocated little
-of that, it is copying pages that it shared with its parent.
+of that, it is copying pages that it shared with its parent. Copies count only if they exceed the parent's freed heap,
+whose reuse looks the same, or if the dataset holds enough Python objects to explain them.
 
 When it can be wrong: The dataset is meant to be cached whole, and fits in memory once for each worker.
 

@@ -12,8 +12,17 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from datafetch.recording.memory_growth import MIB, Growth, MemoryHistory, Reading, machine_memory, memory_of
-from datafetch.recording.worker_notes import NoteReader, container_sizes
+from datafetch.recording.memory_growth import (
+    MIB,
+    Growth,
+    MemoryHistory,
+    Reading,
+    freed_heap,
+    machine_memory,
+    memory_of,
+    object_bytes,
+)
+from datafetch.recording.worker_notes import NoteReader, container_sizes, containers
 
 # The verdict comes once this part of an epoch has gone by, while the workers can still be asked.
 _MOST_OF_AN_EPOCH = 0.75
@@ -23,6 +32,8 @@ _DANGEROUS = 0.25
 _READING_SHARE, _READING_CREDIT = 0.01, 2.0
 _READINGS_OF_AN_EPOCH = 20
 _LARGE = 1000  # items of a container
+# Memory is copied by the page, and objects lie between others, so more is copied than they take.
+_COPIED_PER_BYTE = 4
 
 
 class Allowance:
@@ -49,12 +60,15 @@ class WorkerMemory:
         stride = max(1, (self._length or 0) // _READINGS_OF_AN_EPOCH)
         self._histories: dict[int, MemoryHistory] = defaultdict(functools.partial(MemoryHistory, stride))
         self._is_done = self.has_died = False
+        self._freed: int | None = None  # of this process's heap, as the workers began
 
     def read(self, workers: Sequence[BaseProcess], batches: int) -> bool:
         """Take the readings that are due, and say whether it is time for the verdict."""
         began, has_read, self._batches = time.thread_time(), False, batches
         if self._is_done or self._allowance.is_spent:
             return False
+        if workers and self._freed is None:
+            self._freed = freed_heap()
         for number, worker in enumerate(workers):
             if self._histories[number].is_due(batches) and (memory := memory_of(worker.pid or 0)):
                 self._histories[number].add(Reading(batches, time.monotonic(), *memory))
@@ -75,6 +89,8 @@ class WorkerMemory:
         if not growths:
             return None
         number, growth = max(growths.items(), key=lambda pair: pair[1].size)
+        if growth.is_copied and self._may_be_reuse(growth, dataset):
+            return None
         size = growth.size / MIB
         seen = (
             f"The private memory of worker {number} grew by {size:,.0f} MiB in {growth.batches:,} batches, at "
@@ -95,6 +111,12 @@ class WorkerMemory:
         name = max(gains, key=lambda one: gains[one], default="")
         which = f": {name} has gained {gains[name]:,} items" if gains.get(name, 0) > 0 else ", in a cache or by a leak"
         return seen, f"The worker keeps what it loads{which}. Bound the cache, or release what is opened.", "kept"
+
+    def _may_be_reuse(self, growth: Growth, dataset: Any) -> bool:
+        """Pages are also copied as parent or worker reuses the heap that was free at the fork, which soon ends."""
+        if growth.size > (self._freed or 0):
+            return False
+        return growth.size > _COPIED_PER_BYTE * sum(object_bytes(item) for _, _, item in containers(dataset))
 
     def _has_seen(self, share: float) -> bool:
         return self._length is not None and self._batches >= share * self._length
