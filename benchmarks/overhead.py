@@ -22,7 +22,7 @@ from torchvision.datasets import ImageFolder
 import datafetch
 from benchmarks.measure import Job, compare, drain
 
-ROUNDS = int(os.environ.get("ROUNDS", "12"))
+ROUNDS = int(os.environ.get("ROUNDS", "6"))
 _FOLDER = tempfile.TemporaryDirectory(prefix="datafetch-bench-")
 
 
@@ -119,11 +119,12 @@ def lines() -> None:
 
 
 def tiny() -> None:
-    for workers, rounds in ((0, 2 * ROUNDS), (2, 2)):
-        loader = DataLoader(range(200_000), 32, num_workers=workers)
-        module = datafetch.DataModule(None, datafetch.Input("val", range(200_000)), batch_size=32, num_workers=workers)
+    for workers, count in ((0, 200_000), (2, 20_000)):
+        loader = DataLoader(range(count), 32, num_workers=workers)
+        module = datafetch.DataModule(None, datafetch.Input("val", range(count)), batch_size=32, num_workers=workers)
         jobs = levels(loader) | {"Input and DataModule, disabled": seeded(module.val_dataloader())}
-        compare(f"range(200_000), {workers} workers", seeded(loader), jobs | ({} if workers else _flash_tiny()), rounds)
+        jobs |= {} if workers else _flash_tiny()
+        compare(f"range({count:_}), {workers} workers", seeded(loader), jobs, 4 * ROUNDS)
 
 
 class Sentences(Dataset[torch.Tensor]):
@@ -148,7 +149,8 @@ class Sentences(Dataset[torch.Tensor]):
 def text() -> None:
     for workers in (0, 2):
         loader = DataLoader(Sentences(), 32, shuffle=True, num_workers=workers, collate_fn=pad_sequence)
-        compare(f"Tokenised text, {workers} workers", seeded(loader), levels(loader, "light", "stats", "values"), 5)
+        jobs = levels(loader, "light", "stats", "values")
+        compare(f"Tokenised text, {workers} workers", seeded(loader), jobs, 4 * ROUNDS)
 
 
 def peers() -> None:
