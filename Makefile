@@ -49,10 +49,10 @@ $(BIN)/python:
 $(OLDEST)/bin/python:
 	$(PYTHON) -m venv $(OLDEST)
 
-# The two pinned extras are the releases that go with those versions. Tests of other optional libraries skip.
+# The pinned extras are the releases that go with those versions. Tests of other optional libraries skip.
 $(OLDEST)/.installed: setup.cfg | $(OLDEST)/bin/python
-	$(OLDEST)/bin/pip install $(OLDEST_VERSIONS) torchvision==0.21.0 pytorch-lightning==2.5.0 \
-		attrs hypothesis pydantic pytest scikit-image scikit-learn
+	$(OLDEST)/bin/pip install $(OLDEST_VERSIONS) torchvision==0.21.0 pytorch-lightning==2.5.0 tensordict==0.7.2 \
+		accelerate attrs hypothesis pandas pydantic pytest scikit-image scikit-learn transformers==4.49.0
 	@touch $@
 
 .venv/.compiled: setup.py datafetch/_kernels.c | $(BIN)/python
