@@ -69,7 +69,7 @@ class TransformersMonitor(Monitor):
         self._attach(trainer)
         if not self._is_running:
             self._begin(trainer, "train")
-        self._run.begin_training(train_dataloader)
+        self._run.begin_training(transformers.running_train_loader() if train_dataloader is None else train_dataloader)
 
     def on_epoch_begin(self, *args: Any, **kwargs: Any) -> None:
         """Tell the callbacks that an epoch begins."""

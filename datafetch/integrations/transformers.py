@@ -75,6 +75,12 @@ def calling_trainer() -> Any:
     return next(filter(is_trainer, owners), None)
 
 
+def running_train_loader() -> Any:
+    """The training loader of the calling Trainer. Version 4.49 does not pass it to callbacks."""
+    loaders = (frame.f_locals.get("train_dataloader") for frame in calling_frames() if module_of(frame) == _MODULE)
+    return next((one for one in loaders if one is not None), None)
+
+
 def as_callback(cls: type) -> type:
     """A subclass that is a `TrainerCallback` too. Only this imports transformers."""
     # A plain function, for pickle to name.

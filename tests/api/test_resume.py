@@ -151,6 +151,8 @@ def launch(job, folder, ranks, *, dies):
 def test_a_step_replays_bit_for_bit_after_a_kill_and_a_resume(tmp_path, job, ranks):
     first = int(job is with_transformers)
     if first:
+        # Before version 5, a Trainer cannot load its optimizer's state on several CPU ranks.
+        pytest.importorskip("transformers", minversion="5" if ranks > 1 else None)
         pytest.importorskip("transformers.trainer")
     assert launch(job, tmp_path, ranks, dies=True) == [-signal.SIGKILL] * ranks
     killed = datafetch.load(tmp_path / "run.db")
