@@ -46,11 +46,12 @@ class Journal:
         key = entry.origin[:2]
         number, entries = self._open.get(key) or self._open.setdefault(key, (0, []))
         entries.append(entry)
-        self.version += 1
         if len(entries) >= _PAGE + _OPEN and (entries[_PAGE - 1].step is not None or len(entries) >= _MOST_OPEN):
             self._hold(pack_page(self.attempt, number, entries[:_PAGE]))
             self._open[key] = number + 1, entries[_PAGE:]
             self._shrink(_CACHED_BYTES if has_file else int(budget * _SHARE_OF_BUDGET), has_file)
+        # Last, as a live file's thread takes the version to mean that it has seen everything before it.
+        self.version += 1
 
     def _hold(self, page: Page) -> None:
         self.pages.append(page)

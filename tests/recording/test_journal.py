@@ -18,6 +18,7 @@ import datafetch
 from datafetch.cli.main import main
 from datafetch.recording import pacing
 from datafetch.recording.pacing import Pacer
+from datafetch.records.journal import Journal
 from tests.support import generator_states, same, seed
 
 
@@ -197,11 +198,15 @@ def test_a_long_run_keeps_all_in_its_file_and_otherwise_the_latest(tmp_path):
 def test_pages_leave_the_memory_once_the_file_has_them(tmp_path, monkeypatch):
     monkeypatch.setattr("datafetch.records.journal._CACHED_BYTES", 0)
     monkeypatch.setattr("datafetch.files.live._COMMIT_EVERY", 0.01)
-    loader = datafetch.wrap(DataLoader(range(1000), 1))
+    hold = Journal._hold
+    # So the file's thread commits between a batch's entry and the page that it fills.
+    monkeypatch.setattr(Journal, "_hold", lambda *arguments: (time.sleep(0.1), hold(*arguments)))
+    loader, deadline = datafetch.wrap(DataLoader(range(1000), 1)), time.monotonic() + 60
     with loader.data_fetcher.enable("auto", to=tmp_path / "run.db"):
         journal = loader.data_fetcher._session.store.journal
         for _ in loader:
             while any(page.copy is None for page in journal.pages):
+                assert time.monotonic() < deadline, "A full page never reached the file."
                 time.sleep(0.01)
         assert not journal.pages[0].bytes_in_memory
         assert [one.indices[0] for one in loader.data_fetcher.capture.steps] == list(range(1000))
