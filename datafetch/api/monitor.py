@@ -25,7 +25,7 @@ class DataMonitor(Monitor, FlashCallback):
     """A Lightning callback that records a Trainer's data: `Trainer(callbacks=[DataMonitor()])` is the whole set-up.
 
     It warns at once of a batch that is not finite, logs the share of time spent waiting for data, and prints the
-    findings and the profile at the end. `level`, `budget`, `every`, `to` and `stall` are those of
+    findings and the profile at the end. `level`, `budget`, `every`, `to`, `lines` and `stall` are those of
     `BaseDataFetcher.enable`, and `callbacks` get the hooks of the stages and of the loop.
 
     Attributes:
@@ -39,12 +39,13 @@ class DataMonitor(Monitor, FlashCallback):
         budget: int | str = DEFAULT_BUDGET,
         every: int = 1,
         to: str | os.PathLike[str] | None = None,
+        lines: bool | None = None,
         stall: float = DEFAULT_STALL,
         callbacks: Iterable[Any] = (),
     ) -> None:
         # Not in __new__, whose signature LightningCLI would take for that of the options.
         self.__class__ = callback_class(type(self))
-        self._configure(callbacks, level=level, budget=budget, every=every, to=to, stall=stall)
+        self._configure(callbacks, level=level, budget=budget, every=every, to=to, lines=lines, stall=stall)
 
     def __getstate__(self) -> dict[str, Any]:
         of_the_run = ("_instrumentation", "_supervisor", "_is_running", "_pulled", "_backpropagated")

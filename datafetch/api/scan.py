@@ -52,7 +52,7 @@ class _ScanSession(Session):
         self.samples = self.batches = 0
 
     def request(self, batch: int) -> RecordRequest:
-        return RecordRequest(PROBE, self.room, tolerant=True, lines=self.settings.lines)
+        return RecordRequest(PROBE, self.room, tolerant=True, lines=self.settings.traces_lines)
 
     def receive(self, log: BatchLog) -> None:
         if not log.follows:

@@ -35,8 +35,8 @@ class TransformersMonitor(Monitor):
 
     It warns at once of a batch that is not finite, adds the share of time spent waiting for data to the Trainer's
     logs, and prints the findings and the profile at the end of `train`, `evaluate` or `predict`. `level`, `budget`,
-    `every`, `to` and `stall` are those of `BaseDataFetcher.enable`, and `callbacks` get the hooks of the stages and
-    of the loop. An instance is a `TrainerCallback`.
+    `every`, `to`, `lines` and `stall` are those of `BaseDataFetcher.enable`, and `callbacks` get the hooks of the
+    stages and of the loop. An instance is a `TrainerCallback`.
 
     Attributes:
         data_fetcher: The fetcher that holds the records.
@@ -49,11 +49,12 @@ class TransformersMonitor(Monitor):
         budget: int | str = DEFAULT_BUDGET,
         every: int = 1,
         to: str | os.PathLike[str] | None = None,
+        lines: bool | None = None,
         stall: float = DEFAULT_STALL,
         callbacks: Iterable[Any] = (),
     ) -> None:
         self.__class__ = transformers.as_callback(type(self))
-        self._configure(callbacks, level=level, budget=budget, every=every, to=to, stall=stall)
+        self._configure(callbacks, level=level, budget=budget, every=every, to=to, lines=lines, stall=stall)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: item for name, item in vars(self).items() if name not in ("_run", "_supervisor", "_is_running")}

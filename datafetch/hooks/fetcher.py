@@ -47,7 +47,7 @@ class BaseDataFetcher(FlashCallback):
         budget: int | str = DEFAULT_BUDGET,
         every: int = 1,
         to: str | os.PathLike[str] | None = None,
-        lines: bool = False,
+        lines: bool | None = None,
         stall: float = DEFAULT_STALL,
     ) -> AbstractContextManager[Self]:
         """Record inside a `with` block. Blocks may nest, and the records of several add up until `reset`.
@@ -59,7 +59,8 @@ class BaseDataFetcher(FlashCallback):
             budget: The most memory that the records may take, as bytes or as text such as "1GiB".
             every: Record one batch in so many.
             to: A capture file to write while the run goes on.
-            lines: Also record each statement of your own code, in `capture.lines`.
+            lines: Whether to record each statement of your own code, in `capture.lines`. Left out, only level
+                "auto" does. With `False` the capture holds none of your code, also where an inner block leaves it out.
             stall: Report a `stall` once the loop has waited this many seconds for a batch. It never ends the run.
         """
         return self._enabled(checked_settings(level, budget=budget, every=every, to=to, lines=lines, stall=stall))
@@ -67,6 +68,8 @@ class BaseDataFetcher(FlashCallback):
     @contextmanager
     def _enabled(self, settings: Settings) -> Iterator[Self]:
         was_enabled = self.enabled
+        if was_enabled and settings.lines is None and self._session.settings.lines is False:
+            settings = settings._replace(lines=False)
         with self._session.configured(settings):
             try:
                 self.enabled = True

@@ -12,14 +12,13 @@ from datafetch.recording.pacing import MOST_DETAIL_BYTES, Pacer
 from datafetch.recording.recorder import Recorder
 from datafetch.recording.request import RecordRequest
 from datafetch.records.entry import Entry
-from datafetch.records.log import LIGHT, STATS, BatchLog, Origin
+from datafetch.records.log import LIGHT, BatchLog, Origin
 from datafetch.records.pages import JournalEntry
 from datafetch.records.stages import COLLATE, PER_BATCH, PER_SAMPLE
 from datafetch.values.aliases import aliased
 from datafetch.values.batch_print import batch_print
 
 JOURNAL_ONLY = RecordRequest(journal=True)
-DETAIL = RecordRequest(STATS, lines=True)
 NOT_FINITE, SPIKE = "were not finite", "made the loss jump"
 # Of the batches that went wrong in one way, so many have records, and so many of those have values.
 _MOST_KEPT, _MOST_WITH_VALUES = 256, 16

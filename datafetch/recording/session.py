@@ -20,7 +20,7 @@ from datafetch.files.writing import checked_target
 from datafetch.recording import watchdog
 from datafetch.recording.arrivals import Arrival
 from datafetch.recording.failed_steps import RecentBatches
-from datafetch.recording.flight import DETAIL, JOURNAL_ONLY, NOT_FINITE, SPIKE, Flight
+from datafetch.recording.flight import JOURNAL_ONLY, NOT_FINITE, SPIKE, Flight
 from datafetch.recording.request import RecordRequest
 from datafetch.recording.sink import FOLLOW_UP
 from datafetch.recording.step_counter import StepCounter
@@ -48,8 +48,12 @@ class Settings(NamedTuple):
     budget: int = parse_budget(DEFAULT_BUDGET)
     every: int = 1
     to: Path | None = None
-    lines: bool = False
+    lines: bool | None = None  # `None` leaves it to the level
     stall: float = DEFAULT_STALL
+
+    @property
+    def traces_lines(self) -> bool:
+        return self.level == "auto" if self.lines is None else self.lines
 
 
 def checked_settings(
@@ -58,7 +62,7 @@ def checked_settings(
     budget: int | str = DEFAULT_BUDGET,
     every: int = 1,
     to: str | os.PathLike[str] | None = None,
-    lines: bool = False,
+    lines: bool | None = None,
     stall: float = DEFAULT_STALL,
 ) -> Settings:
     if level not in _DEPTHS:
@@ -68,7 +72,8 @@ def checked_settings(
     if level == "auto" and every != 1:
         raise ValueError(f"every={every} does not go with level 'auto', which chooses the batches to record itself.")
     target = None if to is None else checked_target(to)
-    return Settings(level, parse_budget(budget), every, target, bool(lines), checked_stall(stall))
+    lines = None if lines is None else bool(lines)
+    return Settings(level, parse_budget(budget), every, target, lines, checked_stall(stall))
 
 
 def checked_stall(stall: object) -> float:
@@ -152,9 +157,9 @@ class Session:
         settings = self.settings
         self.store.set_budget(settings.budget)
         if self.is_journalling:
-            return DETAIL if batch == FOLLOW_UP else JOURNAL_ONLY
+            return RecordRequest(STATS, lines=settings.traces_lines) if batch == FOLLOW_UP else JOURNAL_ONLY
         room = self.store.room_for_values if settings.level == "values" else 0
-        return RecordRequest(_DEPTHS[settings.level], room, lines=settings.lines)
+        return RecordRequest(_DEPTHS[settings.level], room, lines=settings.traces_lines)
 
     def receive(self, log: BatchLog) -> None:
         """Store the records of a batch, and write them to the live file."""
@@ -165,7 +170,8 @@ class Session:
             self._store_journalled(log, with_values=False)
 
     def _store(self, log: BatchLog, *, with_values: bool) -> BatchLog:
-        log = self.store.add(log, with_values=with_values)
+        # Another fetcher of the same loader may have asked for lines.
+        log = self.store.add(log.without_lines() if self.settings.lines is False else log, with_values=with_values)
         self.recent.append(dataclasses.replace(log, values={}) if log.values else log)
         while len(self.recent) > _FEWEST_RECENT_LOGS and sum(len(one.packed) for one in self.recent) > _RECENT_BYTES:
             self.recent.popleft()
@@ -293,7 +299,7 @@ class Session:
         if sum(one.code == incident.code for one in run.incidents) >= MOST_INCIDENTS:
             self.note(f"Only the first {MOST_INCIDENTS} incidents of {incident.code} were kept.")
             return
-        run.incidents += (incident,)
+        run.incidents += (incident.without_code() if self.settings.lines is False else incident,)
         if self.settings.to:
             self._file(self.settings.to).commit_now(incident.origin, self.store)
 

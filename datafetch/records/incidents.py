@@ -24,6 +24,13 @@ class Incident(NamedTuple):
     step: int | None = None
     cause: str = ""  # incidents of one code and loader that agree in this make one finding
 
+    def without_code(self) -> Incident:
+        """This incident with the place of its line, but not the line's text."""
+        if self.line is None or not self.line.text:
+            return self
+        message = self.message.replace(f": `{self.line.text}`", "")
+        return self._replace(message=message, line=self.line._replace(text=""))
+
 
 def tells_of_shared_memory(error: str) -> bool:
     """Whether this is the text of the exception with which torch refuses a tensor its shared memory."""

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from datafetch.records.buffer import unpack, upgrade
+from datafetch.records.buffer import EntryBuffer, unpack, upgrade
 from datafetch.records.entry import Entry
 from datafetch.values.frozen import Frozen
 
@@ -88,6 +88,14 @@ class BatchLog:
     def statements(self) -> tuple[Entry, ...]:
         """The entries of the user's statements, each sample's in the order in which they ended."""
         return _unpack(self.packed_statements) if self.packed_statements else ()
+
+    def without_lines(self) -> BatchLog:
+        """This log with nothing of the user's source code."""
+        if not (self.packed_statements or self.failures):
+            return self
+        entries = EntryBuffer(entry._replace(line=None) for entry in _unpack(self.packed))
+        values = {slot: value for slot, value in self.values.items() if slot >= 0}
+        return replace(self, packed=entries.pack(), packed_statements=b"", untraced=(), values=values)
 
     def files_of(self, sample: int | None) -> tuple[str, ...]:
         return self.files[sample] if sample is not None and sample < len(self.files) else ()

@@ -23,11 +23,10 @@ from datafetch.integrations.torch.watch import LoaderWatch
 from datafetch.ops.declared import Stages
 from datafetch.ops.graph import OpGraph
 from datafetch.recording.arrivals import Arrival, Signature
-from datafetch.recording.flight import DETAIL
 from datafetch.recording.loading import NoBatch
 from datafetch.recording.recorder import Recorder
 from datafetch.recording.request import RecordRequest
-from datafetch.recording.sink import Sink
+from datafetch.recording.sink import FOLLOW_UP, Sink
 from datafetch.records.alerts import reason_for
 from datafetch.records.log import BatchLog, Origin, Timing
 from datafetch.records.pages import JournalEntry, pack_indices
@@ -132,8 +131,11 @@ class LoaderIteration:
     def request(self, batch: int) -> RecordRequest | None:
         request = self.sink.request(batch, self._workers)
         if request and request.journal and self._is_detailed(batch):
-            request = request.merged(DETAIL)
+            request = self._with_detail(request)
         return request._replace(hook_follows=True) if request and self._hook_follows else request
+
+    def _with_detail(self, request: RecordRequest) -> RecordRequest:
+        return request.merged(self.sink.request(FOLLOW_UP) or request)
 
     def _is_detailed(self, batch: int) -> bool:
         """Whether a batch of the journal is to have records too. A stream asks twice about its first."""
@@ -170,7 +172,7 @@ class LoaderIteration:
         if not (request and request.journal):
             return self._record_final_value(batch, request, unseen)
         is_undecided = self._paced is None or self._paced[0] <= number
-        detail = request.merged(DETAIL) if is_undecided and self._is_detailed(number) else request
+        detail = self._with_detail(request) if is_undecided and self._is_detailed(number) else request
         envelope = self._record_final_value(batch, detail, unseen)
         _add_entry(envelope)
         return envelope
