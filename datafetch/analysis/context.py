@@ -34,6 +34,11 @@ class CheckContext:
         """Something that was noted of a loader when it was iterated, such as whether it is a "stream"."""
         return self.run.facts.get(loader, {}).get(name, default)
 
+    def ranks_of_a_replica(self, loader: LoaderKey) -> int:
+        """How many ranks hold parts of one copy of the model, and so are meant to get the same samples."""
+        ranks: int = self.fact(loader, "world_size", 1)
+        return max(1, ranks // (self.fact(loader, "replicas") or ranks))
+
     @property
     def spikes(self) -> list[Spike]:
         return self._selection.spikes() if self._selection else self.run.spikes

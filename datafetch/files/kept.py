@@ -16,6 +16,7 @@ from datafetch.values.arrays import base_tensor, bytes_of, decoded, is_image, is
 from datafetch.values.codec import CodecError, Decoder, Encoder, checked_shape, is_plain_array
 from datafetch.values.containers import mapping_items, sequence_items
 from datafetch.values.describe import describe
+from datafetch.values.packages import is_from
 from datafetch.values.summary import Summary
 from datafetch.values.views import LARGEST_KEPT_VIEW, View, expanded_view, restrided, span
 from datafetch.values.walk import parts_of
@@ -94,7 +95,7 @@ def _tensor_node(value: Any, encoder: Encoder) -> Any:
     else:
         buffer = encoder.buffer(bytes_of(base_tensor(value).contiguous()))
         node = {"$": "tensor", "dtype": str(value.dtype)[6:], "shape": list(value.shape), "buffer": buffer}
-    if type(value).__module__.startswith("torchvision") and type(value).__name__ in _VISION:
+    if type(value).__name__ in _VISION and is_from(type(value), "torchvision"):
         node["vision"] = type(value).__name__
         if node["vision"] == "BoundingBoxes":
             node |= {"format": value.format.name, "canvas": list(value.canvas_size)}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -21,12 +20,13 @@ from datafetch.ops.datasets import inner_datasets, is_dataset, is_large_concat
 from datafetch.ops.description import is_chain
 from datafetch.ops.graph import OpGraph, OpNode
 from datafetch.ops.holders import holders_of
-from datafetch.ops.libraries import UNKNOWN, conventions_of, library_of, package_of
+from datafetch.ops.libraries import UNKNOWN, conventions_of, library_of
 from datafetch.ops.libraries.torch import is_bookkeeping, submodules_of
 from datafetch.ops.marking import mark_of
 from datafetch.ops.proxy import ItemSwap, Proxy, can_proxy, unproxied
 from datafetch.ops.subclass import base_of
-from datafetch.values.reach import attributes_of, class_state, is_user_code, names_in, referenced
+from datafetch.values.packages import is_from, package_of
+from datafetch.values.reach import attributes_of, class_state, names_in, referenced
 from datafetch.values.roles import words_of
 
 # A callable under such a name produces the sample or reports on it: it is part of load_sample, not its first op.
@@ -107,7 +107,7 @@ class OpFinder:
         """Find the ops that an iterable of batches holds, and the iterables inside it. `parts` has them by place."""
         for place, part in parts.items():
             cls = base_of(type(part))
-            self._machinery = "" if is_user_code(cls.__module__) else package_of(cls)
+            self._machinery = package_of(cls)
             for holder in holders_of(part):
                 for name, item in list(holder.items()):
                     if isinstance(name, str) and not name.startswith("__") and not _is_machinery(item, self._machinery):
@@ -255,7 +255,7 @@ class OpFinder:
         """Intercept the function through which an op applies its choices, if that is one of its module's."""
         for name in conventions_of(type(op)).choice_functions:
             namespace = getattr(getattr(type(op), "forward", None), "__globals__", {})
-            if name in namespace and library_of(namespace[name]) is conventions_of(type(op)):
+            if name in namespace and package_of(namespace[name]) == conventions_of(type(op)).package:
                 swap = ItemSwap(namespace, name, reporting_choice(namespace[name]))
                 self._graph.swaps.setdefault((id(namespace), name), swap)
 
@@ -294,23 +294,19 @@ def _is_machinery(item: Any, package: str) -> bool:
     item = item.func if isinstance(item, functools.partial) else unproxied(item)
     code: Any = item if inspect.isroutine(item) else type(item)
     is_private = code is item or code.__name__.startswith("_")
-    return callable(item) and is_private and package_of(code) in (package, "builtins")
+    return callable(item) and is_private and is_from(code, package or "builtins", "builtins")
 
 
 def _is_likely_op(obj: object) -> bool:
     """A stricter test than for what a pipeline holds itself, since code names many callable globals that are no ops."""
     cls = type(obj)
-    package = package_of(cls)
-    if conventions_of(cls) is not UNKNOWN or cls.__module__.startswith("torch.nn."):
+    if conventions_of(cls) is not UNKNOWN or is_from(cls, "torch.nn"):
         return True
     if not _OP_WORDS.isdisjoint(
         word for base in cls.__mro__ for word in words_of(f"{base.__module__}.{base.__name__}")
     ):
         return True
-    origin = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
-    return package in ("torchaudio", "datafetch") or not (
-        "site-packages" in origin or package in sys.stdlib_module_names
-    )
+    return package_of(cls) in ("", "torchaudio", "datafetch")
 
 
 def _is_loading(name: object) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import re
 import sys
 from itertools import islice
@@ -52,10 +51,6 @@ def memory_of(process: int) -> tuple[int, int] | None:
     # The pages of a mapped file count as dirty until they are on disk. Before Linux 6.0, only their bound is known.
     mapped = sizes.get("Pss_Dirty", sizes["Pss"]) - sizes.get("Pss_Anon", sizes["Pss"])
     return sizes["Private_Dirty"] - mapped, sizes["Anonymous"]
-
-
-def machine_memory() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 class _MallocInfo(ctypes.Structure):

@@ -11,6 +11,7 @@ import pickle
 import sys
 import types
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ import numpy as np
 import xxhash
 
 from datafetch.values.arrays import base_tensor, bytes_of, decoded, is_image, is_tensor
+from datafetch.values.packages import package_of
+from datafetch.values.pickles import pickle_without_secrets
 from datafetch.values.views import LARGEST_KEPT_VIEW, View, expanded_view, restrided
 
 
@@ -40,6 +43,11 @@ class Frozen(NamedTuple):
             return pickle.loads(self.skeleton, buffers=[bytearray(buffer) for buffer in self.buffers])
         except Exception as error:
             return Uncopied("value", f"could not be rebuilt: {type(error).__name__}: {error}")
+
+    def without_secrets(self, more: Collection[str | bytes] = ()) -> Frozen:
+        """This copy with its credentials hidden, and the texts in `more`. It is the same object if it has none."""
+        skeleton = pickle_without_secrets(self.skeleton, more)
+        return self if skeleton is self.skeleton else self._replace(skeleton=skeleton)
 
 
 class TooLarge(Exception):
@@ -114,6 +122,11 @@ class _Pickler(pickle.Pickler):
             if not _importable(obj):
                 raise NotCopyable("a local function")
             return NotImplemented
+        # As Python's own texts, in which credentials can be hidden.
+        if type(obj) in (np.str_, np.bytes_):
+            return type(obj), (obj.item(),)
+        if type(obj) is np.ndarray and obj.dtype.kind in "US" and 0 < obj.nbytes <= self.file.room:
+            return np.array, (obj.tolist(), obj.dtype)
         if isinstance(obj, np.ndarray):
             if type(obj) is np.ndarray and (view := _kept_view(obj)):
                 return restrided, tuple(view)
@@ -129,7 +142,7 @@ class _Pickler(pickle.Pickler):
             return _image, (image.mode, image.size, pickle.PickleBuffer(image.tobytes()), palette, info)
         if type(obj) is defaultdict and not _importable(obj.default_factory):
             return defaultdict, (None,), None, None, iter(obj.items())
-        if type(obj) in copyreg.dispatch_table or type(obj).__module__.startswith("torch"):
+        if type(obj) in copyreg.dispatch_table or package_of(type(obj)).startswith("torch"):
             return NotImplemented
         if hasattr(type(obj), "__del__"):
             raise NotCopyable("it owns a resource that a copy would release")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import logging
 import sys
-import sysconfig
 import types
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -16,6 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from datafetch.values.arrays import is_array
+from datafetch.values.packages import is_user_code as is_user_code
+from datafetch.values.packages import package_of
 
 # Enough for any pipeline's ops, yet a dataset of a million rows costs milliseconds.
 MOST_OBJECTS = 20_000
@@ -25,7 +26,6 @@ _OBJECTS_PER_DATASET = 200
 _MOST_ITEMS = 256
 _INERT = (PurePath, str, bytes, int, float, type(None), np.generic, types.ModuleType, logging.Logger, range)
 _LIBRARIES = ("torch", "torchvision", "numpy", "PIL", "datafetch", "lightning", "pytorch_lightning", "random")
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _KNOWN_PACKAGES = frozenset((*_LIBRARIES, *sys.stdlib_module_names))
 _WORKING_METHODS = ("__call__", "__getitem__", "__getitems__", "__iter__")
 # The slots in which a pydantic model keeps the attributes that are not fields.
@@ -200,17 +200,6 @@ def _package(code: Any) -> str:
     return str(code.__module__).partition(".")[0]
 
 
-@functools.lru_cache(maxsize=4096)
-def is_user_code(module: str | None) -> bool:
-    """Whether a module is neither ours, nor of the standard library, nor installed in site-packages."""
-    file = str(attributes_of(sys.modules.get(module or "")).get("__file__"))
-    package = str(module).partition(".")[0]
-    if package == "datafetch" or "site-packages" in file or "dist-packages" in file:
-        return False
-    # The user's `code.py` or `test` package may have the name of a standard module.
-    return not file.startswith(_STANDARD_LIBRARY) and (file != "None" or package not in _KNOWN_PACKAGES)
-
-
 def attributes_of(obj: object) -> dict[str, Any]:
     """The instance dict itself, without waking a `__getattr__`."""
     if type(obj) is functools.partial:
@@ -265,7 +254,7 @@ def class_state(cls: type) -> Iterator[tuple[str, Any]]:
 
 def referenced(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
     """The closure variables, defaults and globals of a user's function, but no other global function."""
-    if (function.__module__ or "").partition(".")[0] in _LIBRARIES and not hasattr(function, "__wrapped__"):
+    if package_of(function) in _LIBRARIES and not hasattr(function, "__wrapped__"):
         names: tuple[str, ...] = ()
     else:
         names = names_in(function.__code__)

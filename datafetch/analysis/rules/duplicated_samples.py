@@ -7,10 +7,12 @@ How it is detected: The workers of a stream are compared by their samples' conte
 indices. The overlap must go well beyond the repeats within one worker. Within a rank, the kept samples that come out
 exactly alike are an alarm where they show a cause: nearly all indices give one sample, each worker gives the same ones,
 the copies have other labels, two parts of a `ConcatDataset` are alike, or a stream gives everything twice. Other
-repeats are `info` from half of the samples.
+repeats are `info` from half of the samples. Tensor- and pipeline-parallel ranks may share their samples. How many they
+are is read from the number of replicas that the sampler or the dataset was given, or else from a `DeviceMesh` with an
+axis such as `tp` or `pp`.
 
 When it can be wrong: A stream without names augments its samples inline, and the fault is missed. Or each sample is
-listed once for each annotator.
+listed once for each annotator. Or the ranks hold parts of one model, and no sampler, dataset or mesh says so.
 
 Fix: In a stream, share the data out by `get_worker_info()` and the rank. Otherwise use a `DistributedSampler`.
 """
@@ -127,6 +129,7 @@ class DuplicatedSamples(Rule):
         by_chance = 1 - len(distinct) / max(1, (mine != UNKNOWN).sum())
         # A distributed sampler fills its last batches with fewer samples than there are ranks.
         fewest = max(len({rank for rank, _ in samples}), _FEWEST_DISTINCT)
+        alike = {first[0]}  # the ranks that deliver these samples
         for other, theirs in others:
             shared = np.intersect1d(distinct, theirs)
             start = mine[: min(len(theirs), _MOST_IN_STEP)]
@@ -134,6 +137,9 @@ class DuplicatedSamples(Rule):
             if in_step or (
                 len(shared) >= fewest and len(shared) / len(distinct) > _LEAST_SHARE + _TIMES_CHANCE * by_chance
             ):
+                alike.add(other[0])
+                if other[0] != first[0] and len(alike) <= self.context.ranks_of_a_replica(loader):
+                    continue
                 evidence = Evidence(loader)
                 for index in indices[first][np.isin(mine, shared)].tolist():
                     evidence.name(index, None)

@@ -135,6 +135,8 @@ class RepeatedRandomness(Rule):
         reported: set[tuple[LoaderKey, bool]] = set()
         for (loader, name), generator in self._generators.items():
             across, is_global = generator.repeats_across(), name in _GLOBAL
+            if self.context.ranks_of_a_replica(loader) > 1:
+                across = [one for one in across if one != "ranks"]  # the parts of one model must get equal batches
             if generator.step is None or not across or (loader, is_global) in reported:
                 continue
             reported.add((loader, is_global))

@@ -23,9 +23,9 @@ def local_file(repository: str, name: str) -> Path | None:
 
 def holds_weights(model: nn.Module, checkpoint: Path | None) -> bool:
     """Whether the model's first convolution is among the tensors of a checkpoint file."""
-    first = next((one.weight for one in model.modules() if isinstance(one, nn.Conv2d)), None)
-    # Reading a sharded weight would need every rank to take part.
-    if checkpoint is None or not checkpoint.is_file() or type(first) is not nn.Parameter or first.is_meta:
+    first = next((one._parameters.get("weight") for one in model.modules() if isinstance(one, nn.Conv2d)), None)
+    # Reading a sharded weight would need every rank to take part. It is a DTensor, flat or empty.
+    if type(first) is not nn.Parameter or first.is_meta or first.ndim < 4 or not (checkpoint and checkpoint.is_file()):
         return False
     if checkpoint.suffix == ".safetensors":
         with sys.modules["safetensors"].safe_open(checkpoint, "pt") as file:

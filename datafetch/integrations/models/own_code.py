@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from datafetch.values.reach import is_user_code, names_in
+from datafetch.values.packages import package_of
+from datafetch.values.reach import names_in
 from datafetch.values.roles import has_word
 
 _CONVERSIONS = {"std", "normalize", "normalise", "transform", "interpolate", "resize", "preprocess", "processor"}
@@ -39,5 +40,5 @@ def has_own_loss(model: nn.Module) -> bool:
 
 
 def _own_methods(module: nn.Module) -> Iterator[types.CodeType]:
-    for cls in (cls for cls in type(module).__mro__ if is_user_code(cls.__module__)):
+    for cls in (cls for cls in type(module).__mro__ if not package_of(cls)):
         yield from (item.__code__ for item in vars(cls).values() if isinstance(item, types.FunctionType))

@@ -8,15 +8,15 @@ from typing import Any
 from torch import nn
 
 from datafetch.integrations.models import own_code, timm, torchvision, transformers
+from datafetch.integrations.models.wrappers import class_of, unwrapped
 from datafetch.records.model import ModelFacts
 from datafetch.records.run import Run
+from datafetch.values.packages import is_from
 from datafetch.values.roles import has_word
 
 _LIBRARIES = (transformers, timm, torchvision)
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _NOT_TOKENS = {"pos", "position", "positional", "wpe", "pe", "type", "segment", "time", "relative", "bias"}
-# These packages' wrappers hand a batch on to the model as it is.
-_PLAIN_WRAPPERS = ("torch.nn.parallel", "torch._dynamo", "torch.distributed", "peft", "lightning.fabric", "deepspeed")
 
 
 def note_model(run: Run, model: Any, *, may_read_weights: bool = True) -> None:
@@ -34,13 +34,12 @@ def note_model(run: Run, model: Any, *, may_read_weights: bool = True) -> None:
 
 
 def model_facts(model: nn.Module, may_read_weights: bool = True) -> ModelFacts:
-    while type(model).__module__.startswith(_PLAIN_WRAPPERS) and (inner := next(model.children(), None)) is not None:
-        model = inner
+    model = unwrapped(model)
     layers = [one for one in model.modules() if isinstance(one, _LAYERS)]
     tables = [
         one.num_embeddings
         for name, one in model.named_modules()
-        if isinstance(one, nn.Embedding | nn.EmbeddingBag) and not has_word(name.rpartition(".")[2], _NOT_TOKENS)
+        if isinstance(one, nn.Embedding | nn.EmbeddingBag) and not has_word(_own_name(name), _NOT_TOKENS)
     ]
     found: dict[str, Any] = {"vocabulary": max(tables, default=None)}
     found |= {"may_convert": own_code.may_convert(model), "has_own_loss": own_code.has_own_loss(model)}
@@ -57,7 +56,12 @@ def model_facts(model: nn.Module, may_read_weights: bool = True) -> ModelFacts:
             # Without its head, a backbone ends in a layer that gives features.
             own.setdefault("outputs_are_sure", _is_head(inner, layers[-1]) if layers else False)
         found |= own | {"is_wrapped": inner is not model}
-    return ModelFacts(type(model).__name__, **found)
+    return ModelFacts(class_of(model).__name__, **found)
+
+
+def _own_name(path: str) -> str:
+    """The last name in a module's path, other than those that FSDP's and the checkpoint's wrappers add."""
+    return next((name for name in reversed(path.split(".")) if not name.endswith("_wrapped_module")), "")
 
 
 def _width(layer: nn.Module) -> int | None:
@@ -66,12 +70,20 @@ def _width(layer: nn.Module) -> int | None:
 
 def _runs_last(model: nn.Module, layer: nn.Module) -> bool:
     """Whether the order of running is known: at each level there is a Sequential, or just one part with layers."""
+    modules = list(model.modules())
+    # A head of another class, such as a tensor-parallel one, may follow. Sharding may have flattened its weight.
+    if any(_may_be_a_head(one) for one in modules[modules.index(layer) + len(list(layer.modules())) :]):
+        return False
     while model is not layer:
         parts = [part for part in model.children() if any(isinstance(one, _LAYERS) for one in part.modules())]
         if not parts or (len(parts) > 1 and type(model).forward is not nn.Sequential.forward):
             return False
         model = parts[-1]
     return True
+
+
+def _may_be_a_head(module: nn.Module) -> bool:
+    return not is_from(class_of(module), "torch.nn") and next(module.parameters(recurse=False), None) is not None
 
 
 def _is_head(model: nn.Module, layer: nn.Module) -> bool:

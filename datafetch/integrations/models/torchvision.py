@@ -10,13 +10,15 @@ import torch
 from torch import nn
 
 from datafetch.integrations.models.checkpoints import holds_weights
+from datafetch.integrations.models.wrappers import class_of
+from datafetch.values.packages import is_from
 
 # Detectors resize and normalise inside the model, and take pixels from 0 to 1.
 _UNIT_RANGE = {"mean": (0.0, 0.0, 0.0), "std": (1.0, 1.0, 1.0)}
 
 
 def owns(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("torchvision.models.")
+    return is_from(class_of(module), "torchvision.models")
 
 
 def facts(model: Any, may_read_weights: bool) -> dict[str, Any]:
@@ -29,7 +31,11 @@ def facts(model: Any, may_read_weights: bool) -> dict[str, Any]:
         outputs = scores[0].out_features if scores else None
         found = {"outputs": outputs, "outputs_are_sure": bool(scores)}
         if max(model.transform.image_mean) <= 1 and any(model.transform.image_mean):
-            found |= _UNIT_RANGE | {"weights": type(model).__name__, "has_those_weights": True, "channel_order": "RGB"}
+            found |= _UNIT_RANGE | {
+                "weights": class_of(model).__name__,
+                "has_those_weights": True,
+                "channel_order": "RGB",
+            }
         return found
     weights = _weights_of(model) if may_read_weights else None
     preset: Any = weights and weights.transforms()
@@ -48,7 +54,7 @@ def facts(model: Any, may_read_weights: bool) -> dict[str, Any]:
 def _weights_of(model: nn.Module) -> Any:
     """The member of a weights enum of the model's family whose downloaded file the model holds."""
     folder = Path(torch.hub.get_dir(), "checkpoints")
-    for name, enum in vars(sys.modules[type(model).__module__]).items():
+    for name, enum in vars(sys.modules[class_of(model).__module__]).items():
         for weights in enum if name.endswith("_Weights") else ():
             if holds_weights(model, folder / weights.url.rpartition("/")[2]):
                 return weights

@@ -8,6 +8,8 @@ from typing import Any
 from torch import nn
 
 from datafetch.integrations.models.checkpoints import holds_weights, local_file
+from datafetch.integrations.models.wrappers import class_of
+from datafetch.values.packages import is_from
 
 _PLACEHOLDERS = tuple(f"{what}_token_{end}" for what in ("image", "video", "audio") for end in ("id", "index"))
 # These raise for another size than their config's, unless a call asks them to interpolate.
@@ -23,7 +25,11 @@ def _library_class(module: nn.Module) -> type | None:
     classes = type(module).__mro__
     if not any(one.__name__ == "PreTrainedModel" for one in classes):
         return None
-    return next((one for one in classes if one.__module__.startswith("transformers")), None)
+    # The code of a model with `trust_remote_code` is imported under the second name.
+    known = (
+        one for one in classes if is_from(one, "transformers") or one.__module__.startswith("transformers_modules.")
+    )
+    return next(known, None)
 
 
 def facts(model: Any, may_read_weights: bool) -> dict[str, Any]:
@@ -34,7 +40,9 @@ def facts(model: Any, may_read_weights: bool) -> dict[str, Any]:
     if name.endswith(("Classification", "SemanticSegmentation")):
         # The head may have been replaced since the config was made.
         heads = [one for one in model.modules() if isinstance(one, nn.Linear | nn.Conv2d)]
-        found["outputs_are_sure"] = bool(heads) and heads[-1].weight.shape[:1] == (config.num_labels,)
+        # A sharded weight has another shape, so the layer's own settings are read.
+        widths = [one.out_features if isinstance(one, nn.Linear) else one.out_channels for one in heads]
+        found["outputs_are_sure"] = widths[-1:] == [config.num_labels]
     elif name.endswith(("ObjectDetection", "Segmentation")):
         found |= {"outputs": config.num_labels, "outputs_are_sure": True}
     else:
@@ -69,7 +77,7 @@ def _positions(model: Any) -> dict[str, Any]:
     tables = [
         one
         for name, one in model.named_modules()
-        if type(one) is nn.Embedding and name.rpartition(".")[2] in ("wpe", "position_embeddings")
+        if class_of(one) is nn.Embedding and name.rpartition(".")[2] in ("wpe", "position_embeddings")
     ]
     is_absolute = getattr(model.config, "position_embedding_type", "absolute") == "absolute"
     if len(tables) != 1 or not is_absolute or model.main_input_name != "input_ids":

@@ -8,6 +8,7 @@ from typing import Any
 
 from datafetch.integrations.tokenizers.spelling import RAW_BYTE, Decoding, TokenTable
 from datafetch.records.vocabulary import Held, Vocabulary
+from datafetch.values.packages import package_of
 from datafetch.values.reach import attributes_of
 
 _BRACKETED = re.compile(r"<[|｜]?([^\s<>]+?)[|｜]?>|\[([A-Za-z_]+)\]|_*(PAD|SOS|BOS|EOS|UNK)_*")
@@ -23,7 +24,7 @@ def library_of(obj: object) -> str | None:
         "tiktoken": "Encoding",
         "sentencepiece": "SentencePieceProcessor",
     }
-    classes = ((str(one.__module__).partition(".")[0], one.__name__) for one in type(obj).__mro__)
+    classes = ((package_of(one), one.__name__) for one in type(obj).__mro__ if one.__name__ in wanted.values())
     return next((package for package, name in classes if wanted.get(package) == name), None)
 
 

@@ -16,10 +16,13 @@ from torch.utils.data import ConcatDataset, IterableDataset
 from datafetch.integrations.torch.declarations import box_formats, columns, sample_rates, subjects
 from datafetch.integrations.torch.distributed import world_size
 from datafetch.integrations.torch.extent import extent_of
+from datafetch.integrations.torch.replicas import replicas_of
 from datafetch.ops.datasets import inner_datasets
 from datafetch.ops.declared import Stages, keep_apart
 from datafetch.ops.description import name_of
+from datafetch.recording.cgroups import usable_cores
 from datafetch.values.open_files import read_positions
+from datafetch.values.packages import is_from
 from datafetch.values.reach import attributes_of
 from datafetch.values.roles import has_word
 
@@ -47,7 +50,7 @@ def facts_of(loader: Any, trainer: Any) -> dict[str, Any]:
         "precision": str(getattr(trainer, "precision", "")),
         "overfits": bool(getattr(trainer, "overfit_batches", 0)),
         "world_size": world_size(),
-        "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
+        "cores": usable_cores(),
         "rehearsal": getattr(trainer, "is_stand_in", False),
         # seed_everything() gives every rank the same seed, unless it is asked to tell workers apart.
         "seeded_alike": getattr(trainer, "launch_seed", os.environ.get("PL_GLOBAL_SEED")) == str(torch.initial_seed()),
@@ -56,6 +59,9 @@ def facts_of(loader: Any, trainer: Any) -> dict[str, Any]:
         facts["ignores_index"] = True
     with suppress(Exception):
         facts["class_maps"] = list(_class_maps(dataset))
+    with suppress(Exception):
+        if facts["world_size"] > 1:
+            facts["replicas"] = replicas_of(loader, _datasets(dataset))
     with suppress(Exception):
         facts["collate"] = _collator_name(loader.collate_fn)
     # These take time that grows with the dataset, which a training run must not pay.
@@ -84,8 +90,7 @@ def _datasets(dataset: Any) -> list[Any]:
 def _collator_name(collate: Any) -> str:
     """The name of a loader's collate function, or nothing for torch's own and ours."""
     collate = collate.collate if isinstance(collate, Stages) else collate
-    module = str(getattr(collate, "__module__", ""))
-    return "" if collate is None or module.startswith(("torch.utils.data", "datafetch.")) else name_of(collate)
+    return "" if collate is None or is_from(collate, "torch.utils.data", "datafetch") else name_of(collate)
 
 
 def _ignores_index(dataset: Any) -> bool:

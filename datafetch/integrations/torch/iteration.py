@@ -34,6 +34,7 @@ from datafetch.records.stages import COLLATE, PER_BATCH
 from datafetch.values.batch_print import batch_print
 from datafetch.values.finite import is_finite
 from datafetch.values.generators import get_states, global_generators
+from datafetch.values.packages import is_from
 
 # The prefix of the generator states from which an epoch began.
 START = "start:"
@@ -91,7 +92,7 @@ class LoaderIteration:
             for cls in type(loader).__mro__
             if "__iter__" in vars(cls) and "_datafetch_instrumentation" not in vars(cls)
         )
-        self._hides_failures = not next(own_iters, DataLoader).__module__.startswith("torch")
+        self._hides_failures = not is_from(next(own_iters, DataLoader), "torch", "torchdata")
         self._epoch: int | None = None
         # What is still to be searched for tokenizers. That waits for the first batch that is recorded.
         self._unsearched: tuple[Any, ...] = getattr(loader, "collate_fn", None), getattr(loader, "dataset", None)

@@ -12,13 +12,13 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from datafetch.recording.cgroups import usable_memory
 from datafetch.recording.memory_growth import (
     MIB,
     Growth,
     MemoryHistory,
     Reading,
     freed_heap,
-    machine_memory,
     memory_of,
     object_bytes,
 )
@@ -75,7 +75,7 @@ class WorkerMemory:
                 has_read = True
         self._allowance.spend(time.thread_time() - began)
         size = sum(growth.size for growth in self._growths().values()) if has_read else 0
-        return size > 0 and (self._has_seen(_MOST_OF_AN_EPOCH) or size >= _DANGEROUS * machine_memory())
+        return size > 0 and (self._has_seen(_MOST_OF_AN_EPOCH) or size >= _DANGEROUS * usable_memory())
 
     @property
     def is_suspect(self) -> bool:

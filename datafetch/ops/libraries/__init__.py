@@ -13,6 +13,7 @@ from datafetch.ops.libraries.torch import Torch
 from datafetch.ops.libraries.torchvision import Torchvision
 from datafetch.ops.libraries.webdataset import WebDataset
 from datafetch.ops.subclass import per_class
+from datafetch.values.packages import package_of
 
 _KNOWN = (
     Torch("torch"),
@@ -34,10 +35,7 @@ _BY_PACKAGE = {library.package: library for library in _KNOWN}
 UNKNOWN = Library()
 
 
-def package_of(cls: type) -> str:
-    return str(cls.__module__).partition(".")[0]
-
-
+@per_class
 def library_of(cls: type) -> Library:
     """The library that defines a class."""
     return _BY_PACKAGE.get(package_of(cls), UNKNOWN)

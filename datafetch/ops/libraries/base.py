@@ -21,7 +21,7 @@ class FinishedCall(NamedTuple):
 class Library:
     """The conventions of one library's ops. The defaults suit a plain callable object.
 
-    A library is never imported: its classes are recognised by the name of their top-level package.
+    A library is never imported: its classes are recognised by the package that their code lives in.
     """
 
     # Whether a user's subclass of one of its ops follows the same conventions.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from datafetch.ops.libraries.base import FinishedCall, Library, constructor_arguments, constructor_attributes
+from datafetch.values.packages import package_of
 from datafetch.values.reach import attributes_of
 
 
@@ -29,7 +30,7 @@ class Monai(Library):
         return [
             item
             for item in attributes_of(op).values()
-            if callable(item) and any(cls.__module__.startswith("monai.") for cls in type(item).__mro__)
+            if callable(item) and any(package_of(cls) == self.package for cls in type(item).__mro__)
         ]
 
 
