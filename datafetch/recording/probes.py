@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from datafetch.ops.datasets import inner_datasets, locate
-from datafetch.values.arrays import is_tensor
+from datafetch.values.arrays import is_tensor, numbers_of
 from datafetch.values.describe import summarise
 from datafetch.values.generators import get_states
 from datafetch.values.reach import attributes_of
@@ -62,10 +63,10 @@ class StoredRows:
         self._watched: list[tuple[int, Any, Any, Summary]] = []
 
     def watch(self, sample: int, dataset: Any, index: int) -> None:
-        for holder, key in _rows(dataset, index, 4):
+        for holder, key in places_of_row(dataset, index, 4):
             before = _fingerprints(holder[key])
             # An empty slot of a cache, or a counter of visits, is there to be written.
-            if any(field.size > 1 for field in before.fields):
+            if any(field.size > 1 for field in before.fields) and not _is_blank(holder[key]):
                 self._watched.append((sample, holder, key, before))
 
     def rewritten(self) -> tuple[int, ...]:
@@ -80,7 +81,18 @@ class StoredRows:
         return tuple(dict.fromkeys(changed))
 
 
-def _rows(dataset: Any, index: int, depth: int) -> Iterator[tuple[Any, Any]]:
+def _is_blank(row: Any) -> bool:
+    """Whether an array holds one number throughout, as a cache does that was allocated and not yet filled."""
+    if not (isinstance(row, np.ndarray) or (is_tensor(row) and row.is_cpu)):
+        return False
+    with suppress(Exception):  # not every array has numbers that can be read
+        numbers = numbers_of(row)
+        # Most rows fail on their first few numbers.
+        return all(len(np.unique(part)) == 1 for part in (numbers.flat[:64], numbers))
+    return False
+
+
+def places_of_row(dataset: Any, index: int, depth: int) -> Iterator[tuple[Any, Any]]:
     """Each container and key under which a dataset, or one that it wraps, seems to store this sample."""
     size = len(dataset)
     for item in attributes_of(dataset).values():
@@ -94,4 +106,4 @@ def _rows(dataset: Any, index: int, depth: int) -> Iterator[tuple[Any, Any]]:
                 yield holder, index
     for _, inner in inner_datasets(dataset) if depth else ():
         if hasattr(inner, "__len__") and len(inner) == size:
-            yield from _rows(*locate(inner, index)[1:], depth - 1)
+            yield from places_of_row(*locate(inner, index)[1:], depth - 1)
