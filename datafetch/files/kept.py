@@ -22,6 +22,7 @@ from datafetch.values.views import LARGEST_KEPT_VIEW, View, expanded_view, restr
 from datafetch.values.walk import parts_of
 
 _VISION = ("Image", "Mask", "Video", "BoundingBoxes")
+_FREE_REPEATS = 4096
 
 
 class Unknown(Summary):
@@ -33,7 +34,17 @@ class Unknown(Summary):
 class _FileEncoder(Encoder):
     """Neither expands a view nor reads a lazy container."""
 
+    def __init__(self) -> None:
+        super().__init__(_node)
+        self._parts: dict[int, Any] = {}
+        self._repeats = 0
+
     def _compound(self, value: Any) -> Any:
+        # A file spells out a part each time that it occurs. Shared parts that share parts grow exponentially so.
+        self._repeats += id(value) in self._parts
+        self._parts[id(value)] = value
+        if self._repeats > _FREE_REPEATS + len(self._parts) ** 2:
+            raise CodecError("its parts are shared too often")
         if type(value) is np.ndarray and is_plain_array(value) and (view := expanded_view(value)):
             return _view_node(view, self)
         if isinstance(value, Mapping):
@@ -46,7 +57,7 @@ class _FileEncoder(Encoder):
 
 
 def encode_value(value: Any) -> tuple[Any, list[Any]]:
-    encoder = _FileEncoder(_node)
+    encoder = _FileEncoder()
     try:
         return encoder.encode(value), encoder.buffers
     except CodecError:
