@@ -14,7 +14,7 @@ from datafetch.analysis.comparison import Calls, difference_in
 from datafetch.analysis.result import Result
 from datafetch.records.selection import Selection
 from datafetch.records.totals import LoaderTotal, RowTotal
-from datafetch.values.plain import jsonable
+from datafetch.values.plain import jsonable, plain_options
 
 Key = tuple[str, int | None]
 _MOST_CALLS = 1000
@@ -176,7 +176,8 @@ def _reordered_field(old: dict[str, list[Means]], new: dict[str, list[Means]], s
 
 def _settings(row: RowTotal) -> dict[str, Any]:
     """A seed is no setting, and a container's list of ops shows as the ops themselves."""
-    settings = row.op.settings if row.op else {}
+    # A baseline of version 0.2 may hold a credential, which is neither a difference nor to be printed.
+    settings = plain_options(row.op.settings.items(), depth=8) if row.op else {}
     return {key: value for key, value in settings.items() if "seed" not in key and not _names_objects(value)}
 
 

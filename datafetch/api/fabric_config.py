@@ -86,7 +86,7 @@ class FabricConfig:
         return found | lists | {"strategy": _built(self.strategy, "strategy")}
 
     def as_loggable_dict(self) -> dict[str, Any]:
-        """A JSON-safe summary. Of a live object it has the class's name, and reads nothing else."""
+        """A JSON-safe summary without credentials. Of a live object it has the class's name, and reads nothing else."""
         found = {one.name: _summary(getattr(self, one.name)) for one in fields(self)}
         return found | {name: list(map(_summary, _listed(getattr(self, name)))) for name in ("loggers", "callbacks")}
 
@@ -121,11 +121,18 @@ def _built(item: Any, name: str) -> Any:
 
 
 def _summary(value: Any) -> Any:
+    # Imported late, as `--help` reads this module.
+    from datafetch.values.secrets import HIDDEN, is_secret_setting, without_secrets
+
+    if isinstance(value, str):
+        return without_secrets(value)
     if isinstance(value, Mapping):
-        return {str(key): _summary(item) for key, item in value.items()}
+        return {
+            str(key): HIDDEN if is_secret_setting(str(key), item) else _summary(item) for key, item in value.items()
+        }
     if isinstance(value, list | tuple):
         return list(map(_summary, value))
-    if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
+    if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
         return value
     if isinstance(value, float | os.PathLike):
         return str(value)

@@ -13,7 +13,9 @@ from datafetch.hooks.names import Event
 from datafetch.hooks.observers import Observers
 from datafetch.hooks.supervisor import Supervisor
 from datafetch.integrations import transformers
+from datafetch.integrations.logged_losses import trainer_factor
 from datafetch.integrations.models.reading import note_model
+from datafetch.integrations.models.weights import weights_fingerprint
 from datafetch.integrations.torch.iteration import LoaderInstrumentation
 from datafetch.integrations.torch.iterator import instrumentation_of
 from datafetch.integrations.torch.loader import instrument_in_place
@@ -99,6 +101,10 @@ class TransformersMonitor(Monitor):
         self._begin(trainer, name)
         try:
             return method(*args, **kwargs)
+        except Exception as error:
+            if self._is_running:
+                self._run.ended_by(error)
+            raise
         except KeyboardInterrupt:
             if self._is_running:
                 self._run.emit("on_keyboard_interrupt")
@@ -143,6 +149,10 @@ class _TrainerRun:
         self._epoch = 0
         self._batch: int | None = None  # of the step that is running
         self._latest_split = "train"
+        self._step: tuple[Any, Any] | None = None  # the running step's inputs and count of tokens
+        self._factor: Any = None  # and what its loss is to be multiplied by
+        self._failure: tuple[int, list[Origin]] | None = None  # the id of a step's exception, which may yet be caught
+        self._has_begun = False
         session = supervisor.session
         supervisor.callback(setattr, session, "loop", session.loop)
         session.loop = self
@@ -160,9 +170,17 @@ class _TrainerRun:
         self._epoch = int(self.trainer.state.epoch or 0)
         done = self.trainer.state.global_step
         self._supervisor.session.begin_training(is_resumed=done > 0)
+        self._tell_position(self._supervisor.session.begin_at)
         self._supervisor.set_step([], done)
         self._supervisor.guarded(self._instrument, loader, "train", None)
-        self._supervisor.callback(transformers.intercept(self.trainer.accelerator, "backward", self._backward))
+        # With `auto_find_batch_size`, one call of `train` may begin several times.
+        if not self._has_begun:
+            self._has_begun = True
+            self._supervisor.callback(transformers.intercept(self.trainer.accelerator, "backward", self._backward))
+
+    def _tell_position(self, tell: Callable[..., None]) -> None:
+        step = transformers.logged_step(self.trainer)
+        self._supervisor.guarded(tell, step, lambda: weights_fingerprint(self.trainer.model))
 
     def begin_epoch(self) -> None:
         self._waiting.clear()
@@ -213,13 +231,18 @@ class _TrainerRun:
         self._batch, self._latest_split = origins[0].batch if origins else None, "train"
         self._supervisor.set_step(origins, transformers.logged_step(self.trainer))
         self.emit("on_train_step_start")
+        given = dict(zip(("model", "inputs", "num_items_in_batch"), args, strict=False)) | kwargs
+        self._step, self._factor = (given.get("inputs"), given.get("num_items_in_batch")), None
         try:
             divided = method(*args, **kwargs)
         except Exception as error:
-            self._supervisor.step_failed(origins, error)
+            self._failure = id(error), origins
+            if not self.trainer.args.auto_find_batch_size:
+                self.ended_by(error)
             raise
-        # The Trainer logs the sum of an accumulation's losses, so this is on the scale of what it logs.
-        loss = divided * transformers.accumulation_of(self.trainer)
+        finally:
+            self._step = None
+        loss = divided * (trainer_factor(self.trainer, None, None, None) if self._factor is None else self._factor)
         if origins:
             self._supervisor.add_loss(origins, loss)
         self.emit("on_train_step_end", loss)
@@ -227,8 +250,19 @@ class _TrainerRun:
         return divided
 
     def _backward(self, method: Method, /, loss: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._step is not None:
+            self._supervisor.guarded(self._weigh, loss, *self._step)
         self.emit("before_backward_pass", loss)
         return method(loss, *args, **kwargs)
+
+    def _weigh(self, loss: Any, inputs: Any, items: Any) -> None:
+        self._factor = trainer_factor(self.trainer, loss, inputs, items)
+
+    def ended_by(self, error: Exception) -> None:
+        """Report an exception that the Trainer will not catch, if a step raised it."""
+        failure, self._failure = self._failure, None
+        if failure is not None and failure[0] == id(error):
+            self._supervisor.step_failed(failure[1], error)
 
     def _log(self, method: Method, /, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
         split = "train" if "loss" in logs else self._latest_split
@@ -245,6 +279,7 @@ class _TrainerRun:
 
     def _save_checkpoint(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
         """Save a checkpoint that is the same as without us."""
+        self._tell_position(self._supervisor.session.add_checkpoint)
         ours = tuple(f"{prefix}/{name}" for prefix in _PREFIXES.values() for name in ("wait_share", "share/"))
         with transformers.history_without(self.trainer, lambda name: name.startswith(ours)):
             return method(*args, **kwargs)

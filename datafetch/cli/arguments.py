@@ -51,6 +51,8 @@ def parser() -> argparse.ArgumentParser:
         ranks.add_argument(*flags, type=literal, help=field.metadata["help"], metavar="X")
     run = command("run", "run a script unchanged, and report on its loaders", "json", "html", "save")
     run.add_argument("--batches", type=int, metavar="N", help="end the script after N training batches")
+    about = "keep your own statements out of the capture, at any level"
+    run.add_argument("--no-lines", dest="lines", action="store_const", const=False, help=about)
     run.add_argument("--level", choices=("auto", "light", "stats", "values"), default="light")
     for one in (scan, run):
         about = "report a wait this long for a batch (default: 60)"

@@ -43,7 +43,9 @@ def run(options: argparse.Namespace) -> int:
     fetcher._session.store.run.roles = tuple(roles.items())
     fetcher._session.store.run.vocabularies = given_vocabularies(load_tokenizer(options.tokenizer))
     output = stdout_to_stderr() if options.json else nullcontext()
-    supervisor = Supervisor(fetcher, checked_settings(options.level, to=options.save, stall=options.stall))
+    supervisor = Supervisor(
+        fetcher, checked_settings(options.level, to=options.save, lines=options.lines, stall=options.stall)
+    )
     html = options.html and Path(options.html).absolute()
     try:
         with output, supervisor, everywhere(fetcher, options.level), following(supervisor):

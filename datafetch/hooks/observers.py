@@ -12,6 +12,7 @@ from datafetch.hooks.control_flow import ControlFlow, flattened
 from datafetch.hooks.fetcher import BaseDataFetcher, dispatching
 from datafetch.hooks.group import CallbackGroup, phase
 from datafetch.hooks.names import STAGE_HOOKS, hook_of, without_repeats
+from datafetch.interrupts import faults
 from datafetch.recording.arrivals import Arrival
 from datafetch.recording.flight import NOT_FINITE
 from datafetch.recording.request import RecordRequest
@@ -95,18 +96,19 @@ class Observers(ControlFlow):
         return None if self._failed else request
 
     def deliver(self, log: BatchLog) -> None:
+        values, log.for_hooks = log.values | log.for_hooks if log.for_hooks else log.values, None
         try:
             for fetcher in self._fetchers:
                 if fetcher.enabled and log.depth and not self._failed:
                     fetcher._session.receive(log)
             outputs = _outputs(log, self._for_hooks.hooks) if self._for_hooks else []
-        except Exception as error:
+        except faults() as error:
             self.fail(reason_for(error))
             return
         token = dispatching.set(True)
         try:
             for entry in outputs:
-                frozen = log.values.get(entry.slot) if entry.slot is not None else None
+                frozen = values.get(entry.slot) if entry.slot is not None else None
                 value = frozen.thaw() if frozen else Uncopied("value", entry.note or "not copied")
                 self.run_for_all_callbacks(value, running_stage_of(log.origin.split), method_name=f"on_{entry.stage}")
         finally:
@@ -120,14 +122,14 @@ class Observers(ControlFlow):
         try:
             for at, session in enumerate(self._journalling()):
                 session.add_entry(copy.copy(entry) if at else entry, batch, dataset)
-        except Exception as error:
+        except faults() as error:
             self.fail(reason_for(error))
 
     def keep(self, origin: Origin, batch: Any, stage: str = "") -> None:
         try:
             for session in self._journalling():
                 session.keep(origin, batch, NOT_FINITE, stage)
-        except Exception as error:
+        except faults() as error:
             self.fail(reason_for(error))
 
     def add_states(self, origin: Origin, states: dict[str, bytes]) -> None:

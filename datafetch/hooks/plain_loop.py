@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,11 +13,15 @@ from datafetch.capture import Capture
 from datafetch.hooks.names import Event
 from datafetch.hooks.supervisor import Fetcher, Supervisor
 from datafetch.integrations import frames, transformers
+from datafetch.integrations.logged_losses import before_deepspeed, running_trainer_loss
 from datafetch.integrations.models.reading import note_model
 from datafetch.integrations.torch.model_inputs import ModelInputs
 from datafetch.integrations.wrappers import plain_model
+from datafetch.interrupts import faults
 from datafetch.recording.arrivals import MOST_WAITING, Arrival, Signature
 from datafetch.recording.batch_queue import BatchQueue
+from datafetch.recording.compiling import uncompiled, wrap_uncompiled
+from datafetch.recording.devices import is_capturing
 from datafetch.recording.session import Settings
 from datafetch.records.log import Origin
 
@@ -89,7 +92,7 @@ class PlainLoop:
         """Find the batch that a model is being called with, and say whether there is one."""
         try:
             signature = Signature(inputs)
-        except Exception:
+        except faults():
             return False  # a model may take anything, and the order of the batches still tells
         with self._lock:
             known = [queue for queue in self._queues.values() if queue.recognise(signature)]
@@ -121,30 +124,33 @@ class PlainLoop:
         if isinstance(loss, torch.Tensor) and loss.requires_grad and not self._has_criterion_loss:
             self._has_criterion_loss = True
             if origins := self._take_batches():
-                self._loss = loss.detach().clone()
+                self._loss = loss.detach() if is_capturing() else loss.detach().clone()
                 self._supervisor.add_loss(origins, self._loss)
 
-    def backward(self, original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    def before_backward(self, tensors: Any) -> bool:
+        """Take the loss of a backward pass, and say whether it is that of a step. If so, call `after_backward`."""
         # Checkpointed blocks call backward again from inside, and a Lightning Trainer's steps have their own follower.
         is_step = not self._in_backward and self._supervisor.session.loop is self and self._queues
         if not is_step or not isinstance(tensors, torch.Tensor) or tensors.numel() != 1:
-            return original(tensors, *args, **kwargs)
+            return False
         if not self._has_criterion_loss and (origins := self._take_batches()):
             self._supervisor.guarded(self._add_backpropagated, origins, tensors)
         self._has_criterion_loss = False
         if self._batch is not None:
             self._emit("before_backward_pass", self._batch, tensors)
         self._in_backward = True
-        try:
-            return original(tensors, *args, **kwargs)
-        finally:
-            self._in_backward = False
+        return True
+
+    def after_backward(self) -> None:
+        self._in_backward = False
 
     def _add_backpropagated(self, origins: list[Origin], backpropagated: torch.Tensor) -> None:
         scaling = self._supervisor.scaling
-        loss, divisor = scaling.unscaled(backpropagated)
-        if accumulation := transformers.running_accumulation():
-            loss, divisor = loss * accumulation, 1
+        if is_capturing():
+            self._supervisor.add_loss(origins, backpropagated)  # which only makes a note
+            return
+        logged = running_trainer_loss()
+        loss, divisor = scaling.unscaled(before_deepspeed(backpropagated)) if logged is None else (logged, 1)
         self._loss = scaling.undivided(loss, divisor)
         scaling.count_batch()
         scaling.add(origins, loss, divisor)
@@ -194,14 +200,20 @@ class PlainLoop:
 def following(supervisor: Supervisor) -> Iterator[PlainLoop]:
     """Follow the loop inside this block. Every loop calls `torch.autograd.backward`, so that is wrapped."""
     session = supervisor.session
-    loop, outer, original = PlainLoop(supervisor), session.loop, torch.autograd.backward
+    loop, outer = PlainLoop(supervisor), session.loop
+    before, after = uncompiled(loop.before_backward), uncompiled(loop.after_backward)
 
-    @functools.wraps(original)
-    def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        return loop.backward(original, tensors, *args, **kwargs)
+    def backward(plain: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        is_step = before(tensors)
+        try:
+            return plain(tensors, *args, **kwargs)
+        finally:
+            if is_step:
+                after()
 
+    undo = wrap_uncompiled(torch.autograd, "backward", backward)
     try:
-        session.loop, torch.autograd.backward = loop, backward
+        session.loop = loop
         with supervisor.scaling.watching():
             yield loop
         loop.end_epoch()
@@ -212,7 +224,8 @@ def following(supervisor: Supervisor) -> Iterator[PlainLoop]:
         supervisor.guarded(loop.failed, error)
         raise
     finally:
-        session.loop, torch.autograd.backward = outer, original
+        session.loop = outer
+        undo()
         loop.close()
 
 
@@ -230,9 +243,9 @@ def watching(fetcher: F, settings: Settings | None, model: Any, criterion: Any, 
         with supervisor:
             loop = supervisor.enter_context(following(supervisor))
             if isinstance(criterion, torch.nn.Module) and not isinstance(criterion, torch.jit.ScriptModule):
-                supervisor.callback(criterion.register_forward_hook(loop.saw_loss).remove)
+                supervisor.callback(criterion.register_forward_hook(uncompiled(loop.saw_loss)).remove)
             if isinstance(inner := getattr(optimizer, "optimizer", optimizer), torch.optim.Optimizer):
-                supervisor.callback(inner.register_step_post_hook(loop.end_step).remove)
+                supervisor.callback(inner.register_step_post_hook(uncompiled(loop.end_step)).remove)
             yield fetcher
     finally:
         supervisor.report(Capture(supervisor.session.store))

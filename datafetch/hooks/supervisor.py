@@ -11,6 +11,7 @@ from datafetch.capture import Capture
 from datafetch.hooks.control_flow import emit
 from datafetch.hooks.names import Event
 from datafetch.integrations.frames import is_from_loader
+from datafetch.interrupts import faults, signal_behind
 from datafetch.recording import stacks
 from datafetch.recording.failed_steps import RecentBatches
 from datafetch.recording.loss_scaling import LossScaling
@@ -64,7 +65,7 @@ class Supervisor(ExitStack):
         """Do work of our own. If it raises, the recording stops, and the run goes on."""
         try:
             work(*args)
-        except Exception as error:
+        except faults() as error:
             for sink in list(self.session.sinks):
                 sink.fail(reason_for(error))
 
@@ -78,7 +79,7 @@ class Supervisor(ExitStack):
 
     def step_failed(self, origins: Sequence[Origin], error: BaseException, step: int | None = None) -> None:
         """Report an exception that is leaving the step of these batches. The caller lets it go on."""
-        if origins and isinstance(error, Exception) and not is_from_loader(error):
+        if origins and isinstance(error, Exception) and not (is_from_loader(error) or signal_behind(error)):
             self.guarded(self._report_failure, origins, error, step)
 
     def _report_failure(self, origins: Sequence[Origin], error: Exception, step: int | None) -> None:

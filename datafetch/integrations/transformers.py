@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from datafetch.frames import local_value
 from datafetch.integrations.frames import calling_frames, module_of
 from datafetch.integrations.tokenizers.reading import given_vocabularies, library_of
 from datafetch.integrations.wrappers import torch_loader
@@ -71,13 +72,14 @@ def note_tokenizer(run: Run, trainer: Any) -> None:
 
 def calling_trainer() -> Any:
     """The Trainer that is calling a callback, which it does not pass itself to. `None` if there is none."""
-    owners = (frame.f_locals.get("self") for frame in calling_frames() if "self" in frame.f_code.co_varnames[:1])
+    frames = calling_frames() if _MODULE in sys.modules else ()
+    owners = (local_value(frame, "self") for frame in frames if "self" in frame.f_code.co_varnames[:1])
     return next(filter(is_trainer, owners), None)
 
 
 def running_train_loader() -> Any:
     """The training loader of the calling Trainer. Version 4.49 does not pass it to callbacks."""
-    loaders = (frame.f_locals.get("train_dataloader") for frame in calling_frames() if module_of(frame) == _MODULE)
+    loaders = (local_value(frame, "train_dataloader") for frame in calling_frames() if module_of(frame) == _MODULE)
     return next((one for one in loaders if one is not None), None)
 
 
@@ -122,18 +124,6 @@ def history_without(trainer: Any, is_left_out: Callable[[str], bool]) -> Iterato
         trainer.state.log_history = history
 
 
-def running_accumulation() -> int | None:
-    """How many batches the calling Trainer is accumulating. `None` outside a Trainer's training step.
-
-    The Trainer logs the sum of their losses, each divided by the number of batches or of all their tokens. So a
-    backpropagated loss times this number is on the scale of the logged one.
-    """
-    for frame in calling_frames() if _MODULE in sys.modules else ():
-        if frame.f_code.co_name == "training_step" and module_of(frame) == _MODULE:
-            return accumulation_of(frame.f_locals["self"])
-    return None
-
-
 def running_step(error: BaseException | None = None) -> int | None:
     """The step at which the calling Trainer will log its training step. `None` outside one.
 
@@ -142,18 +132,10 @@ def running_step(error: BaseException | None = None) -> int | None:
     frames = calling_frames() if error is None else (frame for frame, _ in traceback.walk_tb(error.__traceback__))
     for frame in frames if _MODULE in sys.modules else ():
         if frame.f_code.co_name == "training_step" and module_of(frame) == _MODULE:
-            return logged_step(frame.f_locals["self"])
+            return logged_step(local_value(frame, "self"))
     return None
 
 
 def logged_step(trainer: Any) -> int:
     """The step at which a Trainer will log the optimizer step that it is working on."""
     return int(trainer.state.global_step) + 1
-
-
-def accumulation_of(trainer: Any) -> int:
-    """How many batches a Trainer is accumulating for its current optimizer step."""
-    batches = getattr(trainer, "current_gradient_accumulation_steps", None)
-    if batches is None:
-        return int(trainer.args.gradient_accumulation_steps)
-    return int(batches * trainer.accelerator.gradient_accumulation_steps)

@@ -8,11 +8,13 @@ from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
+from datafetch.interrupts import faults
 from datafetch.ops.libraries import conventions_of
 from datafetch.ops.libraries.base import FinishedCall, Library
 from datafetch.ops.marking import mark_of
-from datafetch.values.plain import plain
+from datafetch.values.plain import plain_options
 from datafetch.values.reach import attributes_of
+from datafetch.values.secrets import HIDDEN, is_secret_setting, remember_secrets
 
 # These only hand a value from op to op, so a record of their own would repeat the last op's.
 _CHAINS = ("Compose", "Sequential", "ImageSequential", "AugmentationSequential", "StandardTransform")
@@ -51,9 +53,22 @@ def live_settings(op: Any) -> dict[str, Any]:
     }
 
 
-def plain_settings(live: dict[str, Any], may_read: Callable[[Any], bool]) -> dict[str, Any]:
+def plain_settings(op: Any, live: dict[str, Any], may_read: Callable[[Any], bool]) -> dict[str, Any]:
     """A copy of `live_settings` in built-in types, for a record to keep. `may_read` says which tensors to read."""
-    return {name: plain(value, may_read=may_read) for name, value in islice(live.items(), _MOST_SETTINGS)}
+    # Only the function knows the names of what a partial passes by position.
+    names = _parameters_of(op.func) if isinstance(op, functools.partial) else []
+    positional = list(zip(names, getattr(op, "args", ()) if names else (), strict=False))
+    remember_secrets(op)
+    remember_secrets(live | dict(positional))
+    hidden = {f"argument{at}": HIDDEN for at, option in enumerate(positional) if is_secret_setting(*option)}
+    return plain_options(islice((live | hidden).items(), _MOST_SETTINGS), may_read=may_read)
+
+
+def _parameters_of(function: Any) -> list[str]:
+    try:
+        return list(inspect.signature(function).parameters)
+    except faults(TypeError, ValueError):  # it is compiled, and does not say
+        return []
 
 
 def params_of(
@@ -70,4 +85,4 @@ def params_of(
         return {"fired": ran_inner_op} if has_chance else None
     if not (params := library.params(op, FinishedCall(has_chance, drawn, returned_its_input))):
         return None
-    return {name: plain(value) for name, value in params.items() if name not in _NOT_PARAMS} or None
+    return plain_options(pair for pair in params.items() if pair[0] not in _NOT_PARAMS) or None

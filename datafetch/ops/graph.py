@@ -47,7 +47,7 @@ class OpNode:
         self.is_loading = bool((mark := mark_of(op)) and mark.is_loading)
         self._may_read = may_read
         self._live_settings = live_settings(op)
-        self.info = OpInfo(name_of(op), place, plain_settings(self._live_settings, may_read))
+        self.info = OpInfo(name_of(op), place, plain_settings(op, self._live_settings, may_read))
 
     def is_inside(self, other: OpNode | None) -> bool:
         return self.parent is other or (self.parent is not None and self.parent.is_inside(other))
@@ -56,7 +56,10 @@ class OpNode:
         if self._live_settings:
             live = live_settings(self.op)
             if not _identical(list(live.values()), list(self._live_settings.values())):
-                self._live_settings, self.info = live, self.info._replace(settings=plain_settings(live, self._may_read))
+                self._live_settings, self.info = (
+                    live,
+                    self.info._replace(settings=plain_settings(self.op, live, self._may_read)),
+                )
 
 
 class OpGraph:

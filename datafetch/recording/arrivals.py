@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from datafetch.records.log import BatchLog, Origin
+from datafetch.values.arrays import host_numbers
 from datafetch.values.walk import leaves
 
 # A loader that runs further ahead of the steps than this has its oldest batches forgotten.
@@ -43,13 +44,7 @@ def _tensors_in(batch: Any) -> list[torch.Tensor]:
 
 def _content_of(tensor: torch.Tensor) -> Hashable:
     """Evenly spaced numbers of a tensor, which a copy, a reshape or a wider type leaves the same."""
-    # Reading a device's tensor would make the host wait, and a subclass may run code of its own.
-    is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout is torch.strided
-    if not is_plain or tensor.is_nested or tensor.is_quantized or tensor.dtype is torch.bfloat16:
-        return None
-    try:
-        numbers = tensor.numpy(force=True)
-    except (TypeError, RuntimeError):  # NumPy lacks the type, or the tensor has no memory, as under vmap
+    if (numbers := host_numbers(tensor)) is None:
         return None
     # An odd stride, so that the numbers do not all come from one column of padding.
     return numbers.size, numbers.flat[:: numbers.size // _NUMBERS_PER_TENSOR | 1].real.astype("f8").tobytes()

@@ -7,11 +7,13 @@ import functools
 from types import CodeType, FrameType
 from typing import Any
 
+from datafetch.frames import local_values
 from datafetch.ops.marking import Mark, marked
-from datafetch.recording.statements.values import local_values
 from datafetch.statements.source import NoSource, with_statement_at
 from datafetch.statements.variables import block_variables
 from datafetch.values.arrays import is_array
+from datafetch.values.containers import holds_array
+from datafetch.values.secrets import holds_secret
 from datafetch.values.walk import leaves
 
 
@@ -46,9 +48,14 @@ def block_at(name: str, frame: FrameType) -> Block:
     return _block(name, frame.f_code, frame.f_code.co_filename, frame.f_lineno)
 
 
+def _holds_secret(name: str, value: Any) -> bool:
+    texts = [(path, leaf) for path, leaf in leaves(value) if isinstance(leaf, str | bytes)]
+    return any([holds_secret((name, *path), text) for path, text in texts]) and not holds_array(value)  # noqa: C419
+
+
 def _main_value(variables: dict[str, Any]) -> Any:
     """The variables that hold arrays or images or, if none does, plain data. Several make a dict, as keywords do."""
     data = {name: one for name, one in variables.items() if type(one).__module__ == "builtins" or is_array(one)}
-    data = {name: one for name, one in data.items() if not callable(one)}
+    data = {name: one for name, one in data.items() if not callable(one) and not _holds_secret(name, one)}
     chosen = {name: one for name, one in data.items() if any(is_array(leaf) for _, leaf in leaves(one))} or data
     return next(iter(chosen.values())) if len(chosen) == 1 else chosen or None

@@ -1,11 +1,13 @@
-"""Time the making of a batch: in all, on a core, and waiting for a free core."""
+"""Clocks that tell time on a core, waiting for one and being suspended from time that merely passes."""
 
 from __future__ import annotations
 
 import os
+import sys
 from time import perf_counter, process_time
 from typing import NamedTuple
 
+from datafetch.interrupts import faults
 from datafetch.records.log import Timing
 
 
@@ -27,6 +29,33 @@ class Clocks(NamedTuple):
         return Timing(self.wall, now.wall - self.wall, now.cpu - self.cpu, ours, queued=queued)
 
 
+class RunningClock:
+    """Times the laps of one thread, without the time for which its process was suspended.
+
+    A thread that is late either was stopped with its process, or waited for the GIL. In the second case it woke up at
+    each of the interpreter's switch intervals to ask for the GIL again, and Linux counts those switches.
+    """
+
+    def __init__(self) -> None:
+        self._time, self._switches = perf_counter(), _switches()
+
+    def lap(self, planned: float) -> tuple[float, float]:
+        """The seconds since the last lap in which the process ran, and those in which it did not."""
+        began, before = self._time, self._switches
+        self._time, self._switches = perf_counter(), _switches()
+        # Twice as much, since a busy machine is slow to wake a thread.
+        running = min(self._time - began, 2 * (planned + (self._switches - before) * sys.getswitchinterval()))
+        return running, self._time - began - running
+
+
+def _switches() -> int:
+    if sys.platform != "linux":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+
+
 def queued_time() -> float | None:
     """Return the seconds that this thread has been ready to run without a core, or `None` where that is not known.
 
@@ -39,7 +68,7 @@ def queued_time() -> float | None:
             _, queued, turns = map(int, os.read(descriptor, 128).split())
         finally:
             os.close(descriptor)
-    except (OSError, ValueError):
+    except faults(OSError, ValueError):
         return None
     # A kernel that does not collect these statistics reports zeros.
     return queued / 1e9 if turns else None

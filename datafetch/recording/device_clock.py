@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from datafetch.recording.devices import has_passed, is_capturing, last_deadline
 from datafetch.records.log import BatchLog
 from datafetch.values.arrays import is_tensor
 from datafetch.values.walk import leaves
@@ -26,7 +27,7 @@ class DeviceClock:
 
     def marker(self, batch: Any) -> Callable[[], Any] | None:
         """A function that records an event on the batch's stream, if it is on a CUDA device."""
-        if not torch.cuda.is_initialized():
+        if not torch.cuda.is_initialized() or is_capturing():
             return None
         device = next((leaf.device for _, leaf in leaves(batch) if is_tensor(leaf) and leaf.is_cuda), None)
         if device is None:
@@ -39,8 +40,8 @@ class DeviceClock:
         self.read(wait=wait)
 
     def read(self, *, wait: bool) -> None:
-        """Read the events that the device has passed or, with `wait`, all of them."""
-        while self._pending and (wait or self._pending[0][3].query()):
+        """Read the events that the device has passed. With `wait`, it gets some time to pass all of them."""
+        deadline = last_deadline() if wait else 0.0
+        while self._pending and not is_capturing() and has_passed(self._pending[0][3], deadline):
             times, position, start, end = self._pending.popleft()
-            end.synchronize()
             times[position] = start.elapsed_time(end) / 1000

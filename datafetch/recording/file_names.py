@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from torch.utils.data import ConcatDataset, IterableDataset
 
+from datafetch.interrupts import ignoring
 from datafetch.ops.datasets import locate
 from datafetch.recording.sources import FileLists
 from datafetch.records.pages import JournalEntry
@@ -29,7 +29,7 @@ class FileNames:
 
     def file_of(self, dataset: Any, index: Any) -> str | None:
         # A dataset of any shape must load. Its files are a bonus.
-        with suppress(Exception):
+        with ignoring():
             if type(index) is int and self._tries_left > 0:
                 return self._lists.file_of(*locate(dataset, index)[1:])
         return None

@@ -49,12 +49,18 @@ class GilAlarm:
     def __init__(self, thread: threading.Thread) -> None:
         self._thread, self._timer = thread, ctypes.c_void_p()
         self._library: Any = None
+        self._due = math.inf
 
     def set(self, seconds: float) -> None:
         """Ring after so many seconds, or never if they are infinite."""
         if self._library is not None or (seconds < math.inf and self._create()):
             whole = math.ceil(min(seconds, _LONGEST)) if seconds < math.inf else 0
             self._library.timer_settime(self._timer, 0, (ctypes.c_long * 4)(0, 0, whole, 0), None)
+            self._due = time.monotonic() + (whole or math.inf)
+
+    def has_rung(self) -> bool:
+        """Whether the time has run out since it was last set. It also runs while the process is suspended."""
+        return time.monotonic() >= self._due
 
     def close(self) -> None:
         library, self._library = self._library, None

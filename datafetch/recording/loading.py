@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import signal
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from datafetch.interrupts import is_from_outside, signal_behind
 from datafetch.ops.datasets import loads_in_batches
 from datafetch.ops.declared import Stages, keep_apart
 from datafetch.recording.attribution import attribute_ops
@@ -62,6 +64,9 @@ class BatchLoader:
         if self.recorder.statements:
             self.recorder.statements.tracer.check_stream(stream)
         self._table = SampleTable(dataset if stream is None else None, state.file_lists, stored_rows)
+        self._had_alarm = (
+            request.tolerant and hasattr(signal, "getitimer") and any(signal.getitimer(signal.ITIMER_REAL))
+        )
         self._begun = 0  # how many samples began to load; the table may list more
         self._loaded: dict[int, Snapshot | None] = {}  # each sample's snapshot before its declared stages
         self._samples: list[Any] = []  # as they went into collation
@@ -95,8 +100,8 @@ class BatchLoader:
         if loads_in_batches(self._dataset):
             try:
                 return self._load_together(indices)
-            except Exception:
-                if not self._request.tolerant:
+            except Exception as error:
+                if not self.tolerates(error):
                     raise
             # Only one at a time tells which sample it was.
             self._roll_back(0, 0)
@@ -130,6 +135,16 @@ class BatchLoader:
             recorder.repeat(PER_BATCH, None, batch, recorder.last_snapshot if collate else None)
         return batch
 
+    def tolerates(self, error: Exception) -> bool:
+        """Whether to go on without the sample or batch that raised this.
+
+        A signal is meant for the program, as a notice of preemption is. Only an alarm that was set during this batch
+        is the dataset's own, for a sample that takes too long.
+        """
+        if not self._request.tolerant or isinstance(error, StopIteration):
+            return False
+        return not (signal_behind(error) if self._had_alarm else is_from_outside(error))
+
     def close(self) -> None:
         """Let go of the user's images, and of the cycle with the recorder, which would keep the samples alive."""
         self.recorder.on_loaded = self.recorder.on_part = None
@@ -144,12 +159,8 @@ class BatchLoader:
         if finite is False:
             self._add_statistics(batch)
         self.recorder.files.check()
-        files = table.add_files(self.recorder.files)
-        for entry in (self.recorder.entries[position] for position in self.recorder.failures):
-            if entry.sample is not None and entry.sample < len(table) and not files[entry.sample]:
-                table.sources[entry.sample] = table.sources[entry.sample] or self.recorder.files.missing.get(
-                    entry.sample
-                )
+        failed = {self.recorder.entries[position].sample for position in self.recorder.failures}
+        files = table.add_files(self.recorder.files, failed)
         return self.recorder.finish(
             worker=worker,
             indices=table.indices,
@@ -211,7 +222,7 @@ class BatchLoader:
         try:
             value = self.recorder.run_stage(stage, sample, function, *args, then=then)
         except Exception as error:
-            if self._request.tolerant and not isinstance(error, StopIteration):
+            if self.tolerates(error):
                 return _FAILED
             raise
         if (then or stage) != PER_SAMPLE:

@@ -130,7 +130,8 @@ class LooseBatch(BatchLoader):
     def identities(self) -> list[tuple[Any, str | None, tuple[str, ...]]]:
         """The index, source and files of each sample."""
         table = self._table
-        return list(zip(table.indices, table.sources, table.add_files(self.recorder.files), strict=True))
+        files = table.add_files(self.recorder.files)
+        return list(zip(table.indices, table.sources, files, strict=True))
 
     def add_batch(self, batch: Any) -> None:
         """Record the batch, after `samples`. What the first op of the batch was given counts as collated."""

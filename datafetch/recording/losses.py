@@ -6,16 +6,20 @@ import math
 import statistics
 from collections import deque
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import torch
 
+from datafetch.recording.devices import has_passed, is_capturing, last_deadline
 from datafetch.recording.session import Session
 from datafetch.records.log import Origin
 from datafetch.records.run import Spike
 
 # A loss is compared with so many before it.
 _WINDOW = 50
+# After a quick fall, it is compared with the losses since then, but with no fewer than these.
+_FEWEST_SETTLED = 8
 # The median of so many first losses is the level at which training began.
 _FIRST_LOSSES = 8
 _MOST_SPIKES, _MOST_NOTES = 1000, 5
@@ -27,15 +31,18 @@ class _Pending(NamedTuple):
     event: Any
 
 
-def _event_on(device: torch.device) -> Any:
-    """An event behind the work that is queued on a device. `None` where copies to the host are not queued."""
-    if device.type == "cuda":
-        return torch.cuda.current_stream(device).record_event()
-    if device.type == "mps":
-        event: Any = torch.mps.Event()
-        event.record()
-        return event
-    return None
+def _own_number(loss: torch.Tensor) -> torch.Tensor | None:
+    """The loss as a plain tensor. `None` for a `DTensor` of which this rank holds only a part."""
+    held: Any = loss.detach()
+    if hasattr(held, "to_local"):
+        return held.to_local() if all(one.is_replicate() for one in held.placements) else None
+    return loss.detach()
+
+
+def _recorded(event: Any, device: torch.device) -> Any:
+    """The event, behind the work that is queued on a device. MPS has only one queue."""
+    event.record(*([] if device.type == "mps" else [getattr(torch, device.type).current_stream(device)]))
+    return event
 
 
 class LossTracker:
@@ -53,19 +60,28 @@ class LossTracker:
         """Take the loss of a step that got these batches."""
         if not (origins and isinstance(loss, torch.Tensor) and loss.numel() and loss.is_floating_point()):
             return
-        loss = loss.detach().mean() if loss.ndim else loss.detach()
-        # Reading a device's number at once would make the host wait for it.
-        copy = loss.to("cpu", non_blocking=loss.is_cuda or loss.is_mps, copy=True)
-        self._pending.append(_Pending(origins, copy, _event_on(loss.device)))
-        self.read(wait=False)
+        # A device without events, such as XLA's, computes a value when it is read, which would hold up each step.
+        make_event = getattr(getattr(torch, loss.device.type, None), "Event", None)
+        if is_capturing():
+            self._session.note("The losses of steps that run as a CUDA graph are not seen.")
+        elif make_event is None or (own := _own_number(loss)) is None:
+            where = loss.device.type if make_event is None else "several ranks"
+            self._session.note(f"Losses on {where} are not read, as that would hold up each step.")
+        else:
+            # Reading a device's number at once would make the host wait for it.
+            copy = (own.mean() if own.ndim else own).to("cpu", non_blocking=not own.is_cpu, copy=True)
+            self._pending.append(_Pending(origins, copy, None if own.is_cpu else _recorded(make_event(), own.device)))
+            self.read(wait=False)
 
     def read(self, *, wait: bool) -> None:
-        """Judge the losses that have reached the host or, with `wait`, all of them."""
-        while self._pending and (wait or self._pending[0].event is None or self._pending[0].event.query()):
-            origins, copy, event = self._pending.popleft()
-            if event is not None:
-                event.synchronize()
+        """Judge the losses that have reached the host. With `wait`, the others get some time to do so."""
+        pending, deadline = self._pending, last_deadline() if wait else 0.0
+        while pending and (pending[0].event is None or has_passed(pending[0].event, deadline)):
+            origins, copy, _ = pending.popleft()
             self._judge(origins, float(copy))
+        if wait and pending:
+            self._session.note(f"The last {len(pending)} losses were not read, as their device had not computed them.")
+            pending.clear()
 
     def disown(self, split: str, loader: int | None) -> None:
         """Turn a loader's spikes into notes, since its losses may have been tied to the wrong batches."""
@@ -84,8 +100,11 @@ class LossTracker:
             )
 
     def _judge(self, origins: Sequence[Origin], loss: float) -> None:
-        usual = statistics.median(self._window) if self._window else None
-        is_spike = not math.isfinite(loss) or (usual is not None and self._stands_out(loss, usual))
+        before = list(self._window)
+        if not self._stands_out(loss, before):
+            before = self._settled()
+        is_spike = not math.isfinite(loss) or self._stands_out(loss, before)
+        usual = statistics.median(before) if is_spike and before else None
         self._spikes_in_a_row = self._spikes_in_a_row + 1 if is_spike else 0
         # What follows a spike is its damage, not the fault of those batches.
         is_first = self._spikes_in_a_row == 1
@@ -97,10 +116,18 @@ class LossTracker:
             if len(self._window) <= _FIRST_LOSSES:
                 self._initial = statistics.median(self._window)
 
-    def _stands_out(self, loss: float, usual: float) -> bool:
-        highest, count = max(self._window), len(self._window)
-        if loss <= highest or count < 2:
+    def _settled(self) -> list[float]:
+        """The latest losses, without any at their start that the loss has since fallen far below."""
+        losses = list(self._window)
+        level = statistics.median(losses[-_FEWEST_SETTLED:]) if losses else 0.0
+        early = takewhile(lambda loss: loss > level + abs(level), losses[:-_FEWEST_SETTLED])
+        return losses[len(list(early)) :]
+
+    def _stands_out(self, loss: float, before: list[float]) -> bool:
+        count = len(before)
+        if count < 2 or loss <= (highest := max(before)):
             return False
+        usual = statistics.median(before)
         scale = max(abs(usual), highest - usual)
         # Few losses say little of their spread; and near zero, a tenfold loss may still be a good one.
         is_far = loss - usual > (20 if count < 8 else 8 if count < 20 else 4) * scale

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from datafetch.values.arrays import host_numbers
+
 _WHOLE_NUMBERS = {torch.int64, torch.int32, torch.int16, torch.int8}
 _MOST_FIELDS, _MOST_SIZES, _DEEPEST = 32, 16, 3
 # Of a larger field, such as a batch of masks, the range takes too long to find for every batch.
@@ -114,8 +116,8 @@ def _changes(known: _Field, tensor: torch.Tensor, sample: int | None, size: int,
     if (shape := tensor.shape) != known.shape:
         known.shape = shape
         changes += _shape_changes(known, tensor, own, size, batch)
-    if dtype in _WHOLE_NUMBERS and tensor.is_cpu and 0 < (count := tensor.numel()) <= _MOST_NUMBERS:
-        numbers = tensor.numpy()
+    is_wanted = dtype in _WHOLE_NUMBERS and 0 < (count := tensor.numel()) <= _MOST_NUMBERS
+    if is_wanted and (numbers := host_numbers(tensor)) is not None:
         if count <= _FEW_NUMBERS:
             listed = numbers.ravel().tolist()
             low, high = min(listed), max(listed)
@@ -159,7 +161,7 @@ def _longest(tensor: torch.Tensor, axis: int, batch: Any) -> tuple[int, ...]:
     mask = fields.get("attention_mask") if isinstance(fields, dict) else None
     has_mask = isinstance(mask, torch.Tensor) and mask.ndim == 2 and mask.shape == tensor.shape[:2] and axis == 1
     padded: Any = mask if has_mask else tensor
-    if len(padded) == 1 or not padded.is_cpu:
+    if len(padded) == 1 or host_numbers(padded) is None:
         return (0,) if len(padded) == 1 else ()
     rows = padded.detach().movedim(axis, 1).reshape(len(padded), padded.shape[axis], -1)
     if has_mask:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import os
+import stat
 import sys
 from typing import Any
 
+from datafetch import patches
+from datafetch.interrupts import ignoring
 from datafetch.ops.active import active_recorder
 
 # Code is read as modules are imported and tracebacks are printed, and the system's files for their settings.
@@ -27,7 +29,7 @@ class OpenedFiles:
     """The files that were read for each sample of a batch, in order. Those under `None` were read for the whole."""
 
     def __init__(self) -> None:
-        _listen()
+        patches.listen("open", _on_open)
         self.by_sample: dict[int | None, list[str]] = {}
         self.names: dict[int | None, list[str | None]] = {}  # those of the members that were read from archives
         self.missing: dict[int | None, str] = {}  # the latest file that was asked for, but is not there
@@ -51,28 +53,27 @@ class OpenedFiles:
             return name
         if not is_data_file(name) or len(known) >= _MOST_FILES_OF_A_SAMPLE:
             return None
-        if not os.path.isfile(name):
-            if os.path.splitext(name)[1] and name.isprintable() and not os.path.isdir(name):
+        if (status := _status_of(name)) is None or not stat.S_ISREG(status.st_mode):
+            if status is None and os.path.splitext(name)[1] and name.isprintable():
                 self.missing[sample] = name
             return None
         # A library may open by its absolute path what it was given by a relative one.
-        twin = next((one for one in known[-1:] if os.path.realpath(one) == os.path.realpath(name)), None)
+        twin = next((one for one in known[-1:] if (last := _status_of(one)) and os.path.samestat(last, status)), None)
         if twin is None:
             known.append(name)
         return twin or name
 
 
-@functools.cache
-def _listen() -> None:
-    """Python has no way to remove an audit hook, so ours is added once, with the first recorded batch."""
-    sys.addaudithook(_on_audit_event)
+def _on_open(path: Any, mode: object, flags: int) -> None:
+    if (recorder := active_recorder.get()) is not None and not flags & (os.O_WRONLY | os.O_CREAT):
+        recorder.reading(path)
 
 
-def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
-    if event == "open" and (recorder := active_recorder.get()) is not None:
-        path, _, flags = arguments
-        if not flags & (os.O_WRONLY | os.O_CREAT):
-            recorder.reading(path)
+def _status_of(name: str) -> os.stat_result | None:
+    # os.path.isfile would swallow the TimeoutError of a signal handler, which is an OSError.
+    with ignoring(OSError, ValueError):
+        return os.stat(name)
+    return None
 
 
 def _is_importing() -> bool:

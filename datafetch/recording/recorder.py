@@ -9,6 +9,9 @@ from time import perf_counter
 from types import FrameType, GeneratorType
 from typing import Any, NamedTuple
 
+import torch
+
+from datafetch.interrupts import faults, is_from_outside
 from datafetch.ops.datasets import part_of
 from datafetch.ops.description import params_of
 from datafetch.ops.graph import OpGraph, OpNode
@@ -30,6 +33,8 @@ from datafetch.values.describe import describe
 
 _NOTHING: Any = object()
 _LONGEST_CHAIN_OF_CAUSES = 16
+_INTERRUPTED = "A signal handler raised while a sample was being recorded, so some of its records may be missing."
+_is_torch_tracing = torch._C._is_tracing
 # Entry's own constructor is written in Python, and every call of every op would pay for it.
 _make_entry = functools.partial(tuple.__new__, Entry)
 
@@ -95,7 +100,9 @@ class Recorder:
         self.statements: StatementRecorder | None = None
         if request.lines and request.depth:
             snapshotter = self.snapshotter.for_statements()
-            self.statements = StatementRecorder(self, snapshotter, graph.stored_ids, measures=request.depth >= STATS)
+            self.statements = StatementRecorder(
+                self, snapshotter, graph.stored_ids, measures=request.depth >= STATS, seconds=request.seconds
+            )
         self._is_busy = False  # with our own work, which may call the user's code in turn
         self._blocks: list[tuple[int, Block, _Frame, _Frame | None]] = []  # each with its Python frame's id
         self._graphs = [graph]  # and those of the parts that the sample is in, innermost first
@@ -163,7 +170,8 @@ class Recorder:
         try:
             output = call(*args, **kwargs)
         except Exception as error:
-            self.guard(self._blame, frame, error)
+            if not is_from_outside(error):
+                self.guard(self._blame, frame, error)
             raise
         finally:
             self._return_to(outer, frame)
@@ -231,15 +239,22 @@ class Recorder:
 
     def guard(self, work: Callable[..., Any], *args: Any) -> Any:
         """Do work of our own, whose time is no op's and whose exceptions are not the run's."""
-        if self.fault or self._is_busy:
+        # While torch traces a function, all that we did with a tensor would become part of its graph.
+        if self.fault or self._is_busy or _is_torch_tracing():
             return None
         stopped = self.stopped = perf_counter()
         try:
             self._is_busy = True
             return work(*args)
-        except Exception as error:
+        except faults() as error:
             self.fault = reason_for(error)
             return None
+        except Exception:
+            # A signal handler of the program has raised. The program may catch that, and go on with the sample.
+            self.notes[_INTERRUPTED] = None
+            if self.statements:
+                self.statements.drop_stage()
+            raise
         finally:
             self._is_busy = False
             self.overhead += perf_counter() - stopped
@@ -258,11 +273,16 @@ class Recorder:
         self._blamed = None  # its traceback would keep the samples alive
         # The two refer to each other, which would keep the batch's copies until the garbage collector runs.
         statements, self.statements = self.statements, None
+        # Only now, since a value may have been copied before a later one showed it to be a credential.
+        copies = self.snapshotter.values
+        values = {slot: copy.without_secrets() for slot, copy in copies.items()}
+        hidden = {slot: copy for slot, copy in copies.items() if copy is not values[slot]}
         return BatchLog(
             self.entries.pack(),
             len(self.entries),
             depth=self.request.depth,
-            values=self.snapshotter.values,
+            values=values,
+            for_hooks=hidden if hidden and self.request.hooks else None,
             out_of_room=self.snapshotter.out_of_room,
             failures=tuple(self.failures),
             notes=tuple(self.notes),
@@ -315,7 +335,8 @@ class Recorder:
         self.entries.append(entry._replace(stop=self.stopped) if self.statements else entry)
 
     def _fail_stage(self, frame: _Frame, error: BaseException) -> None:
-        self.failures.append(self._blame(frame, error))
+        if not is_from_outside(error):
+            self.failures.append(self._blame(frame, error))
 
     def _enter_part(self, concat: Any, index: Any) -> None:
         owner = next((graph for graph in self._graphs if id(concat) in graph.part_finders), None)

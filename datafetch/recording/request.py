@@ -22,6 +22,7 @@ class RecordRequest(NamedTuple):
     hook_follows: bool = False  # a transfer hook will be this batch's per_batch_transform
     lines: bool = False  # record the statements of the user's own code too
     journal: bool = False  # make the batch's entry for the journal, which needs no recorder
+    seconds: float = 15.0  # lines are no longer traced once our own work on the batch has taken this long
 
     @property
     def is_empty(self) -> bool:

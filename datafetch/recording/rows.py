@@ -7,9 +7,8 @@ from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
-from datafetch.values.arrays import is_array
+from datafetch.values.arrays import host_numbers, is_array
 from datafetch.values.walk import leaves
 
 _MOST_FIELDS = 3
@@ -96,10 +95,4 @@ def _key_of(numbers: np.ndarray[Any, Any]) -> Hashable:
 
 def _numbers_of(leaf: Any) -> np.ndarray[Any, Any] | None:
     """An array's numbers where they are, unless reading them would make the host wait for a device."""
-    if isinstance(leaf, torch.Tensor) and leaf.is_cpu:
-        try:
-            with torch._C.DisableTorchFunctionSubclass():
-                return leaf.numpy(force=True)
-        except (TypeError, RuntimeError):  # NumPy lacks the type or the layout
-            return None
-    return leaf if type(leaf) is np.ndarray and leaf.dtype.kind in "biufc" else None
+    return leaf if type(leaf) is np.ndarray and leaf.dtype.kind in "biufc" else host_numbers(leaf)

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Collection, Iterable
 from typing import Any
 
+from datafetch.interrupts import ignoring
 from datafetch.ops.datasets import locate
 from datafetch.recording.opened_files import OpenedFiles
 from datafetch.recording.probes import StoredRows
 from datafetch.recording.sources import FileLists, named_file, shard_of
 from datafetch.records.pages import plain_index
 from datafetch.values.fingerprints import strided_fingerprint
+from datafetch.values.secrets import data_without_secrets
 
 
 class SampleTable:
@@ -37,7 +38,7 @@ class SampleTable:
             passed: tuple[int, ...] = ()
             source = None
             # A dataset of any shape must load. Its files are a bonus.
-            with suppress(Exception):
+            with ignoring():
                 if self._dataset is not None and isinstance(index, int):
                     passed, dataset, position = locate(self._dataset, index)
                     if self._stored_rows:
@@ -65,8 +66,11 @@ class SampleTable:
                 self._shards[sample] = shard
         self._finished.clear()
 
-    def add_files(self, opened: OpenedFiles) -> list[tuple[str, ...]]:
-        """Name the samples that were the only one read from an archive, and return the files of each sample."""
+    def add_files(self, opened: OpenedFiles, failed: Collection[int | None] = ()) -> list[tuple[str, ...]]:
+        """Give the samples their final names, without credentials, and return the files of each.
+
+        One with no name is named after its only member of an archive or, if it `failed`, after a missing file.
+        """
         files = []
         for sample, source in enumerate(self.sources):
             if source is None and len(names := opened.names.get(sample, [])) == 1:
@@ -78,7 +82,9 @@ class SampleTable:
                 own = (shard, *(one for one in own if os.path.splitext(one)[1] != os.path.splitext(shard)[1]))
             elif source and not own and source in opened.by_sample.get(None, ()):
                 own = (source,)  # it was read in one call for the whole batch
-            files.append(own)
+            files.append(tuple(map(data_without_secrets, own)))
+            if name := self.sources[sample] or (sample in failed and not own and opened.missing.get(sample)):
+                self.sources[sample] = data_without_secrets(name)
         return files
 
     def rewritten(self) -> tuple[int, ...]:

@@ -6,7 +6,7 @@ import copy
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from datafetch.recording.request import RecordRequest
@@ -40,9 +40,12 @@ class Snapshotter:
         sibling._slots = itertools.count(-1, -1)
         return sibling
 
-    def with_copy(self, value: Any, summary: Summary) -> Snapshot:
-        """The snapshot of a value that is already summarised."""
-        return self._with_copy(value, summary, self._room) if self._room else Snapshot(summary)
+    def with_copy(self, value: Any, summary: Summary, secrets: Collection[str | bytes]) -> Snapshot:
+        """The snapshot of a value that is already summarised. The copy lacks the texts in `secrets`."""
+        snapshot = self._with_copy(value, summary, self._room) if self._room else Snapshot(summary)
+        if secrets and snapshot.slot is not None:
+            self.values[snapshot.slot] = self.values[snapshot.slot].without_secrets(secrets)
+        return snapshot
 
     def release(self, snapshot: Snapshot) -> None:
         """Drop the copy of a snapshot that no entry will have."""

@@ -14,9 +14,10 @@ from datafetch.ops.libraries import library_of
 from datafetch.values.arrays import is_image, is_tensor
 from datafetch.values.reach import attributes_of
 from datafetch.values.roles import has_word
+from datafetch.values.secrets import data_without_secrets
 from datafetch.values.walk import leaves
 
-_FILE = re.compile(r"[^\n]{0,1000}[^\s.]\.(?=\d*[A-Za-z])[A-Za-z0-9]{1,5}")
+_FILE = re.compile(r"[^\n]{0,1000}[^\s.]\.(?=\d*[A-Za-z])[A-Za-z0-9]{1,5}|\w+://\S+")
 _FILE_WORDS = {"path", "file", "filename", "filepath", "fname", "imgpath", "url"}
 _TARGET_WORDS = {"mask", "label", "target", "annotation", "annot", "seg", "segmentation", "text", "caption", "sentence"}
 
@@ -36,6 +37,10 @@ class FileLists:
         self._ways: dict[int, tuple[str, Any]] = {}
 
     def file_of(self, dataset: Any, index: int) -> str | None:
+        found = self._listed(dataset, index)
+        return found and data_without_secrets(found)
+
+    def _listed(self, dataset: Any, index: int) -> str | None:
         if id(dataset) not in self._ways:
             self._ways[id(dataset)] = _way_to_files(dataset)
         way, how = self._ways[id(dataset)]
@@ -52,7 +57,7 @@ class FileLists:
         if way == "inner":
             inner, positions = how
             index = int(attributes_of(dataset)[positions][index]) if positions else index
-            return self.file_of(*locate(inner, index)[1:])
+            return self._listed(*locate(inner, index)[1:])
         return None
 
 

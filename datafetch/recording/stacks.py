@@ -13,8 +13,10 @@ from pathlib import Path, PurePath
 from types import FrameType
 from typing import NamedTuple
 
+from datafetch.frames import local_values
 from datafetch.recording.sources import named_file
 from datafetch.records.entry import Line
+from datafetch.values.secrets import code_without_secrets, data_without_secrets
 
 _OURS = str(Path(__file__).parents[1]) + os.sep
 _NOT_THE_USERS = (_OURS, sysconfig.get_path("stdlib"), "<")
@@ -76,7 +78,7 @@ def users_line(stack: Sequence[Frame]) -> Line | None:
 
 
 def text_of(frame: Frame) -> str:
-    return linecache.getline(frame.file, frame.number).strip()
+    return code_without_secrets(linecache.getline(frame.file, frame.number).strip())
 
 
 def shown(stack: Sequence[Frame]) -> list[str]:
@@ -89,9 +91,9 @@ def file_in_use(frames: Sequence[FrameType]) -> str | None:
     """A file that a variable of the user's innermost frames names. The disk is not asked, as it may be what hangs."""
     for frame in frames:
         if described(frame).is_users and frame.f_code.co_name != "<module>":
-            variables = dict(frame.f_locals).items()
+            variables = local_values(frame).items()
             names = {name: item for name, item in variables if issubclass(type(item), str | PurePath)}
             names |= {name: item.name for name, item in variables if type(item) is io.BufferedReader}
             if found := named_file(names):
-                return found
+                return data_without_secrets(found)
     return None

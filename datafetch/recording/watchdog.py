@@ -9,7 +9,9 @@ import time
 import weakref
 from typing import Protocol
 
+from datafetch.recording.clocks import RunningClock
 from datafetch.recording.gil_alarm import GilAlarm
+from datafetch.records.alerts import announce
 
 TICK = 0.25  # seconds
 
@@ -21,8 +23,11 @@ class Watch(Protocol):
     def patience(self) -> float:
         """The seconds for which native code may hold this process's GIL before the stacks are printed."""
 
-    def look(self) -> bool:
-        """Report whatever has gone wrong since the last tick, and say whether anyone is still listening."""
+    def look(self, passed: float) -> bool:
+        """Report whatever has gone wrong in the seconds since the last tick, and say whether anyone is still listening.
+
+        Time for which the whole process was suspended has not `passed`.
+        """
 
     def settle(self) -> None:
         """Report now what cannot wait for the next tick, as the recording is about to end."""
@@ -58,15 +63,19 @@ class _Watchdog:
             self._alarm.set(min((watch.patience for watch in self.alive()), default=math.inf) + TICK)
 
     def _run(self) -> None:
+        self._clock = RunningClock()
         while self._tick():
             pass
 
     def _tick(self) -> bool:
         self._is_wanted = False
         time.sleep(TICK)
+        passed, suspended = self._clock.lap(TICK)
         with self.lock:
+            if suspended > TICK and self._alarm is not None and self._alarm.has_rung():
+                announce("resumed", f"The job was suspended for {suspended:.0f} s. Ignore the stacks above.")
             self._set_alarm()
-        listening = [watch.look() for watch in self.alive()]
+        listening = [watch.look(passed) for watch in self.alive()]
         with self.lock:
             if self._alarm is not None and not (any(listening) or self._is_wanted):
                 self._alarm.close()

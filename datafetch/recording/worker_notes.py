@@ -22,12 +22,15 @@ from itertools import count, repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from datafetch import patches
+from datafetch.interrupts import faults, ignoring
 from datafetch.ops.datasets import inner_datasets
 from datafetch.recording import stacks
 from datafetch.recording.gil_alarm import STACK_SIGNAL, dump_stacks_on_signal
 from datafetch.recording.opened_files import is_data_file
 from datafetch.recording.stacks import Frame
 from datafetch.values.reach import attributes_of
+from datafetch.values.secrets import data_without_secrets
 
 # The file begins with these 64-bit numbers. Then come the name of the last opened file, and the batch's indices.
 _BEGAN, _PLACE, _INDICES_SIZE, _NAME_SIZE, _NAME_PLACE, _QUESTION, _HAS_HANDLER = range(7)
@@ -71,7 +74,7 @@ class NoteWriter:
             # So the signal goes to the listener, and interrupts no system call of the user's code.
             signal.pthread_sigmask(signal.SIG_BLOCK, {STACK_SIGNAL})
             self._numbers[_HAS_HANDLER] = 1
-        sys.addaudithook(self._on_audit_event)
+        patches.listen("open", self._on_open)
 
     def begin(self, indices: Any) -> None:
         """Note the start of a batch or, with `None`, of the worker or its stream."""
@@ -79,7 +82,7 @@ class NoteWriter:
         try:
             # A tensor is slow to pickle.
             data = pickle.dumps(indices.tolist() if hasattr(indices, "tolist") else indices)
-        except Exception:
+        except faults():
             data = pickle.dumps([])
         size = len(data) if len(data) <= _SIZE - _INDICES_AT else 0
         self._map[_INDICES_AT : _INDICES_AT + size] = data[:size]
@@ -94,12 +97,11 @@ class NoteWriter:
     def end(self) -> None:
         self._numbers[_BEGAN] = 0
 
-    def _on_audit_event(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and threading.get_ident() == self._thread:
-            path, _, flags = arguments
+    def _on_open(self, path: Any, mode: object, flags: int) -> None:
+        if threading.get_ident() == self._thread:
             is_read = isinstance(path, str | bytes | os.PathLike) and not flags & (os.O_WRONLY | os.O_CREAT)
             if is_read and is_data_file(name := os.fsdecode(path)):
-                data = name.encode(errors="replace")[: _INDICES_AT - _NAME_AT]
+                data = data_without_secrets(name).encode(errors="replace")[: _INDICES_AT - _NAME_AT]
                 self._map[_NAME_AT : _NAME_AT + len(data)] = data
                 self._numbers[_NAME_SIZE], self._numbers[_NAME_PLACE] = len(data), self._numbers[_PLACE]
 
@@ -110,7 +112,7 @@ class NoteWriter:
             if (question := self._numbers[_QUESTION]) != answered:
                 answered = question
                 # Whatever fails here, the consumer makes do without an answer.
-                with suppress(Exception):
+                with ignoring():
                     self._answer(question)
 
     def _answer(self, question: int) -> None:
@@ -151,7 +153,7 @@ class NoteReader:
             # Our own worker wrote this moments ago, in a folder that only this user can enter.
             indices = pickle.loads(data[_INDICES_AT:]) if numbers[_INDICES_SIZE] else []
             indices = None if indices is None else list(indices)
-        except Exception:  # it may have been caught in the middle of writing
+        except faults():  # it may have been caught in the middle of writing
             return Note()
         file = data[_NAME_AT : _NAME_AT + numbers[_NAME_SIZE]].decode(errors="replace") or None
         is_of_sample = numbers[_NAME_PLACE] == numbers[_PLACE] != _NO_PLACE

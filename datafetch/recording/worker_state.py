@@ -12,6 +12,7 @@ from datafetch.ops.graph import OpGraph
 from datafetch.recording.sources import FileLists
 from datafetch.records.stages import COLLATE, LOAD, PER_BATCH, PER_SAMPLE
 from datafetch.values.generators import StateReader, global_generators, owned_generators
+from datafetch.values.secrets import remember_environment, remember_secrets
 
 
 class WorkerState:
@@ -25,6 +26,9 @@ class WorkerState:
         else:
             OpFinder(self.graph, PER_SAMPLE).in_dataset(dataset)
             OpFinder(self.graph, COLLATE).inside(collate, COLLATE)
+        remember_environment()
+        for holder in (*self.graph.datasets, collate):
+            remember_secrets(holder)
         self._root = {"dataset": dataset, "collate": collate}
         self._part_lists: dict[int, str] = {}  # by the id of each large ConcatDataset's list of parts, its path
         self._part_generators: dict[tuple[int, int], dict[str, Any]] = {}

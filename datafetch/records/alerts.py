@@ -4,9 +4,15 @@ from __future__ import annotations
 
 import logging
 import sys
+import traceback
 import warnings
 from collections.abc import Sequence
-from contextlib import suppress
+
+from datafetch.frames import local_values
+from datafetch.interrupts import faults, ignoring
+from datafetch.values.secrets import holds_secret, is_secret_name, without_secrets
+
+_LONGEST_REASON = 2000
 
 
 def warn(message: str) -> None:
@@ -22,16 +28,22 @@ def announce(code: str, message: str, stack: Sequence[str] = ()) -> None:
     """Print an incident at once. It is no warning, since a filter must neither hide it nor make it raise."""
     lines = [f"datafetch: {code}: {message}", *(f"  {frame}" for frame in stack)]
     # The program may have closed or removed its stderr.
-    with suppress(OSError, ValueError, AttributeError):
+    with ignoring(OSError, ValueError, AttributeError):
         sys.stderr.write("\n" + "".join(f"{printable(line)}\n" for line in lines))
         sys.stderr.flush()
 
 
 def reason_for(error: BaseException) -> str:
-    """An exception's type and message, within a bound, even if its `__str__` raises."""
+    """An exception's type and message, within a bound and without credentials, even if its `__str__` raises."""
     try:
-        return f"{type(error).__name__}: {error}"[:2000]
-    except Exception:
+        # The message may quote a variable of the code that raised, with nothing around it to say what it is.
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            if names := list(filter(is_secret_name, frame.f_code.co_varnames)):
+                for name, value in local_values(frame, names).items():
+                    if isinstance(value, str):
+                        holds_secret([name], value)
+        return without_secrets(f"{type(error).__name__}: {error}"[: 2 * _LONGEST_REASON])[:_LONGEST_REASON]
+    except faults():
         return type(error).__name__
 
 

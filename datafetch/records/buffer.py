@@ -10,6 +10,7 @@ from itertools import repeat
 from typing import Any
 
 from datafetch.records.entry import Entry
+from datafetch.values.pickles import pickle_without_secrets
 
 # float32 is precise enough for a duration, but not for an instant.
 _ARRAY_TYPES = {"start": "d", "stop": "d", "duration": "f", "own": "f", "decode": "f"}
@@ -31,7 +32,7 @@ class EntryBuffer(list[Entry]):
             for name, column in zip(Entry._fields, zip(*self, strict=True), strict=False)
             if name not in _DEFAULTS or column.count(_DEFAULTS[name]) < len(column)
         }
-        packed = pickle.dumps(columns, protocol=5)
+        packed = pickle_without_secrets(pickle.dumps(columns, protocol=5))
         return zlib.compress(packed, 1) if len(packed) > _COMPRESSED_FROM_BYTES_PER_ENTRY * len(self) else packed
 
 

@@ -69,6 +69,8 @@ class BatchLog:
     untraced: tuple[str, ...] = ()  # notes on the code whose statements were not seen
     step: int | None = None  # at level auto, once it is known
     attempt: int = 0  # at level auto, the journal's attempt in which it was made
+    # The `values` in which a credential was hidden, as they really are. The user's hooks get them, and no store does.
+    for_hooks: dict[int, Frozen] | None = None
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
         attributes = state[1]

@@ -7,6 +7,7 @@ import traceback
 
 from datafetch.records.entry import Line
 from datafetch.statements.source import is_users_file
+from datafetch.values.secrets import code_without_secrets
 
 _LONGEST_CHAIN_OF_CAUSES = 16
 
@@ -23,6 +24,6 @@ def innermost_line(error: BaseException) -> Line | None:
         for frame, number in reversed(list(traceback.walk_tb(cause.__traceback__))):
             file = frame.f_code.co_filename
             if is_users_file(file) and number and (text := linecache.getline(file, number).strip()):
-                return Line(file, number, text)
+                return Line(file, number, code_without_secrets(text))
         cause = cause.__cause__
     return None

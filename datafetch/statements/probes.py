@@ -6,6 +6,7 @@ Outside a recorded batch, each method does nothing but hand on its argument.
 from __future__ import annotations
 
 import sys
+from types import BuiltinFunctionType
 from typing import Any, TypeVar
 
 from datafetch.ops.active import active_recorder
@@ -15,66 +16,86 @@ from datafetch.statements.variables import Effects
 T = TypeVar("T")
 
 
-def _report(event: str, *args: Any) -> Any:
-    """Call a method of the active recorder's `StatementRecorder`, with the frame of the user's function first."""
+# Stands for the probes of functions and calls, as a loop's own probe stands for those of its statements.
+CALLS = "calls"
+
+
+def _report(event: str, part: object, *args: Any) -> Any:
+    """Call a method of the active `StatementRecorder` with the user's frame, unless it skips this part of the code."""
     recorder = active_recorder.get()
-    if recorder is not None and recorder.statements is not None:
+    if recorder is not None and recorder.statements is not None and part not in recorder.statements.skipped:
         return recorder.guard(getattr(recorder.statements, event), sys._getframe(2), *args)
     return None
 
 
 class FunctionProbe:
-    """Reports that a function begins and ends, and what it calls."""
+    """Reports that a function begins and ends, and what it calls. Its body runs in a `with` block of this probe."""
 
     def __init__(self, parameters: tuple[str, ...]) -> None:
         self.parameters = parameters
 
     def enter(self, *arguments: Any) -> None:
-        _report("enter_function", dict(zip(self.parameters, arguments, strict=True)))
+        _report("enter_function", CALLS, self.parameters, arguments)
 
-    def exit(self) -> None:
-        _report("exit_function")
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        _report("exit_function", None)
 
     def caught(self) -> None:
         """Begins each `except` block."""
-        _report("catch", sys.exception())
+        _report("catch", None, sys.exception())
 
     def callee(self, function: Any) -> Any:
         """Gets what is about to be called, and returns what to call."""
-        replacement = _report("calling", function)
+        replacement = None if type(function) is BuiltinFunctionType else _report("calling", CALLS, function)
         return function if replacement is None else replacement
 
     def function(self, value: T) -> T:
         """Gets an argument, which may be a function that the callee will call."""
         if callable(value):
-            _report("handing_over", value)
+            _report("handing_over", CALLS, value)
         return value
 
     def path(self, value: T) -> T:
         """Gets the first argument of a call whose name says that it reads a file."""
-        _report("reading", value)
+        _report("reading", None, value)
         return value
 
 
 class StatementProbe:
     """Reports that one statement begins and ends. Of a compound statement, that is its header."""
 
-    def __init__(self, line: Line, effects: Effects, loop: int | None, result: str = "") -> None:
-        self.line, self.effects = line, effects
-        self.loop = loop  # the line of the outermost loop around it
+    def __init__(
+        self, line: Line, effects: Effects, loop: LoopProbe | None, result: str = "", known_as: str = ""
+    ) -> None:
+        self.line, self.effects, self.names = line, effects, effects.names
+        self.loop = loop  # the outermost loop around it
         self.result = result  # "return", "yield" or "discarded" if the value of its expression is to be recorded
-        self._names = effects.names
+        self.known_as = known_as  # the name that says what this value is
 
     def begin(self) -> None:
-        _report("begin_statement", self)
+        _report("begin_statement", self.loop, self)
 
     def end(self, result: T, *values: Any) -> T:
         """Gets the value of the statement's expression, if any, and those of `effects.names`."""
-        _report("end_statement", self, result, dict(zip(self._names, values, strict=True)))
+        _report("end_statement", self.loop, self, result, values)
         return result
 
     def leave(self, result: T, *values: Any) -> T:
         """As `end`, where the function's frame stops too: at a `yield`, and at the end of a lambda."""
-        _report("end_statement", self, result, dict(zip(self._names, values, strict=True)))
-        _report("exit_function")
+        _report("end_statement", self.loop, self, result, values)
+        _report("exit_function", None)
         return result
+
+
+class LoopProbe(StatementProbe):
+    """Stands for the rounds of a loop that are not traced, as one statement with the effects of all of them."""
+
+    def is_traced(self) -> bool:
+        """Whether the round that begins is to run the rewritten body, and not the user's own."""
+        recorder = active_recorder.get()
+        if recorder is None or recorder.statements is None or self in recorder.statements.skipped:
+            return False
+        return bool(_report("begin_round", None, self))

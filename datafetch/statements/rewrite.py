@@ -4,7 +4,8 @@
                                       statement.end(None, image)
 
 The new code has the same names, line numbers and local variables, and holds no value longer than the old. It needs no
-trace function, so debuggers, coverage and profilers keep theirs.
+trace function, so debuggers, coverage and profilers keep theirs. A loop has its body twice, rewritten and as it was, so
+that one with many rounds can go on at full speed.
 """
 
 from __future__ import annotations
@@ -17,9 +18,9 @@ from types import CodeType
 from typing import Any
 
 from datafetch.records.entry import Line
-from datafetch.statements.probes import FunctionProbe, StatementProbe
-from datafetch.statements.source import Definition, compile_as, definition_of
-from datafetch.statements.variables import Effects, Scope
+from datafetch.statements.probes import FunctionProbe, LoopProbe, StatementProbe
+from datafetch.statements.source import Definition, compile_as, definition_of, original_of
+from datafetch.statements.variables import Effects, Scope, combined
 from datafetch.values.roles import words_of
 
 # These run no code worth timing.
@@ -44,15 +45,18 @@ def rewritten(code: CodeType) -> CodeType:
     """The traced twin of a function's code. Raises `NoSource` if there can be none."""
     definition = definition_of(code)
     rewriter = _Rewriter(code, definition)
-    return _with_probes(compile_as(code, definition, rewriter.function()), rewriter.probes)
+    return _with_probes(compile_as(code, definition, rewriter.function()), code, rewriter.probes)
 
 
-def _with_probes(code: CodeType, probes: dict[bytes, object]) -> CodeType:
-    """Put the probes in the place of their placeholders, since `compile` takes only literals as constants."""
+def _with_probes(code: CodeType, plain: CodeType, probes: dict[bytes, object]) -> CodeType:
+    """Put the probes in the place of their placeholders, since `compile` takes only literals as constants.
+
+    The functions and classes that the code defines get their own code back, which a cache may know them by.
+    """
 
     def replaced(const: Any) -> Any:
         if isinstance(const, CodeType):
-            return _with_probes(const, probes)
+            return original_of(const, plain) or _with_probes(const, plain, probes)
         return probes.get(const, const) if type(const) is bytes else const
 
     return code.replace(co_consts=tuple(map(replaced, code.co_consts)))
@@ -69,7 +73,7 @@ class _Rewriter(ast.NodeTransformer):
         arguments = self._node.args
         every = (*arguments.posonlyargs, *arguments.args, arguments.vararg, *arguments.kwonlyargs, arguments.kwarg)
         self._function = FunctionProbe(tuple(one.arg for one in every if one and one.arg in self._scope.variables))
-        self._loop: int | None = None
+        self._loop: LoopProbe | None = None
 
     def function(self) -> Any:
         node: Any = self._node
@@ -83,9 +87,10 @@ class _Rewriter(ast.NodeTransformer):
         head = list(itertools.takewhile(_makes_no_code, node.body))
         if body := node.body[len(head) :]:
             first = (getattr(body[0], "decorator_list", None) or body)[0]
-            # With no line, a trace function gets no event for it, and so coverage sees the same branches.
-            exit_ = _at(None, ast.Expr(self._call(self._function, "exit")))
-            node.body = [*head, _at(first, ast.Expr(enter)), _at(first, ast.Try(self._block(body), [], [], [exit_]))]
+            # With no line, a trace function gets no event for it, and so coverage sees the same branches. Unlike a
+            # `finally`, it leaves a frame that raised on the line that raised, where a debugger looks for it.
+            block = ast.With([ast.withitem(_at(None, self._constant(self._function)))], self._block(body))
+            node.body = [*head, _at(first, ast.Expr(enter)), _at(None, block)]
         return node
 
     def _block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
@@ -135,16 +140,18 @@ class _Rewriter(ast.NodeTransformer):
 
     def _compound(self, node: Any) -> None:
         outer_loop, text_of, scope = self._loop, self._definition.text_of, self._scope
-        if isinstance(node, ast.For | ast.While):
-            self._loop = outer_loop or node.lineno
+        is_loop = isinstance(node, ast.For | ast.While)
+        # A generator may be resumed in a traced batch at any `yield`, and must then be in the rewritten body.
+        plain = copy.deepcopy(node) if is_loop and _can_be_copied(node) else None
+        if is_loop and outer_loop is None:
+            self._loop = LoopProbe(Line(self._file, node.lineno, self._header(node)), Effects(), None)
         first: list[ast.stmt] = []  # the header ends where the body begins
         otherwise: list[ast.stmt] = []
         if isinstance(node, ast.If | ast.While) and not isinstance(node.test, ast.Constant):
-            keyword = "if" if isinstance(node, ast.If) else "while"
-            probe = self._probe(node, f"{keyword} {text_of(node.test)}:", scope.effects([node.test]))
+            probe = self._probe(node, self._header(node), scope.effects([node.test]))
             node.test, first, otherwise = self._begun(probe, node.test), [self._end(probe)], [self._end(probe)]
         elif isinstance(node, ast.For):
-            text = f"for {text_of(node.target)} in {text_of(node.iter)}:"
+            text = self._header(node)
             # The body may rebind what the header read, and only the targets are new in each round.
             probe = self._probe(node, text, scope.effects([node.iter], [node.target])._replace(may_change=()))
             node.iter, first = self._begun(probe, node.iter), [self._end(probe)]
@@ -168,7 +175,20 @@ class _Rewriter(ast.NodeTransformer):
             node.body[:0] = first
         if otherwise:
             node.orelse[:0] = otherwise
+        if plain is not None:
+            node.body = [_at(None, ast.If(self._call(self._loop, "is_traced"), node.body, plain.body))]
+            if otherwise:
+                node.test = _at(plain.test, ast.IfExp(self._call(self._loop, "is_traced"), node.test, plain.test))
+        if self._loop is not None and outer_loop is None:
+            inside = [one for one in self.probes.values() if isinstance(one, StatementProbe) and one.loop is self._loop]
+            self._loop.effects = combined(one.effects for one in inside)
         self._loop = outer_loop
+
+    def _header(self, node: Any) -> str:
+        text_of = self._definition.text_of
+        if isinstance(node, ast.For):
+            return f"for {text_of(node.target)} in {text_of(node.iter)}:"
+        return f"{'if' if isinstance(node, ast.If) else 'while'} {text_of(node.test)}:"
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         words = set(words_of(getattr(node.func, "attr", None) or getattr(node.func, "id", "")))
@@ -192,7 +212,8 @@ class _Rewriter(ast.NodeTransformer):
         return node  # it counts as part of its statement
 
     def _probe(self, node: Any, text: str, effects: Effects, result: str = "") -> StatementProbe:
-        return StatementProbe(Line(self._file, node.lineno, text), effects, self._loop, result)
+        known_as = getattr(self._node, "name", "") if result == "return" else ""
+        return StatementProbe(Line(self._file, node.lineno, text), effects, self._loop, result, known_as)
 
     def _begun(self, probe: StatementProbe, value: ast.expr) -> Any:
         """`begin` returns None, so this has the value's value."""
@@ -206,9 +227,17 @@ class _Rewriter(ast.NodeTransformer):
         return _at(None, ast.Expr(self._ending(probe, ast.Constant(None), "end")))
 
     def _call(self, probe: object, method: str, arguments: Iterable[ast.expr] = ()) -> Any:
+        return ast.Call(ast.Attribute(self._constant(probe), method, ast.Load()), list(arguments), [])
+
+    def _constant(self, probe: object) -> ast.Constant:
         placeholder = b"datafetch probe %d" % id(probe)
         self.probes[placeholder] = probe
-        return ast.Call(ast.Attribute(ast.Constant(placeholder), method, ast.Load()), list(arguments), [])
+        return ast.Constant(placeholder)
+
+
+def _can_be_copied(loop: ast.AST) -> bool:
+    """Python refuses a second `global` for a name that was used since the first."""
+    return not any(isinstance(one, ast.Yield | ast.YieldFrom | ast.Global | ast.Nonlocal) for one in ast.walk(loop))
 
 
 def _makes_no_code(node: Any) -> bool:

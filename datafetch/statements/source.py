@@ -4,6 +4,7 @@ from __future__ import annotations
 import __future__
 
 import ast
+import copy
 import dis
 import functools
 import inspect
@@ -15,6 +16,8 @@ import warnings
 from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
+
+from datafetch.values.secrets import code_without_secrets
 
 Function = ast.FunctionDef | ast.Lambda
 
@@ -29,6 +32,7 @@ _LONGEST_TEXT = 300
 _FUTURE = __future__.annotations.compiler_flag
 # How a method call is compiled depends on whether its module imported the name, which one function alone cannot show.
 _CALL_DETAILS = ("PUSH_NULL", "EXTENDED_ARG")
+_COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 _SYNONYMS = {"LOAD_METHOD": "LOAD_ATTR"}
 
 
@@ -56,6 +60,7 @@ class Definition(NamedTuple):
             text: str = self.lines[node.lineno - 1].encode()[node.col_offset : node.end_col_offset].decode()
         else:
             text = ast.unparse(node)
+        text = code_without_secrets(text)
         return text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + "..."
 
 
@@ -86,6 +91,10 @@ def definition_of(code: CodeType) -> Definition:
 
 def compile_as(code: CodeType, definition: Definition, node: Function) -> CodeType:
     """Compile `node` so that it can take the place of `code`: with its name, lines and closure variables."""
+    if getattr(node, "type_params", None):
+        # They would add a scope around the function, in whose closure they already are.
+        node = copy.copy(node)
+        vars(node)["type_params"] = []
     scope: Any = ast.Expr(node) if isinstance(node, ast.Lambda) else node
     if definition.class_name:
         holder: Any = ast.parse(f"class {definition.class_name}: pass").body[0]
@@ -101,16 +110,36 @@ def compile_as(code: CodeType, definition: Definition, node: Function) -> CodeTy
             module = compile(ast.fix_missing_locations(outer), code.co_filename, "exec", code.co_flags & _FUTURE, True)
         except SyntaxError as error:
             raise NoSource(f"it cannot be compiled again: {error.msg}") from None
-    made = _last_code_in(_last_code_in(module))
-    made = _last_code_in(made) if definition.class_name else made
+    made = module
+    for name in filter(None, ("outer", definition.class_name, code.co_name)):
+        # Any earlier lambda is a default argument or part of a decorator.
+        made = [one for one in _codes_in(made) if one.co_name == name][-1]
     if made.co_freevars != code.co_freevars:
         raise NoSource("its file has changed since it was imported")
     return _renamed(made, made.co_qualname, code.co_qualname).replace(co_flags=code.co_flags)
 
 
-def _last_code_in(code: CodeType) -> CodeType:
-    """The code that a scope defines last. Any before it is of default arguments and decorators."""
-    return [const for const in code.co_consts if isinstance(const, CodeType)][-1]
+def original_of(inner: CodeType, outer: CodeType) -> CodeType | None:
+    """The code inside `outer` of a function, lambda or class that has been compiled anew as `inner`."""
+    if inner.co_name in _COMPREHENSIONS:
+        return None
+    found: list[CodeType] = []
+    for one in _codes_in(outer):
+        if one.co_name in _COMPREHENSIONS:
+            found += filter(None, [original_of(inner, one)])
+        elif (one.co_name, one.co_firstlineno, one.co_freevars) == (
+            inner.co_name,
+            inner.co_firstlineno,
+            inner.co_freevars,
+        ):
+            found.append(one)
+    # Several lambdas may stand on one line.
+    alike = (one for one in found if inner.co_name != "<lambda>" or _instructions(one) == _instructions(inner))
+    return next(alike, None)
+
+
+def _codes_in(code: CodeType) -> list[CodeType]:
+    return [const for const in code.co_consts if isinstance(const, CodeType)]
 
 
 def _renamed(code: CodeType, old: str, new: str) -> CodeType:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from types import BuiltinFunctionType, CodeType, FunctionType, GeneratorType, MethodType
 from typing import Any
 
+from datafetch import patches
 from datafetch.ops.discovery import is_network
 from datafetch.ops.graph import OpGraph
 from datafetch.ops.interception import installed
@@ -19,6 +21,7 @@ from datafetch.statements.probes import FunctionProbe
 from datafetch.statements.rewrite import rewritten
 from datafetch.statements.source import NoSource, is_users_file
 from datafetch.values.reach import attributes_of
+from datafetch.values.secrets import remember_secrets
 
 # The special methods that work on a sample. The others, such as __len__, would only add rows.
 _WORKING_METHODS = ("__call__", "__getitem__", "__getitems__", "__iter__", "__next__")
@@ -52,17 +55,35 @@ class CodeSwap:
 
     def __init__(self, function: FunctionType, traced: CodeType) -> None:
         self._function, self._plain, self._traced = weakref.ref(function), function.__code__, traced
+        self.is_applied = False
 
     def can_apply(self) -> bool:
         return getattr(self._function(), "__code__", None) is self._plain
 
     def apply(self) -> None:
         if (function := self._function()) is not None:
+            _applied[function], self.is_applied = self, True
             function.__code__ = self._traced
 
     def undo(self) -> None:
         if (function := self._function()) is not None and function.__code__ is self._traced:
             function.__code__ = self._plain
+            _applied.pop(function, None)
+        self.is_applied = False
+
+
+_applied: weakref.WeakKeyDictionary[FunctionType, CodeSwap] = weakref.WeakKeyDictionary()
+
+
+def _on_attribute_read(owner: object, name: str) -> None:
+    """Give a function its own code back just before anyone reads that, as a cache does to hash it or a compiler.
+
+    `inspect` asks only for names and lines, which are the same. Libraries use it on each op that they call.
+    """
+    if name == "__code__" and type(owner) is FunctionType and (swap := _applied.get(owner)):
+        reader = sys._getframe(2).f_globals.get("__name__", "")
+        if reader != "inspect" and not str(reader).startswith("datafetch."):
+            swap.undo()
 
 
 class Tracer:
@@ -71,8 +92,9 @@ class Tracer:
     def __init__(self) -> None:
         self.notes: dict[str, None] = {}  # what could not be traced, as an ordered set
         self.compiled_ops: set[int] = set()  # by id; they are to be called through `untraced`
-        self._swaps: list[CodeSwap] = []
+        self._swaps: weakref.WeakKeyDictionary[FunctionType, CodeSwap] = weakref.WeakKeyDictionary()
         self._classes: set[type] = set()
+        patches.listen("object.__getattr__", _on_attribute_read)
 
     def trace_graph(self, graph: OpGraph) -> None:
         for dataset in graph.datasets:
@@ -117,14 +139,20 @@ class Tracer:
 
         def call(*args: Any, **kwargs: Any) -> Any:
             try:
-                for swap in self._swaps:
-                    swap.undo()
+                self.pause()
                 return compiled(*args, **kwargs)
             finally:
-                for swap in filter(CodeSwap.can_apply, self._swaps):
-                    swap.apply()
+                self.resume()
 
         return call
+
+    def pause(self) -> None:
+        """Let all further calls run the functions' own code."""
+        for swap in self._swaps.values():
+            swap.undo()
+
+    def resume(self) -> None:
+        installed.add(swap for swap in self._swaps.values() if not swap.is_applied)
 
     def _trace_class(self, cls: type, *, constructor: bool = False) -> None:
         cls = base_of(cls)
@@ -141,16 +169,24 @@ class Tracer:
         code = function.__code__
         if not is_users_file(code.co_filename) or code.co_flags & _ASYNC or _is_traced(code):
             return
+        if function not in self._swaps:
+            _remember_secrets_of(function)
         twin = _twin_of(code)
         if isinstance(twin, CodeType):
-            self._swaps.append(swap := CodeSwap(function, twin))
-            installed.add([swap])
+            installed.add([self._swaps.setdefault(function, CodeSwap(function, twin))])
         elif not quietly:
             self._note(code.co_qualname, twin)
 
     def _note(self, name: str, reason: str) -> None:
         name = name.rpartition("<locals>.")[2]
         self.notes[f"The lines of {name} were not seen, as {reason}."] = None
+
+
+def _remember_secrets_of(function: FunctionType) -> None:
+    """Get to know the credentials in the globals that a function names, which its variables may be made from."""
+    for name in function.__code__.co_names:
+        if type(value := function.__globals__.get(name)) in (str, bytes, dict):
+            remember_secrets(value, (name,))
 
 
 def _wrapped_by(function: Any) -> Iterator[Any]:

@@ -115,6 +115,15 @@ class Scope:
         return tuple(dict.fromkeys(found))
 
 
+def combined(every: Iterable[Effects]) -> Effects:
+    """The effects of some statements taken as one. Any of them may not have run, so no name is sure to be bound."""
+    every = list(every)
+    binds = tuple(dict.fromkeys(one for effects in every for one in effects.binds))
+    others = dict.fromkeys(one for effects in every for one in (*effects.writes, *effects.may_change))
+    reads = tuple(dict.fromkeys(name for effects in every for name in effects.reads))
+    return Effects(reads, binds, (), tuple(one for one in others if one not in binds), has_call=True)
+
+
 def block_variables(body: list[ast.stmt], local_names: Iterable[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The variables that a block reads before it sets them, and those that it binds or may change."""
     scope, reads, sets = Scope(local_names), dict[str, None](), dict[str, None]()

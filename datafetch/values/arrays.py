@@ -10,6 +10,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from datafetch.interrupts import faults, ignoring
 from datafetch.values.views import expanded_view, restrided
 
 # Known once the user has imported their libraries.
@@ -44,12 +45,23 @@ def is_array(value: object) -> bool:
 
 
 def base_tensor(tensor: Any) -> Any:
-    """The same memory as a plain tensor, so that no subclass's `__torch_function__` runs."""
+    """The same memory as a plain tensor, so that no subclass's `__torch_function__` runs. May be `Unreadable`."""
     import torch
 
     if type(tensor) is not torch.Tensor and not tensor.is_nested:
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            # Its own memory is empty. Asking a DTensor for its numbers would make this rank wait for the others.
+            raise Unreadable(f"not read: a {type(tensor).__name__} keeps its numbers elsewhere, perhaps on other ranks")
         tensor = torch.Tensor.as_subclass(tensor, torch.Tensor)
     return tensor.detach() if tensor.requires_grad else tensor
+
+
+def host_numbers(value: Any) -> np.ndarray | None:
+    """The numbers of a dense tensor in host memory. `None` for any other, as reading one may wait for a device."""
+    if is_tensor(value) and value.is_cpu and not value.is_nested and str(value.layout) == "torch.strided":
+        with ignoring(Unreadable, BufferError, TypeError, RuntimeError):  # NumPy lacks the type, or it has no memory
+            return numbers_of(value)
+    return None
 
 
 def bytes_of(tensor: Any) -> np.ndarray:
@@ -175,7 +187,7 @@ def decoded(image: Any) -> Any:
             if (twin.mode, twin.size) != (image.mode, image.size):
                 raise Unreadable("not decoded yet")
             return twin.copy()
-    except OSError as error:
+    except faults(OSError) as error:
         raise Unreadable(f"cannot be decoded: {error}") from error
 
 

@@ -12,7 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from datafetch.interrupts import faults
 from datafetch.values.arrays import Unreadable, is_image, is_tensor, numbers_of
+from datafetch.values.secrets import data_without_secrets
 from datafetch.values.statistics import (
     Statistics,
     bad_rows,
@@ -69,7 +71,7 @@ def _non_finite_past_the_cut(value: Any, shown: set[Path], memo: Memo) -> Iterat
     for path, leaf in all_leaves(value):
         try:
             is_suspect = path not in shown and may_be_non_finite(leaf)
-        except Exception:
+        except faults():
             continue
         if is_suspect and ((field := _field(path, leaf, memo, False)).nan or field.inf):
             yield field
@@ -84,7 +86,7 @@ def _field(path: Path, leaf: Any, memo: Memo | None, count: bool) -> Field:
         return (
             _without_dtype(field, leaf, memo, count) if field.dtype is None else _with_numbers(field, leaf, memo, count)
         )
-    except Exception as error:
+    except faults() as error:
         reason = str(error) if isinstance(error, Unreadable) else f"not summarised: {type(error).__name__}"
         return (field or Field(path, type(leaf).__name__))._replace(note=reason)
 
@@ -150,7 +152,7 @@ def _without_dtype(field: Field, leaf: Any, memo: Memo, count: bool) -> Field:
     if isinstance(leaf, str | enum.Enum | os.PathLike | range) or leaf is None:
         return _with_text(field, str(leaf))
     if isinstance(leaf, bytes | bytearray):
-        return _with_text(field, repr(bytes(leaf[:_PREVIEW])))._replace(fingerprint=text_fingerprint(bytes(leaf)))
+        return _with_text(field, repr(bytes(leaf[: 8 * _PREVIEW])))._replace(fingerprint=text_fingerprint(bytes(leaf)))
     if isinstance(leaf, NUMBERS):
         return _with_numbers(field, leaf, memo, count)
     return field._replace(fingerprint=0) if field.shape == (0,) else field
@@ -204,5 +206,6 @@ def _words(items: np.ndarray) -> str:
 
 
 def _with_text(field: Field, text: str) -> Field:
+    text = data_without_secrets(text)
     preview = text if len(text) <= _PREVIEW else text[:_PREVIEW] + "..."
     return field._replace(text=preview, fingerprint=text_fingerprint(text))

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from datafetch.interrupts import faults
 from datafetch.values.arrays import is_array, is_tensor, numbers_of
 from datafetch.values.statistics import grid, text_fingerprint
 from datafetch.values.walk import is_series, is_vector, leaves
@@ -27,6 +28,16 @@ def strided_fingerprint(value: Any) -> int:
                 numbers = numbers_of(leaf)
                 if not numbers.dtype.hasobject:
                     parts += (repr(numbers.shape).encode(), grid(numbers, _NUMBERS_PER_FIELD).tobytes())
-        except Exception:
+        except faults():
             parts.append(type(leaf).__name__.encode())
     return text_fingerprint(b"|".join(parts))
+
+
+def is_strided_whole(leaf: Any) -> bool:
+    """Whether `strided_fingerprint` depends on all of the contents of this leaf in host memory."""
+    if type(leaf) is int or isinstance(leaf, str | bytes):
+        return True
+    if not (is_array(leaf) or isinstance(leaf, float | np.generic) or is_vector(leaf) or is_series(leaf)):
+        return False
+    numbers = numbers_of(leaf)
+    return not numbers.dtype.hasobject and grid(numbers, _NUMBERS_PER_FIELD).size == numbers.size

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from datafetch.interrupts import faults
 from datafetch.values.arrays import is_tensor
 from datafetch.values.describe import summarise
 from datafetch.values.statistics import may_be_non_finite
@@ -25,6 +26,6 @@ def is_finite(value: Any) -> bool | None:
                     verdict = None
             elif may_be_non_finite(leaf) and summarise(leaf, {}).fields[0]._replace(path=path).is_spoilt:
                 return False
-        except Exception:
+        except faults():
             verdict = None
     return verdict

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
+from datafetch.interrupts import faults
 from datafetch.values.arrays import base_tensor, bytes_of, decoded, is_image, is_tensor
 from datafetch.values.packages import package_of
 from datafetch.values.pickles import pickle_without_secrets
@@ -41,7 +42,7 @@ class Frozen(NamedTuple):
         """A new copy on each call, so that a caller's edits never reach the record."""
         try:
             return pickle.loads(self.skeleton, buffers=[bytearray(buffer) for buffer in self.buffers])
-        except Exception as error:
+        except faults() as error:
             return Uncopied("value", f"could not be rebuilt: {type(error).__name__}: {error}")
 
     def without_secrets(self, more: Collection[str | bytes] = ()) -> Frozen:
@@ -77,7 +78,7 @@ def freeze(value: Any, room: float = float("inf"), pool: dict[bytes, bytes] | No
         pickler.dump(value)
     except TooLarge:
         raise
-    except Exception as error:
+    except faults() as error:
         raise NotCopyable(f"{type(error).__name__}: {error}") from error
     for part, gap in pickler.gaps:
         if part is value:
@@ -107,7 +108,7 @@ class _Pickler(pickle.Pickler):
             return self._reduce(obj)
         except TooLarge:
             raise
-        except Exception as error:
+        except faults() as error:
             gap = Uncopied(type(obj).__name__, str(error) or type(error).__name__)
             self.gaps.append((obj, gap))
             return Uncopied, (gap.type, gap.reason)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from datafetch.interrupts import faults
 from datafetch.values.arrays import is_image, is_tensor
 from datafetch.values.describe import summarise
 from datafetch.values.summary import Summary
@@ -24,14 +25,14 @@ def spec_of(value: Any) -> Summary:
     """A summary without statistics. Values of equal types, shapes and dtypes share one `Summary` object."""
     try:
         return _specs[_key_makers[type(value)](value)]
-    except Exception:
+    except faults():
         found = summarise(value, None)
     if len(_specs) + len(_key_makers) >= _MOST_SPECS:
         _specs.clear()
         _key_makers.clear()
     try:
         return _specs.setdefault(_key_maker(value)(value), found)
-    except Exception:
+    except faults():
         return found
 
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from datafetch.interrupts import faults
 from datafetch.values.arrays import is_array
 from datafetch.values.containers import Items, holds_array, is_in_memory, mapping_items, sequence_items
 from datafetch.values.reach import all_attributes, attributes_of
@@ -68,7 +69,7 @@ def _descend(value: Any, path: Path, above: tuple[int, ...], found: list[tuple[P
     try:
         parts = parts_of(value)
         items = list(islice(parts[1], MAX_ITEMS)) if parts else []
-    except Exception as error:
+    except faults() as error:
         found.append((path, _unreadable(value, error)))
         return
     if parts is None or not items:
@@ -101,7 +102,7 @@ def all_leaves(value: Any) -> Iterator[tuple[Path, Any]]:
             try:
                 parts = parts_of(part)
                 items = [((*path, key), item) for key, item in islice(parts[1], room)] if parts else []
-            except Exception as error:
+            except faults() as error:
                 yield path, _unreadable(part, error)
                 continue
             if parts is None:

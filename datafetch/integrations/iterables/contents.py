@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.data import Dataset, IterableDataset, Sampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from datafetch.frames import local_values
 from datafetch.integrations.wrappers import torch_loader
 from datafetch.ops.datasets import is_dataset
 from datafetch.ops.proxy import unproxied
@@ -78,7 +79,7 @@ def contents_of(*roots: Any) -> Contents:
 
 def _held_by(part: Any) -> Iterator[Any]:
     frame = part.gi_frame if inspect.isgenerator(part) else None
-    for held in list((frame.f_locals if frame else all_attributes(part)).values()):
+    for held in list((local_values(frame) if frame else all_attributes(part)).values()):
         if type(held) in (list, tuple, dict):
             items = list(held.values() if type(held) is dict else held) if len(held) <= _MOST_ITEMS else []
         else:

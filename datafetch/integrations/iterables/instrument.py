@@ -11,6 +11,7 @@ from datafetch.integrations.iterables.iteration import IterableIteration
 from datafetch.integrations.iterables.over_dataset import DatasetIteration
 from datafetch.integrations.iterables.over_loader import LoaderWrapperIteration
 from datafetch.integrations.torch.iteration import LoaderInstrumentation
+from datafetch.interrupts import faults
 from datafetch.ops.class_swap import has_changeable_class
 from datafetch.ops.subclass import base_of, lookalike, reduced_as, same, twin_namespace, twin_of
 from datafetch.recording.request import starting_workers
@@ -129,7 +130,7 @@ def _iterate(iterable: Any, make_iterator: Callable[[], Any], instrumentation: L
             iteration = LoaderWrapperIteration(instrumentation, iterable, contents)
         else:
             iteration = DatasetIteration(instrumentation, iterable)
-    except Exception as error:
+    except faults() as error:
         instrumentation.sink.fail(reason_for(error))
         return make_iterator()
     iteration.begin(make_iterator)

@@ -7,6 +7,7 @@ from typing import Any
 
 from datafetch.integrations.torch.envelope import Envelope
 from datafetch.integrations.torch.iteration import LoaderInstrumentation, LoaderIteration
+from datafetch.interrupts import faults
 from datafetch.recording.loading import NoBatch
 from datafetch.recording.recorder import Recorder
 from datafetch.recording.rows import Row, RowIndex
@@ -61,7 +62,7 @@ class IterableIteration(LoaderIteration):
         """Do work of our own. If it raises, the recording stops, and the run goes on."""
         try:
             return work(*args)
-        except Exception as error:
+        except faults() as error:
             self.sink.fail(reason_for(error))
             return None
 

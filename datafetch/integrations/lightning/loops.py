@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from datafetch.frames import local_value
 from datafetch.integrations.frames import calling_frames, module_of
 from datafetch.integrations.lightning.packages import PACKAGES
 from datafetch.records.stages import split_of
@@ -19,7 +20,7 @@ def driving_trainer() -> tuple[Any, list[Any]]:
     for frame in calling_frames():
         module = module_of(frame)
         if module.startswith(PACKAGES):
-            owner = frame.f_locals.get("self")
+            owner = local_value(frame, "self")
             if loaders is None:
                 if not module.endswith("combined_loader"):
                     break

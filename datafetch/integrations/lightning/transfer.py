@@ -13,6 +13,7 @@ import torch
 
 from datafetch.integrations.lightning.loops import running_split
 from datafetch.integrations.torch.envelope import failure_note
+from datafetch.interrupts import faults
 from datafetch.ops.declared import Stages
 from datafetch.ops.discovery import OpFinder
 from datafetch.ops.graph import OpGraph
@@ -139,7 +140,7 @@ class Transfers:
         if name == BEFORE:
             try:
                 self._claimed = self._claim(trainer, batch, args[0] if args else kwargs.get("dataloader_idx", 0))
-            except Exception as error:
+            except faults() as error:
                 self._claimed = []
                 self.sink.fail(reason_for(error))
             self.current = [arrival.origin for arrival in self._claimed]
@@ -184,7 +185,7 @@ class Transfers:
     def _guarded(self, work: Callable[..., Any], *args: Any) -> Any:
         try:
             return work(*args)
-        except Exception as error:
+        except faults() as error:
             self.sink.fail(reason_for(error))
             return None
 
@@ -208,7 +209,7 @@ class Transfers:
                         graph, owner if step.hook else None, trainer.strategy.root_device
                     )
             step.generators = self._generators.get((name, split), {})
-        except Exception as error:
+        except faults() as error:
             self.sink.fail(reason_for(error))
             return None
         return graph

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from datafetch.interrupts import faults
 from datafetch.recording.request import RecordRequest
 from datafetch.records.alerts import printable
 from datafetch.records.log import BatchLog
@@ -67,7 +68,7 @@ def for_the_queue(values: dict[int, Frozen]) -> Any:
         # Containers often have little shared memory, and the batches need it more than we do.
         if size > _PIPE_BYTES and (not os.path.isdir("/dev/shm") or shutil.disk_usage("/dev/shm").free > 16 * size):
             return _InSharedMemory(values)
-    except (OSError, RuntimeError):
+    except faults(OSError, RuntimeError):
         pass
     return values
 

@@ -12,6 +12,7 @@ from torch.utils.data import get_worker_info
 
 from datafetch.integrations.torch.envelope import Envelope, for_the_queue
 from datafetch.integrations.torch.journalled import fetch_journalled, forget_journal
+from datafetch.interrupts import faults
 from datafetch.recording.clocks import Clocks
 from datafetch.recording.loading import BatchLoader, NoBatch
 from datafetch.recording.request import RecordRequest
@@ -35,7 +36,7 @@ def _fetch(fetcher: Any, fetch: Callable[[Any], Any], request: RecordRequest, po
     began = Clocks.now()
     try:
         loader = _batch_loader(fetcher, request, position)
-    except Exception as error:
+    except faults() as error:
         fault = reason_for(error)
     else:
         return _run(fetcher, fetch, loader, indices, began)
@@ -68,7 +69,7 @@ def _run(fetcher: Any, fetch: Callable[[Any], Any], loader: BatchLoader, indices
         attributes.update(stand_ins)
         batch = recorder.record(fetch, indices)
     except Exception as raised:
-        if not (recorder.request.tolerant and recorder.failures):
+        if not (recorder.failures and loader.tolerates(raised)):
             if isinstance(raised, StopIteration):
                 raise
             error = ExceptionWrapper(where=f"in DataLoader worker process {worker.id}") if worker else raised

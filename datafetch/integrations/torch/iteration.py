@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import weakref
 from collections.abc import Callable
@@ -20,6 +21,7 @@ from datafetch.integrations.torch.distributed import global_rank
 from datafetch.integrations.torch.envelope import Envelope, failure_note
 from datafetch.integrations.torch.facts import facts_of
 from datafetch.integrations.torch.watch import LoaderWatch
+from datafetch.interrupts import faults
 from datafetch.ops.declared import Stages
 from datafetch.ops.graph import OpGraph
 from datafetch.recording.arrivals import Arrival, Signature
@@ -38,6 +40,8 @@ from datafetch.values.packages import is_from
 
 # The prefix of the generator states from which an epoch began.
 START = "start:"
+# The seconds for which a batch is traced at most, at level `auto`.
+_TRACING_IN_A_RUN = 1.0
 PREFETCHED = "Some batches were prefetched before recording began, so only what the loader yielded was seen."
 
 
@@ -98,6 +102,7 @@ class LoaderIteration:
         self._unsearched: tuple[Any, ...] = getattr(loader, "collate_fn", None), getattr(loader, "dataset", None)
         self.returned: tuple[float, float, float] | None = None  # when, the CPU clock then, and our time before
         self._workers = getattr(loader, "num_workers", 0)
+        self._timeout = getattr(loader, "timeout", 0) or math.inf
         self._wrapping = accelerate.wrapping_of(loader)
         self._offset = accelerate.skipped_batches(loader)  # from our count of batches to the trainer's
         self._ahead: Arrival | None = None  # a batch that Accelerate has fetched, and not yet yielded
@@ -119,7 +124,7 @@ class LoaderIteration:
         self.start: dict[str, bytes] = {}  # the states that decide the workers' seeds, which a replay needs
         try:
             self._facts, self.start = facts_of(loader, trainer), get_states(seeding_generators(loader), START)
-        except Exception as error:
+        except faults() as error:
             self.sink.fail(reason_for(error))
         if self._wrapping.is_dispatched:
             self.sink.note(accelerate.DISPATCHED)
@@ -133,6 +138,12 @@ class LoaderIteration:
         request = self.sink.request(batch, self._workers)
         if request and request.journal and self._is_detailed(batch):
             request = self._with_detail(request)
+        if request and request.lines:
+            # Tracing must neither make the loader time out, nor pass for a stall.
+            patience = min(self._timeout, *(session.settings.stall for session in self.sink.sessions), math.inf)
+            request = request._replace(
+                seconds=min(patience / 4, _TRACING_IN_A_RUN if request.journal else request.seconds)
+            )
         return request._replace(hook_follows=True) if request and self._hook_follows else request
 
     def _with_detail(self, request: RecordRequest) -> RecordRequest:
@@ -229,7 +240,7 @@ class LoaderIteration:
             self.watch.saw(
                 origin, batch, log.indices if log else entry.indices if entry else (), log.sources if log else ()
             )
-        except Exception as error:
+        except faults() as error:
             self.sink.fail(reason_for(error))
             return
         self._has_announced = True
@@ -320,7 +331,7 @@ def _add_entry(envelope: Envelope) -> None:
     try:
         indices = pack_indices(envelope.log.indices) if envelope.log and envelope.log.indices else b""
         envelope.entry = JournalEntry(indices, *batch_print(envelope.batch), has_failed=envelope.error is not None)
-    except Exception as error:
+    except faults() as error:
         envelope.fault = reason_for(error)
 
 

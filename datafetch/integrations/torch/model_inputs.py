@@ -9,6 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from datafetch.patches import Undo
+from datafetch.recording.compiling import uncompiled, wrap_uncompiled
+
 # A step may call several modules before one gets the batch. After so many, the batch was changed on its way.
 _MOST_CALLS = 4
 
@@ -25,8 +28,8 @@ class ModelInputs:
         self._thread = threading.current_thread()
         self._lock = threading.Lock()  # a prefetching thread may call `start`
         self._calls_left = 0
-        self._plain: Any = None
-        self._wrapper: Any = None
+        self._undo: Undo | None = None
+        self._before, self._after = uncompiled(self._look), uncompiled(self._install)
 
     def start(self) -> None:
         self._calls_left = _MOST_CALLS
@@ -38,29 +41,27 @@ class ModelInputs:
 
     def _install(self) -> None:
         with self._lock:
-            if self._wrapper is None and self._calls_left > 0:
-                self._plain = vars(nn.Module)["__call__"]
-                self._wrapper = self._wrapped(self._plain)
-                type.__setattr__(nn.Module, "__call__", self._wrapper)
-
-    def _wrapped(self, plain: Callable[..., Any]) -> Callable[..., Any]:
-        def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or not self._is_a_step(module):
-                return plain(module, *args, **kwargs)
-            self._remove()
-            self._calls_left = _MOST_CALLS if self._recognise([args, kwargs]) else self._calls_left - 1
-            output = plain(module, *args, **kwargs)
-            self._install()
-            return output
-
-        return __call__
+            if self._undo is None and self._calls_left > 0:
+                self._undo = wrap_uncompiled(nn.Module, "__call__", self._call)
 
     def _remove(self) -> None:
         with self._lock:
-            # Where another wrapper has come on top of ours, ours stays, and passes every call on.
-            if self._wrapper is not None and vars(nn.Module)["__call__"] is self._wrapper:
-                type.__setattr__(nn.Module, "__call__", self._plain)
-                self._wrapper = None
+            undo, self._undo = self._undo, None
+            if undo is not None:
+                undo()
+
+    def _call(self, plain: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._before(module, args, kwargs):
+            return plain(module, *args, **kwargs)
+        output = plain(module, *args, **kwargs)
+        self._after()
+        return output
+
+    def _look(self, module: nn.Module, args: Any, kwargs: Any) -> bool:
+        if is_step := self._is_a_step(module):
+            self._remove()
+            self._calls_left = _MOST_CALLS if self._recognise([args, kwargs]) else self._calls_left - 1
+        return is_step
 
     def _is_a_step(self, module: nn.Module) -> bool:
         is_training = self._calls_left > 0 and threading.current_thread() is self._thread and torch.is_grad_enabled()

@@ -25,6 +25,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from datafetch.frames import local_value, local_values
 from datafetch.integrations.torch import whereabouts
 from datafetch.integrations.torch.whereabouts import Whereabouts
 from datafetch.integrations.torch.worker_memory import Allowance, WorkerMemory
@@ -42,8 +43,10 @@ from datafetch.values.reach import attributes_of
 
 _STDERR = 2
 _MOST_PRINTED = 10  # of each code, for one loader
-# A longer gap between two looks means that the whole job was suspended, and not that the workers were slow.
+# With workers, a longer gap between two looks is the doing of a step that held the GIL, and no wait for a batch.
 _LONGEST_TICK = 2.0
+# A scheduler or a person sends these to the whole job. No sample does.
+_FROM_OUTSIDE = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU")
 # A dying worker's sockets close a moment before its exit can be seen.
 _DYING = 1.0
 _NO_WORKER = "No worker is known to be"
@@ -90,7 +93,7 @@ class LoaderWatch:
         self._lock, self._process = threading.RLock(), os.getpid()
         self._has_failed = self._is_over = False
         self._is_vague = False  # whether this wait has been reported without a worker to name
-        self._received, self._looked, self._waited, self._has_stalled = -1, time.monotonic(), 0.0, False
+        self._received, self._waited, self._has_stalled, self._began = -1, 0.0, False, time.monotonic()
         watchdog.add(self)
         if sessions := self._sink.sessions:
             for session in sessions:
@@ -122,11 +125,11 @@ class LoaderWatch:
         sessions = () if self._has_workers or self._is_over else self._sink.sessions
         return min((session.settings.stall for session in sessions), default=math.inf)
 
-    def look(self) -> bool:
+    def look(self, passed: float) -> bool:
         if self._has_failed or not (sessions := self._sink.sessions):
             return False
         stall = min(session.settings.stall for session in sessions)
-        self._guarded(self._look, stall)
+        self._guarded(self._look, stall, min(passed, time.monotonic() - self._began))
         return True
 
     def saw(self, origin: Origin, batch: Any, indices: Sequence[Any], sources: Sequence[str | None]) -> None:
@@ -163,7 +166,7 @@ class LoaderWatch:
     def failed_to_start(self, error: BaseException) -> None:
         """A worker may die so soon that torch raises while it is still making the iterator."""
         for frame, _ in traceback.walk_tb(error.__traceback__):
-            if frame.f_code.co_name == "__init__" and "_workers" in attributes_of(made := frame.f_locals.get("self")):
+            if frame.f_code.co_name == "__init__" and "_workers" in attributes_of(made := local_value(frame, "self")):
                 self.attach(made)
         self.raised(error)
 
@@ -209,10 +212,8 @@ class LoaderWatch:
             more = " Later ones are only in the report." * (self._printed[code] == _MOST_PRINTED)
             announce(code, message + more, stacks.shown(stack))
 
-    def _look(self, stall: float) -> None:
-        iteration, now = self._iteration(), time.monotonic()
-        passed, self._looked = now - self._looked, now
-        if iteration is None:
+    def _look(self, stall: float, passed: float) -> None:
+        if (iteration := self._iteration()) is None:
             return
         self._show_crashes()
         self._report_deaths()
@@ -289,7 +290,10 @@ class LoaderWatch:
             stack = stacks.inside(crashed, "_worker_loop")
             how = f"was killed by {_signal_name(-code)}" if code < 0 else f"exited with code {code}"
             message = f"Worker {number} (pid {workers[number].pid}; {batch_name(self._now())}) {how}"
-            if whereabouts.lacks_shared_memory(code, where, stack):
+            if how.endswith(_FROM_OUTSIDE):
+                where, stack = Whereabouts("ended"), []
+                message += ", which came from outside, as when a job is preempted. No sample is to blame."
+            elif whereabouts.lacks_shared_memory(code, where, stack):
                 where, stack, message = Whereabouts("sharing"), [], f"{message}. {_SHARED_MEMORY}"
             else:
                 message += f" while it was {where.doing}{at_line(stacks.users_line(stack))}."
@@ -336,7 +340,7 @@ def _iteration_in(frame: FrameType) -> Any:
         return None
     if not str(frame.f_globals.get("__name__")).startswith("datafetch.integrations."):
         return None
-    variables = frame.f_locals
+    variables = local_values(frame, ("self", "iteration"))
     if function == "next":
         return variables.get("self")
     held = getattr(variables.get("self"), "__dict__", {})

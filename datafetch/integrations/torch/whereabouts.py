@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
+from datafetch.frames import local_values
 from datafetch.recording import stacks
 from datafetch.recording.failed_steps import Samples
 from datafetch.recording.stacks import Frame
@@ -54,7 +55,7 @@ def of_thread(frames: Sequence[FrameType], listed: Listed, *, is_stream: bool) -
             return Whereabouts("stopping the workers")
         if not module.startswith(("torch.utils.data", "datafetch.recording.loading")):
             continue
-        variables = frame.f_locals
+        variables = local_values(frame)
         if function == "fetch" and indices is None:
             given, is_batched = variables["possibly_batched_index"], variables["self"].auto_collation
             indices, index = (given, None) if is_batched else ([given], [given])

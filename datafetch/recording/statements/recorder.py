@@ -11,20 +11,31 @@ from threading import get_ident
 from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
+from datafetch.frames import local_values
+from datafetch.interrupts import is_from_outside
 from datafetch.recording.probes import Draws
 from datafetch.recording.snapshots import Snapshotter
 from datafetch.recording.statements.runs import Runs
-from datafetch.recording.statements.values import VariableValues, joined, local_values
+from datafetch.recording.statements.values import VariableValues, joined
 from datafetch.records.alerts import reason_for
 from datafetch.records.buffer import EntryBuffer
 from datafetch.records.entry import NO_SNAPSHOT, Entry, Line, OpInfo, Snapshot, Statement
-from datafetch.statements.probes import StatementProbe
+from datafetch.statements.probes import CALLS, LoopProbe, StatementProbe
 from datafetch.statements.tracer import Tracer
 from datafetch.statements.variables import Variable
 from datafetch.values.arrays import is_array
+from datafetch.values.secrets import remember_environment
 from datafetch.values.summary import Summary
 
 _MOST_FILES = 8
+# So many statements and calls of a sample are traced, at some microseconds each. If a sample has more, the others of
+# its batch are likely to, and get fewer.
+_MOST_REPORTS, _MOST_REPORTS_AFTERWARDS = 1 << 14, 1 << 10
+_TOO_MANY = (
+    "Some samples run too many statements to trace them all. From there on, the rest of each loop is one record, "
+    "counts of runs are lower bounds, and further calls are not followed."
+)
+_TOO_LONG = "Tracing the lines of a batch took too long, so its later samples have none."
 _MOST_ITEMS_SEARCHED = 16
 
 
@@ -68,7 +79,7 @@ class StatementRecorder:
     """Gets the reports of one batch's rewritten code. All of its methods run under the `Recorder`'s guard."""
 
     def __init__(
-        self, position: Position, snapshotter: Snapshotter, stored: Collection[int], *, measures: bool
+        self, position: Position, snapshotter: Snapshotter, stored: Collection[int], *, measures: bool, seconds: float
     ) -> None:
         self.tracer, self.entries = Tracer(), EntryBuffer()
         self.draws: Draws | None = None
@@ -78,6 +89,11 @@ class StatementRecorder:
         self._calls: list[_Call] = []  # empty outside a stage
         self._runs: dict[tuple[StatementProbe | None, StatementProbe], Runs] = defaultdict(Runs)
         self._checkpoint = 0.0
+        self.skipped: set[object] = (
+            set()
+        )  # the loops, and perhaps `CALLS`, whose probes are silent until the stage ends
+        self._seconds, self._allowance, self._reports = seconds, _MOST_REPORTS, 0
+        remember_environment()
 
     @property
     def line(self) -> Line | None:
@@ -89,23 +105,32 @@ class StatementRecorder:
     def begin_stage(self) -> None:
         if self.draws:
             self.draws.since()
-        self._calls, self._runs = [_Call(None, None, -1, 0.0, 0.0)], defaultdict(Runs)
+        self.drop_stage()
+        if self._position.overhead < self._seconds:
+            self._calls, self.skipped, self._reports = [_Call(None, None, -1, 0.0, 0.0)], set(), 0
+            self.tracer.resume()
+        else:
+            self._stop_tracing(_TOO_LONG)
+
+    def drop_stage(self) -> None:
+        """Forget the statements of the running stage, and record no more of them."""
+        self._calls, self._runs = [], defaultdict(Runs)
 
     def end_stage(self) -> None:
         self._unwind(1)
         found = []
-        for runs in self._runs.values():
+        for (_, probe), runs in self._runs.items():
             if runs.count == len(runs.entries):
                 found += runs.entries
                 continue
             if runs.held is not None:
-                self._replace_last(runs, runs.held)
-            found.append(folded := runs.folded())
+                self._replace_last(probe, runs, runs.held)
+            found.append(folded := runs.folded(is_whole=not self.skipped))
             for entry in runs.entries:
                 if entry.slot != folded.slot:
                     self._values.release(entry.snapshot)
         self.entries += sorted(found, key=lambda entry: entry.stop)
-        self._calls, self._runs = [], defaultdict(Runs)
+        self.drop_stage()
 
     def enter_op(self, op: OpInfo | None, value: Any, given: Summary | None) -> int:
         """An op was called. `op` is `None` for one with no record. Returns what to give to `leave_op`."""
@@ -127,29 +152,33 @@ class StatementRecorder:
 
     # From the probes.
 
-    def enter_function(self, frame: FrameType, arguments: dict[str, Any]) -> None:
+    def enter_function(self, frame: FrameType, names: tuple[str, ...], values: tuple[Any, ...]) -> None:
         if self._is_recording():
             callers, call = self._calls[-2:], self._call_of(frame)
-            for name, value in arguments.items():
+            for name, value in zip(names, values, strict=True):
                 known = self._known_as(value, callers)
-                call.variables[name] = known._replace(summary=known.summary or self._values.summary(value), writer=None)
+                call.variables[name] = known._replace(
+                    summary=known.summary or self._values.summary(name, value), writer=None
+                )
 
     def exit_function(self, frame: FrameType) -> None:
         level = self._level_of(frame) if self._is_recording() else None
         if level is not None:
+            self._end_skipped_loop(self._calls[level], frame)
             self._measure_folded(self._calls[level], frame, None)
             self._unwind(level)
 
     def catch(self, frame: FrameType, error: BaseException) -> None:
         """The function has caught an exception, which ends the statement that was running."""
         if self._is_recording():
-            self._close(self._call_of(frame), error)
+            self._close(self._call_of(frame), None if is_from_outside(error) else error)
 
     def calling(self, frame: FrameType, function: Any) -> Callable[..., Any] | None:
-        return self.tracer.untraced(function) if self.tracer.trace(function) else None
+        return self.tracer.untraced(function) if self._may_go_on() and self.tracer.trace(function) else None
 
     def handing_over(self, frame: FrameType, function: Any) -> None:
-        self.tracer.trace(function)
+        if self._may_go_on():
+            self.tracer.trace(function)
 
     def reading(self, frame: FrameType, path: Any) -> None:
         self._position.add_file(path)
@@ -157,15 +186,27 @@ class StatementRecorder:
     def begin_statement(self, frame: FrameType, probe: StatementProbe) -> None:
         if self._is_recording():
             call = self._call_of(frame)
+            self._end_skipped_loop(call, frame)
             self._close(call)
+            if not self._may_go_on() and probe.loop is not None:
+                probe = probe.loop
+            if isinstance(probe, LoopProbe):
+                self.skipped.add(probe)
             if call.unmeasured:
                 self._measure_folded(call, frame, probe.loop)
             call.restart(probe, self._advance(), self._position.stopped)
 
-    def end_statement(self, frame: FrameType, probe: StatementProbe, result: Any, values: dict[str, Any]) -> None:
+    def begin_round(self, frame: FrameType, loop: LoopProbe) -> bool:
+        """Whether to trace a round of this loop, or of one inside it. After a no, the loop runs on unseen."""
+        if not self._calls or (self._is_recording() and self.skipped):
+            self.begin_statement(frame, loop)
+            self.skipped.add(loop)
+        return self._is_recording() and not self.skipped
+
+    def end_statement(self, frame: FrameType, probe: StatementProbe, result: Any, held: tuple[Any, ...]) -> None:
         if not self._is_recording():
             return
-        call = self._call_of(frame)
+        call, values = self._call_of(frame), dict(zip(probe.names, held, strict=True))
         if call.probe is not probe:
             self._close(call)  # this is a later round of a `for`, or a generator has been resumed
         runs = self._runs[call.caller, probe]
@@ -174,6 +215,31 @@ class StatementRecorder:
         else:
             runs.add(self._entry(call, probe, result, values))
         call.restart(None, self._advance(), self._position.stopped)
+
+    def _may_go_on(self) -> bool:
+        """Count a statement or a call, and say whether the stage is still within the bounds on tracing."""
+        self._reports += 1
+        if not self.skipped and self._position.overhead >= self._seconds:
+            self._stop_tracing(_TOO_LONG)
+        elif not self.skipped and self._reports > self._allowance:
+            self._allowance = _MOST_REPORTS_AFTERWARDS
+            self._stop_tracing(_TOO_MANY)
+        return not self.skipped
+
+    def _stop_tracing(self, note: str) -> None:
+        """Functions that are running still report the statements outside their loops, of which there are few."""
+        self.skipped.add(CALLS)
+        self.tracer.notes[note] = None
+        self.tracer.pause()
+
+    def _end_skipped_loop(self, call: _Call, frame: FrameType) -> None:
+        """Record the rounds of a loop that were not traced, with the values that they have left."""
+        if isinstance(loop := call.probe, LoopProbe):
+            self._advance()
+            entry = self._entry(call, loop, None, local_values(frame, loop.effects.names))
+            note = f"This stands for all rounds of the loop that were not traced. {entry.note or ''}".strip()
+            self._runs[call.caller, loop].add(entry._replace(note=note))
+            call.restart(None, self._checkpoint, self._position.stopped)
 
     def _is_recording(self) -> bool:
         return bool(self._calls) and get_ident() == self._thread
@@ -242,7 +308,7 @@ class StatementRecorder:
             and (_holds_data(result) if probe.result == "discarded" else result is not None)
         ):
             changed, kind = {"": result}, probe.result
-        snapshot, summaries = self._values.snapshot(changed) if changed else (NO_SNAPSHOT, {})
+        snapshot, summaries = self._values.snapshot(changed, probe.known_as) if changed else (NO_SNAPSHOT, {})
         # `image -= mean` and `image = image.sub_(mean)` bind the very array that they have changed.
         wrote = bool(in_place) or any(
             known.address == id(value) and is_array(value) and known.summary != summaries[name]
@@ -264,7 +330,7 @@ class StatementRecorder:
         if known is None or known.summary is None:
             return is_array(value)
         # Without statistics there is nothing to compare, and an array is handed to such a call to be changed.
-        return (is_array(value) and not self._measures) or self._values.summary(value) != known.summary
+        return (is_array(value) and not self._measures) or self._values.summary(name, value) != known.summary
 
     def _timed(self, call: _Call, probe: StatementProbe, snapshot: Snapshot, statement: Statement) -> Entry:
         position = self._position
@@ -296,21 +362,23 @@ class StatementRecorder:
         if probe.loop is not None and "" not in changed:
             call.unmeasured[probe] = None
         elif runs.may_take_snapshot():
-            self._replace_last(runs, changed, call)
+            self._replace_last(probe, runs, changed, call)
 
-    def _measure_folded(self, call: _Call, frame: FrameType, loop: int | None) -> None:
+    def _measure_folded(self, call: _Call, frame: FrameType, loop: LoopProbe | None) -> None:
         """Take the last values of the folded statements whose loop has ended, where no later one has replaced them."""
-        for probe in [probe for probe in call.unmeasured if probe.loop != loop]:
+        for probe in [probe for probe in call.unmeasured if probe.loop is not loop]:
             del call.unmeasured[probe]
             runs = self._runs[call.caller, probe]
             changed = _variables_of(probe, runs, local_values(frame, probe.effects.names), None)
             if changed and all(call.variables[name].writer is probe for name in changed) and runs.may_take_snapshot():
-                self._replace_last(runs, changed, call)
+                self._replace_last(probe, runs, changed, call)
 
-    def _replace_last(self, runs: Runs, values: dict[str, Any], call: _Call | None = None) -> None:
+    def _replace_last(
+        self, probe: StatementProbe, runs: Runs, values: dict[str, Any], call: _Call | None = None
+    ) -> None:
         if runs.last is not None:
             self._values.release(runs.last)
-        runs.last, summaries = self._values.snapshot(values)
+        runs.last, summaries = self._values.snapshot(values, probe.known_as)
         if call is not None:
             runs.held, runs.last_run = None, runs.count
             call.variables |= {name: call.variables[name]._replace(summary=one) for name, one in summaries.items()}

@@ -59,13 +59,17 @@ class Runs:
         self._late_snapshots += 1
         return self._late_snapshots <= _MOST_LATE_SNAPSHOTS
 
-    def folded(self) -> Entry:
-        """The one entry of all runs: from the first one's input to the last known value."""
+    def folded(self, *, is_whole: bool) -> Entry:
+        """The one entry of all runs: from the first one's input to the last known value.
+
+        Unless the count `is_whole`, there may have been further runs that were not traced.
+        """
         first, recorded = self.entries[0], self.recorded or self.entries[0]
         assert recorded.statement is not None
         summary, slot, note = self.last or (recorded.snapshot if recorded.summary else NO_SNAPSHOT)
-        if summary and self.last_run < self.count:
-            note = f"It ran {self.count:,} times, and this is the value of run {self.last_run:,}. {note or ''}".strip()
+        if summary and (self.last_run < self.count or not is_whole):
+            times = f"{self.count:,} times{'' if is_whole else ' or more'}"
+            note = f"It ran {times}, and this is the value of run {self.last_run:,}. {note or ''}".strip()
         return recorded._replace(
             start=first.start,
             stop=self.stop,
