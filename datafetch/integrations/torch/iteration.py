@@ -62,6 +62,8 @@ class LoaderInstrumentation:
         self.is_automatic = False  # whether `datafetch run` made it, for a loader that nobody wrapped
         self.ran_out_at: Origin | None = None  # where the latest iteration ended, under a Trainer
         self.offsets: dict[int, list[int]] = {}  # by epoch, the numbers other than 0 at which an iteration began
+        # Each epoch from which on Accelerate's count, which it tells the dataset, lags behind ours by so many.
+        self.epoch_lags: list[list[int]] = []
         self._driver: tuple[int, Callable[[], Any]] | None = None
         self.classes: dict[type, type] = {}
 
@@ -218,6 +220,10 @@ class LoaderIteration:
             instrumentation.offsets.setdefault(self._epoch, []).append(self._offset)
         if instrumentation.offsets and self._facts.get("stream"):
             self._facts["offsets"] = [[epoch, one] for epoch, some in instrumentation.offsets.items() for one in some]
+        if self._wrapping.looks_ahead:
+            lags, lag = instrumentation.epoch_lags, self._epoch - self._wrapping.epoch
+            lags += [] if lags and lags[-1][1] == lag else [[self._epoch, lag]]
+            self._facts["epoch_lags"] = list(lags)
         instrumentation.ran_out_at = None
         if self._transfers:
             self._transfers.begin(self._origin)
