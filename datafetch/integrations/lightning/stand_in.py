@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import Any
@@ -25,6 +26,8 @@ class StandInTrainer:
         device = getattr(model, "device", torch.device("cpu"))
         self.lightning_module = self.model = model
         self.datamodule: Any = None
+        # Gets a dataset and a batch's indices, just before the batch is made in this process.
+        self.before_fetch: Callable[[Any, Any], None] = lambda dataset, indices: None
         self.state = SimpleNamespace(fn=None, stage=None)
         self.current_epoch = self.global_step = self.global_rank = self.local_rank = self.node_rank = 0
         self.world_size = self.num_devices = self.num_nodes = self.accumulate_grad_batches = self.max_epochs = 1
