@@ -134,8 +134,7 @@ class Observers(ControlFlow):
 
     def add_states(self, origin: Origin, states: dict[str, bytes]) -> None:
         for session in self._journalling():
-            if entry := session.store.journal.entry_of(origin):
-                entry.states = entry.states | states
+            session.add_states(origin, states)
 
     def _journalling(self) -> list[Session]:
         sessions = [one._session for one in self._fetchers if one.enabled and one._session.is_journalling]
