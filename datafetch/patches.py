@@ -118,9 +118,10 @@ def listen(event: str, listener: Function) -> None:
             _listeners[event] = (*_listeners.get(event, ()), listener)
 
 
-def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
-    if event in _listeners:
-        for listener in _listeners[event]:
+def _on_audit_event(event: str, arguments: tuple[Any, ...], listeners: Any = _listeners) -> None:
+    # A default, since events still come once the interpreter has cleared this module.
+    if event in listeners:
+        for listener in listeners[event]:
             listener(*arguments)
 
 

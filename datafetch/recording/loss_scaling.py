@@ -97,7 +97,7 @@ class LossScaling:
         """A compiled optimizer calls no hook, and nor does a step written by hand. Both change the weights."""
         weight = self._weight() if self._weight else None
         if weight is not None and weight._version != self._version and self._batches:
-            self._stepped()
+            self._end_accumulation()
         if (weight := _a_weight_of(loss) if weight is None else weight) is not None:
             self._weight, self._version = weakref.ref(weight), weight._version
 
@@ -116,10 +116,13 @@ class LossScaling:
             self._release()
 
     def _stepped(self, *_: Any) -> None:
+        self._on_step()
+        self._end_accumulation()
+
+    def _end_accumulation(self) -> None:
         if self._held and all(one.divisor == self._batches for one in self._held):
             self._accumulations.add(self._batches)
         self._batches = 0
-        self._on_step()
         self._release()
 
     def _release(self) -> None:

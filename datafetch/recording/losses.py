@@ -20,6 +20,7 @@ from datafetch.records.run import Spike
 _WINDOW = 50
 # After a quick fall, it is compared with the losses since then, but with no fewer than these.
 _FEWEST_SETTLED = 8
+_MOST_SPREADS = 20
 # The median of so many first losses is the level at which training began.
 _FIRST_LOSSES = 8
 _MOST_SPIKES, _MOST_NOTES = 1000, 5
@@ -101,9 +102,11 @@ class LossTracker:
 
     def _judge(self, origins: Sequence[Origin], loss: float) -> None:
         before = list(self._window)
-        if not self._stands_out(loss, before):
-            before = self._settled()
-        is_spike = not math.isfinite(loss) or self._stands_out(loss, before)
+        # Few losses say little of their spread.
+        spreads = _MOST_SPREADS if len(before) < 8 else 8 if len(before) < 20 else 4
+        is_spike = not math.isfinite(loss) or self._stands_out(loss, before, spreads)
+        if not is_spike and before and loss > 2 * before[-1]:
+            is_spike = self._stands_out(loss, before := self._settled(), _MOST_SPREADS)
         usual = statistics.median(before) if is_spike and before else None
         self._spikes_in_a_row = self._spikes_in_a_row + 1 if is_spike else 0
         # What follows a spike is its damage, not the fault of those batches.
@@ -119,16 +122,16 @@ class LossTracker:
     def _settled(self) -> list[float]:
         """The latest losses, without any at their start that the loss has since fallen far below."""
         losses = list(self._window)
-        level = statistics.median(losses[-_FEWEST_SETTLED:]) if losses else 0.0
+        level = statistics.median(losses[-_FEWEST_SETTLED:])
         early = takewhile(lambda loss: loss > level + abs(level), losses[:-_FEWEST_SETTLED])
         return losses[len(list(early)) :]
 
-    def _stands_out(self, loss: float, before: list[float]) -> bool:
-        count = len(before)
-        if count < 2 or loss <= (highest := max(before)):
+    def _stands_out(self, loss: float, before: list[float], spreads: int) -> bool:
+        """Whether a loss lies so many times further above the median of those before it than any of them."""
+        if len(before) < 2 or loss <= (highest := max(before)):
             return False
         usual = statistics.median(before)
         scale = max(abs(usual), highest - usual)
-        # Few losses say little of their spread; and near zero, a tenfold loss may still be a good one.
-        is_far = loss - usual > (20 if count < 8 else 8 if count < 20 else 4) * scale
+        is_far = loss - usual > spreads * scale
+        # Near zero, a tenfold loss may still be a good one.
         return is_far and (loss > 0.25 * (self._initial or 0) or loss - usual > 100 * scale)

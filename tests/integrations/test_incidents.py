@@ -338,3 +338,36 @@ def test_a_parent_that_reuses_its_freed_heap_is_no_growing_worker(tmp_path):
 
     capture = drain(DataLoader(Growing("early", tmp_path), 2, num_workers=1), keep_outputs)
     assert not findings(capture, "worker-memory")
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1"])
+def test_a_worker_that_is_ended_from_outside_blames_no_sample(name):
+    loader = datafetch.wrap(DataLoader(Clips(lambda: os.kill(os.getpid(), getattr(signal, name))), 4, num_workers=1))
+    with pytest.raises((RuntimeError, OSError, EOFError)), loader.data_fetcher.enable("auto"):
+        list(loader)
+    (found,) = findings(loader.data_fetcher.capture, "worker-death")
+    assert (found.indices, "No sample is to blame" in found.message) == ([], True)
+
+
+SUSPENDED = """
+import os, subprocess, time, datafetch
+from torch.utils.data import DataLoader
+from tests.support import Items
+
+def load(index):
+    if index == 20:
+        subprocess.run(f"kill -STOP {os.getpid()}; sleep 4; kill -CONT {os.getpid()}", shell=True)
+    time.sleep(0.3 if index == 20 else 0.02)
+    return index
+
+loader = datafetch.wrap(DataLoader(Items(range(40), load), 2))
+with loader.data_fetcher.enable("light", stall=2):
+    list(loader)
+print([finding.code for finding in loader.data_fetcher.capture.check() if finding.code == "stall"])
+"""
+
+
+@needs_linux
+def test_a_suspended_job_is_no_stall():
+    done = python("-c", SUSPENDED)
+    assert done.stdout == "[]\n", done.stderr
