@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,9 +16,11 @@ from datafetch.hooks.fetcher import BaseDataFetcher
 from datafetch.hooks.group import CallbackGroup, phase
 from datafetch.hooks.observers import Observers
 from datafetch.integrations import accelerate, transformers
-from datafetch.integrations.patching import patch_lightning, patch_loaders
+from datafetch.integrations.models.weights import weights_fingerprint
+from datafetch.integrations.patching import patch_before, patch_lightning, patch_loaders
 from datafetch.integrations.torch.iteration import LoaderInstrumentation
 from datafetch.integrations.torch.iterator import instrumentation_of
+from datafetch.interrupts import ignoring
 
 _MOST_DATASETS = 16
 
@@ -42,7 +45,8 @@ class _SilentMonitor(DataMonitor):
 class _Loaders:
     """Gives each loader of the program a split and a number."""
 
-    def __init__(self, fetcher: BaseDataFetcher) -> None:
+    def __init__(self, fetcher: BaseDataFetcher, stack: ExitStack) -> None:
+        self._stack, self._trainer_classes = stack, set[type]()
         self._session, self._observers = fetcher._session, Observers(fetcher)
         # By the types of dataset and sampler, and by split: each instrumentation with a weak reference to its dataset.
         self._known: dict[tuple[type, type, str], dict[LoaderInstrumentation, Callable[[], Any]]] = {}
@@ -72,6 +76,11 @@ class _Loaders:
         if getattr(trainer, "is_in_train", False) and trainer.state is not self._trainer_state():
             self._trainer_state = _weakly(trainer.state)
             self._session.begin_training(is_resumed=trainer.state.global_step > 0)
+            _tell_position(self._session.begin_at, trainer)
+            if type(trainer) not in self._trainer_classes:
+                self._trainer_classes.add(type(trainer))
+                saving = functools.partial(_tell_position, self._session.add_checkpoint)
+                patch_before(self._stack, type(trainer), transformers.SAVE_CHECKPOINT, saving)
 
     def _is_resumed(self, loader: Any) -> bool:
         """Whether a loader goes on with training: it skips batches, or takes the rest of the training set in order."""
@@ -89,6 +98,11 @@ class _Loaders:
             found.is_automatic = True
         known[found] = _weakly(dataset)
         return found
+
+
+def _tell_position(tell: Callable[..., None], trainer: Any) -> None:
+    with ignoring():
+        tell(transformers.logged_step(trainer), lambda: weights_fingerprint(trainer.model))
 
 
 def _weakly(dataset: Any) -> Callable[[], Any]:
@@ -113,6 +127,6 @@ def everywhere(fetcher: BaseDataFetcher, level: str) -> Iterator[None]:
     with ExitStack() as stack:
         group.register(fetcher)
         stack.callback(group.unregister, fetcher)
-        patch_loaders(stack, group_phase, _Loaders(fetcher).instrumentation_for)
+        patch_loaders(stack, group_phase, _Loaders(fetcher, stack).instrumentation_for)
         patch_lightning(stack, group_phase, on_trainer)
         yield

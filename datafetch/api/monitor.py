@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from datafetch.api.monitor_base import Monitor
@@ -16,6 +16,7 @@ from datafetch.integrations.lightning.packages import callback_class
 from datafetch.integrations.lightning.pulling import PulledBatches
 from datafetch.integrations.lightning.trainer import instrumented_trainer
 from datafetch.integrations.models.reading import note_model
+from datafetch.integrations.models.weights import weights_fingerprint
 from datafetch.recording.session import DEFAULT_BUDGET, DEFAULT_STALL
 
 _SPLITS = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
@@ -74,13 +75,24 @@ class DataMonitor(Monitor, FlashCallback):
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         self._supervisor.session.begin_training(is_resumed=trainer.ckpt_path is not None)
+        if trainer.ckpt_path is None:
+            self._tell_position(self._supervisor.session.begin_at, trainer, pl_module)
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
+        if self._is_running:
+            self._tell_position(self._supervisor.session.add_checkpoint, trainer, pl_module)
+
+    def _tell_position(self, tell: Callable[..., None], trainer: Any, model: Any) -> None:
+        self._supervisor.guarded(tell, loops.logger_step(trainer), lambda: weights_fingerprint(model))
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.ckpt_path is not None:
+            self._tell_position(self._supervisor.session.begin_at, trainer, pl_module)
         # A resumed run may validate before it takes a step.
         self._supervisor.set_step([], max(0, loops.logger_step(trainer) - 1))
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._end(trainer)
+        self._end(trainer, pl_module)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self._is_running and isinstance(exception, KeyboardInterrupt):
@@ -90,8 +102,11 @@ class DataMonitor(Monitor, FlashCallback):
             self._supervisor.step_failed(origins, exception)
         self._end(trainer)
 
-    def _end(self, trainer: Any) -> None:
+    def _end(self, trainer: Any, model: Any = None) -> None:
         if self._is_running:
+            if self._stage == "fit":
+                # The program may save a checkpoint after this. After an exception, the device may not answer.
+                self._tell_position(self._supervisor.session.add_checkpoint, trainer, model)
             self._stop_and_report(_SPLITS[self._stage], is_first_rank=trainer.is_global_zero)
 
     def _emit(self, name: str, trainer: Any, batch: int | None = None, loss: Any = None) -> None:

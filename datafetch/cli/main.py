@@ -61,9 +61,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _check_outputs(options: argparse.Namespace) -> None:
     """Refuse output paths that cannot be written before the work starts, since that may take long."""
     if getattr(options, "save", None):
-        from datafetch.files.writing import checked_target
+        from datafetch.files.writing import checked_live_target
 
-        checked_target(options.save)
+        checked_live_target(options.save)
     if html := getattr(options, "html", None):
         from datafetch.files.atomic import checked_destination
 
@@ -79,9 +79,11 @@ def _deliver(options: argparse.Namespace, results: list[Any], capture: Any) -> N
     if getattr(options, "save", None):
         capture.save(options.save)
     if getattr(options, "html", None) and capture is None:
+        from datafetch.files.atomic import replacing
         from datafetch.render.page import result_html
 
-        Path(options.html).write_text(result_html(results[0], whole_page=True), encoding="utf-8")
+        with replacing(Path(options.html).expanduser()) as draft:
+            draft.write_text(result_html(results[0], whole_page=True), encoding="utf-8")
     elif getattr(options, "html", None):
         capture.export(options.html, roles=options.roles, full=full)
     if options.json:

@@ -3,61 +3,53 @@
 from __future__ import annotations
 
 import sqlite3
-import threading
-import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from datafetch.files.container import CaptureFileError, connect_to_read, digest_of, packed, unpacked
-from datafetch.records.journal import Journal
-from datafetch.records.pages import NONE, PARTS, ROW, InMemory, Page, PageHead, PageSource, unzipped
+from datafetch.files.container import digest_of, insert, packed, unpacked
+from datafetch.files.patience import called_within
+from datafetch.files.reader import Reader, signature_of
+from datafetch.records.pages import NONE, PARTS, ROW, InMemory, NoAnswerError, Page, PageHead, PageSource, unzipped
 from datafetch.records.stages import SPLITS
 from datafetch.records.steps import Steps
+
+_WAIT_FOR_PAGE = 2.0  # seconds
 
 
 class JournalWriter:
     """Keeps a live file's journal up with that of its run."""
 
-    def __init__(self, connection: sqlite3.Connection, path: Path) -> None:
-        self._connection, self._source = connection, PagesInFile(path)
-        self._state: tuple[Journal, int] | None = None  # as last written
+    def __init__(self, path: Path) -> None:
+        self._source = PagesOfRun(Reader(path))
         self._uncommitted: list[Page] = []
-        self._open_parts: dict[str, PageSource] = {}
+        self._open_parts: dict[str, PageSource] = {}  # as last written
 
-    def stored_pages(self) -> list[Page]:
-        return pages_in(self._connection, self._source)
+    def stored_pages(self, connection: sqlite3.Connection) -> list[Page]:
+        return pages_in(connection, self._source)
 
-    def is_behind(self, journal: Journal) -> bool:
-        return bool(journal) and self._state != (journal, journal.version)
-
-    def write(self, journal: Journal) -> None:
-        if not self.is_behind(journal):
-            return
-        self._state = journal, journal.version
-        # The open pages come first, since one of them may fill up meanwhile.
-        opened, written = journal.open_pages(), self._open_parts
-        self._open_parts = {page.head.key: page.source for page in opened}
-        for page in opened:
+    def write(self, connection: sqlite3.Connection, opened: list[Page], full: list[Page]) -> None:
+        written, self._open_parts = self._open_parts, {page.head.key: page.source for page in opened}
+        self._uncommitted = [page for page in full if page.copy is None]
+        for page in (*opened, *self._uncommitted):
             if written.get(page.head.key) != page.source:
-                write_page(self._connection, page, written.get(page.head.key))
-        for page in journal.held_pages():
-            if page.copy is None and page not in self._uncommitted:
-                write_page(self._connection, page, written.get(page.head.key))
-                self._uncommitted.append(page)
+                # The loop may give a full page another source meanwhile.
+                write_page(connection, Page(page.head, page.source), written.get(page.head.key))
 
-    def committed(self) -> None:
+    def committed(self, connection: sqlite3.Connection) -> None:
         """Let the full pages that were written leave the memory."""
+        self._source.reader.signature = self._source.reader.signature or signature_of(connection)
         for page in self._uncommitted:
             page.copy = self._source
-        self._uncommitted.clear()
 
 
-def has_journal(connection: sqlite3.Connection) -> bool:
-    has_table = connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'journal'").fetchone()
-    return bool(has_table and connection.execute("SELECT 1 FROM journal").fetchone())
+def heads_in(connection: sqlite3.Connection) -> list[PageHead]:
+    if not connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'journal'").fetchone():
+        return []
+    return [_head_from(unpacked(head)) for (head,) in connection.execute("SELECT head FROM journal")]
 
 
 def write_page(connection: sqlite3.Connection, page: Page, earlier: PageSource | None = None) -> None:
@@ -66,8 +58,8 @@ def write_page(connection: sqlite3.Connection, page: Page, earlier: PageSource |
     head = packed([*page.head, list(map(digest_of, parts))])
     connection.execute("REPLACE INTO journal VALUES (?, ?, ?, ?, ?, ?)", (page.head.key, head, *parts))
     digests = {digest for digests in page.digests().values() for digest in digests.values()}
-    for digest in digests.difference(earlier.states if isinstance(earlier, InMemory) else ()):
-        connection.execute("INSERT OR IGNORE INTO buffers VALUES (?, ?)", (digest, page.source.state(digest)))
+    fresh = digests.difference(earlier.states if isinstance(earlier, InMemory) else ())
+    insert(connection, "buffers", [(digest, page.source.state(digest)) for digest in fresh])
 
 
 def selected_pages(steps: Steps) -> Iterator[Page]:
@@ -84,9 +76,7 @@ def selected_pages(steps: Steps) -> Iterator[Page]:
 
 def pages_in(connection: sqlite3.Connection, source: PageSource) -> list[Page]:
     """The pages of a file. The last of each loader is read at once, since a live run goes on changing it."""
-    if not has_journal(connection):
-        return []
-    heads = [_head_from(unpacked(head)) for (head,) in connection.execute("SELECT head FROM journal")]
+    heads = heads_in(connection)
     last = {head[:4]: head for head in sorted(heads, key=lambda head: head.number)}
     return [
         Page(head, _Overlay({name: read_part(connection, head, name) for name in PARTS}, source))
@@ -110,35 +100,41 @@ class _Overlay:
 
 
 class PagesInFile:
-    """Reads back the pages that a live run has let go of. It opens the file at the first read."""
+    """The `PageSource` of a file. It holds on to the latest page, since the ranks' files are read in turns."""
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._lock = path, threading.Lock()
-        self._connection: sqlite3.Connection | None = None
+    def __init__(self, reader: Reader | Path) -> None:
+        self.reader = reader if isinstance(reader, Reader) else Reader(reader)  # Version 0.2 pickled a path.
+        self._latest: dict[str, tuple[PageHead, bytes]] = {}  # by part
 
     def __reduce__(self) -> Any:
-        return PagesInFile, (self._path,)
-
-    def __del__(self) -> None:
-        if self._connection is not None:
-            self._connection.close()
+        return type(self), (self.reader,)
 
     def part(self, head: PageHead, name: str) -> bytes:
-        return self._read(read_part, head, name)
+        latest = self._latest.get(name)
+        if latest is None or latest[0] != head:
+            latest = self._latest[name] = head, self._read(read_part, head, name)
+        return latest[1]
 
     def state(self, digest: str) -> bytes:
-        return self._read(_state, digest)
+        return self._read(read_buffer, digest)
 
-    def _read(self, read: Any, *args: Any) -> bytes:
-        try:
-            with self._lock:
-                self._connection = self._connection or connect_to_read(self._path)
-                data: bytes = read(self._connection, *args)
-                return data
-        except CaptureFileError:
-            raise
-        except (sqlite3.Error, zlib.error, ValueError, LookupError, TypeError, AttributeError) as error:
-            raise CaptureFileError(f"{self._path} is damaged, or no longer holds this run: {error}.") from None
+    def _read(self, function: Callable[..., bytes], *args: Any) -> bytes:
+        return self.reader.read(function, *args)
+
+
+class PagesOfRun(PagesInFile):
+    """Reads back the pages that a live run has let go of. The loop may ask, so it gives up on a silent file."""
+
+    _unanswered: Future[bytes] | None = None
+
+    def _read(self, function: Callable[..., bytes], *args: Any) -> bytes:
+        if self._unanswered is None or self._unanswered.done():
+            if (call := called_within(_WAIT_FOR_PAGE, lambda: self.reader.read(function, *args))).done():
+                return call.result()
+            self._unanswered = call
+        raise NoAnswerError(
+            f"{self.reader.path} holds this part of the journal, and is not answering. Try again later."
+        )
 
 
 def _head_from(node: Any) -> PageHead:
@@ -164,9 +160,9 @@ def read_part(connection: sqlite3.Connection, head: PageHead, name: str) -> byte
     return data
 
 
-def _state(connection: sqlite3.Connection, digest: str) -> bytes:
+def read_buffer(connection: sqlite3.Connection, digest: str) -> bytes:
     found = connection.execute("SELECT data FROM buffers WHERE digest = ?", (digest,)).fetchone()
     if found is None or digest_of(found[0]) != digest:
-        raise ValueError("a generator's state is missing, or does not match its checksum")
+        raise ValueError("a buffer is missing, or does not match its checksum")
     data: bytes = found[0]
     return data

@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import os
 import sqlite3
-import threading
-import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from datafetch.files import rows
-from datafetch.files.container import CaptureFileError, connect_to_read, digest_of, unpacked
-from datafetch.files.journal import pages_in, read_part
+from datafetch.files.container import CaptureFileError, explained, unpacked
+from datafetch.files.journal import PagesInFile, pages_in, read_buffer
 from datafetch.files.kept import decode_value
-from datafetch.files.live import rank_file, rank_files
+from datafetch.files.names import rank_file, rank_files
+from datafetch.files.reader import Reader
 from datafetch.records.entry import Entry
 from datafetch.records.identity import Ledger
 from datafetch.records.log import BatchLog, Origin
-from datafetch.records.pages import PageHead
 from datafetch.records.stages import SPLITS
 from datafetch.records.store import Store
 from datafetch.records.totals import LoaderTotal
@@ -31,68 +29,32 @@ _CHECKED_AT_ONCE = 1 << 23
 
 class _File:
     def __init__(self, path: Path, into_memory: bool = False) -> None:
-        self.path, self._lock = path, threading.Lock()
-        with self.reading():
-            self._connection = connect_to_read(path)
-            if into_memory:
-                with closing(self._connection) as on_disk:
-                    self._connection = sqlite3.connect(":memory:", check_same_thread=False)
-                    on_disk.backup(self._connection)
-            # In one transaction, as a run may still be writing.
-            self._connection.execute("BEGIN")
-            run = self._connection.execute("SELECT data FROM run").fetchone()
-            heads = [unpacked(head) for (head,) in self._connection.execute("SELECT head FROM logs ORDER BY id")]
-            self.pages = pages_in(self._connection, _StoredPages(self))
-            self._connection.execute("COMMIT")
-            if run is None:
-                raise ValueError("it has no description of its run")
-            run = unpacked(run[0])
-            if [head[0] for head in heads] != list(range(1, run["logs"] + 1)):
-                raise ValueError("some of its batches are missing")
-            self.run, self.dropped, self.ledger, self.about = rows.run_from(run["about"])
-            self.logs = [_StoredLog(self, *head) for head in heads]
-            self.budget, self.ranks = int(self.about["budget"]), self.about["ranks"]
+        self.path, self._reader = path, Reader(path)
+        if into_memory:
+            self._reader.move_into_memory()
+        self._reader.read(self._open)
 
-    def __del__(self) -> None:
-        if hasattr(self, "_connection"):
-            self._connection.close()
+    def _open(self, connection: sqlite3.Connection) -> None:
+        run = connection.execute("SELECT data FROM run").fetchone()
+        heads = [unpacked(head) for (head,) in connection.execute("SELECT head FROM logs ORDER BY id")]
+        self.pages = pages_in(connection, PagesInFile(self._reader))
+        if run is None:
+            raise ValueError("it has no description of its run")
+        run = unpacked(run[0])
+        if [head[0] for head in heads] != list(range(1, run["logs"] + 1)):
+            raise ValueError("some of its batches are missing")
+        self.run, self.dropped, self.ledger, self.about = rows.run_from(run["about"])
+        self.logs = [_StoredLog(self, *head) for head in heads]
+        self.budget, self.ranks = int(self.about["budget"]), self.about["ranks"]
 
-    @contextmanager
-    def reading(self) -> Iterator[None]:
-        try:
-            yield
-        except (CaptureFileError, FileNotFoundError):
-            raise
-        except (
-            sqlite3.Error,
-            zlib.error,
-            ValueError,
-            LookupError,
-            TypeError,
-            AttributeError,
-            RecursionError,
-            OverflowError,
-            MemoryError,
-        ) as error:
-            reason = " ".join(str(error).split())[:200] or type(error).__name__
-            raise CaptureFileError(f"{self.path} is damaged or cut short: {reason}.") from None
-
-    def _one(self, query: str, *args: object) -> bytes:
-        with self._lock:
-            found = self._connection.execute(query, args).fetchone()
-        if found is None:
-            raise ValueError(f"the part {args[-1]} is missing")
-        data: bytes = found[0]
-        return data
+    def reading(self) -> AbstractContextManager[None]:
+        return explained(self.path)
 
     def part(self, log: int, name: str) -> Any:
-        return unpacked(self._one("SELECT data FROM parts WHERE log = ? AND name = ?", log, name))
+        return self._reader.read(_part, log, name)
 
     def buffer(self, digest: str) -> bytes:
-        data = self._one("SELECT data FROM buffers WHERE digest = ?", digest)
-        if digest_of(data) != digest:
-            raise ValueError("a buffer does not match its checksum")
-        return data
+        return self._reader.read(read_buffer, digest)
 
     def check_whole(self) -> None:
         with self.reading():
@@ -112,19 +74,11 @@ class _File:
                 self.buffer(digest)
 
 
-class _StoredPages:
-    """The `PageSource` of a file that is open."""
-
-    def __init__(self, file: _File) -> None:
-        self._file = file
-
-    def part(self, head: PageHead, name: str) -> bytes:
-        with self._file.reading(), self._file._lock:
-            return read_part(self._file._connection, head, name)
-
-    def state(self, digest: str) -> bytes:
-        with self._file.reading():
-            return self._file.buffer(digest)
+def _part(connection: sqlite3.Connection, log: int, name: str) -> Any:
+    found = connection.execute("SELECT data FROM parts WHERE log = ? AND name = ?", (log, name)).fetchone()
+    if found is None:
+        raise ValueError(f"the part {name} is missing")
+    return unpacked(found[0])
 
 
 class _StoredValue:
@@ -228,6 +182,8 @@ def read(paths: Sequence[str | os.PathLike[str]], *, into_memory: bool = False) 
     named = [Path(path).expanduser() for path in paths]
     found = [one for path in named for one in ([path] if path.exists() else _of_the_last_run(path) or [path])]
     files = [_File(path, into_memory) for path in {path.resolve(): path for path in found}.values()]
+    if len(files) == 1 and _has_ranks(files[0]):
+        files += [_File(path, into_memory) for path in _of_the_last_run(files[0].path)]
     if not into_memory and sum(file.path.stat().st_size for file in files) <= _CHECKED_AT_ONCE:
         for file in files:
             file.check_whole()
@@ -243,6 +199,14 @@ def read(paths: Sequence[str | os.PathLike[str]], *, into_memory: bool = False) 
     return store
 
 
+def _has_ranks(file: _File) -> bool:
+    """Whether this is only what a process read before it joined its group, or before it started the ranks."""
+    with suppress(CaptureFileError, OSError):
+        run_id = file.about.get("run_id")
+        return bool(run_id) and _File(rank_file(file.path, 0)).about.get("run_id") == run_id
+    return False
+
+
 def _of_the_last_run(path: Path) -> list[Path]:
     """An earlier run with more ranks has left files that this one did not replace."""
     paths = rank_files(path)
@@ -255,6 +219,7 @@ def _of_the_last_run(path: Path) -> list[Path]:
 def _merge(store: Store, ledger: Ledger, file: _File) -> None:
     store.logs += file.logs
     store.journal.pages += file.pages
+    store.journal.dropped += int(file.about.get("dropped_from_journal", 0))
     store.values_spent |= bool(file.about["values_spent"])
     store.run.absorb(file.run)
     for key, total in file.dropped.items():
@@ -263,4 +228,5 @@ def _merge(store: Store, ledger: Ledger, file: _File) -> None:
         ledger.extend(part, *columns)
     if not file.about["finished"]:
         whose = f"Rank {file.ranks[0]}'s capture" if file.ranks else "The capture"
-        store.run.notes[f"{whose} is unfinished: its run was killed or is still going ({file.path.name})."] = None
+        why = "its run was killed, could not write on, or is still going"
+        store.run.notes[f"{whose} is unfinished: {why} ({file.path.name})."] = None

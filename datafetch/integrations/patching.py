@@ -59,6 +59,17 @@ def patch_loaders(stack: ExitStack, phase: Phase, instrumentation_for: Instrumen
     _patch_family(stack, DataLoader, patch_class)
 
 
+def patch_before(stack: ExitStack, cls: type, name: str, before: Callable[[Any], None]) -> None:
+    """Until `stack` closes, call `before` with the instance at each call of a method that a class has or inherits."""
+
+    def around(plain: Around, instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+        before(instance)
+        return plain(instance, *args, **kwargs)
+
+    for owner in [one for one in cls.__mro__ if name in vars(one)][:1]:
+        _patch(stack, owner, name, around)
+
+
 def patch_lightning(stack: ExitStack, phase: Phase, on_trainer: Callable[[Any], None]) -> None:
     """Until `stack` closes, time the start-up of datamodules, and call `on_trainer` with each new Trainer."""
 

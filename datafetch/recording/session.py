@@ -8,7 +8,7 @@ import os
 import secrets
 import time
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Real
 from pathlib import Path
@@ -16,7 +16,8 @@ from typing import Any, NamedTuple, Protocol
 from weakref import WeakSet
 
 from datafetch.files.live import LiveFile
-from datafetch.files.writing import checked_target
+from datafetch.files.placement import Checkpoint
+from datafetch.files.writing import checked_live_target
 from datafetch.recording import watchdog
 from datafetch.recording.arrivals import Arrival
 from datafetch.recording.failed_steps import RecentBatches
@@ -71,7 +72,7 @@ def checked_settings(
         raise ValueError(f"every={every!r} must be a whole number from 1 up: one batch in so many is recorded.")
     if level == "auto" and every != 1:
         raise ValueError(f"every={every} does not go with level 'auto', which chooses the batches to record itself.")
-    target = None if to is None else checked_target(to)
+    target = None if to is None else checked_live_target(to)
     lines = None if lines is None else bool(lines)
     return Settings(level, parse_budget(budget), every, target, lines, checked_stall(stall))
 
@@ -108,7 +109,6 @@ class Session:
         self.steps = StepCounter()
         self.flight = Flight(self.note)
         self.takes_losses = False  # whether a supervisor follows the steps
-        self._is_resumed = False
         self._unnumbered: deque[BatchLog] = deque(maxlen=_MOST_UNNUMBERED)  # stored logs whose step may yet change
         self._loaders = Counter[str]()
         self._files: dict[Path, LiveFile] = {}
@@ -137,7 +137,7 @@ class Session:
             self.settings = outer
             self.flight.forget()
             if settings.to and settings.to != outer.to:
-                self._file(settings.to).close(self.store, began)
+                self._file(settings.to).close(began)
 
     def is_sampled(self, batch: int, workers: int) -> bool:
         """Whether a batch is the one in `every` that is recorded.
@@ -176,7 +176,7 @@ class Session:
         while len(self.recent) > _FEWEST_RECENT_LOGS and sum(len(one.packed) for one in self.recent) > _RECENT_BYTES:
             self.recent.popleft()
         if self.settings.to:
-            self._file(self.settings.to).write(log, self.store)
+            self._file(self.settings.to).write(log)
         return log
 
     @property
@@ -190,6 +190,8 @@ class Session:
     def add_entry(self, entry: JournalEntry, batch: Any, dataset: Any) -> None:
         """Add a batch to the journal."""
         origin, to, store = entry.origin, self.settings.to, self.store
+        if (latest := store.journal.entries(*origin[:2])) and latest[-1].origin.rank != origin.rank:
+            self._begin_attempt()  # The process has joined its group, and a page is of one rank.
         is_training = origin.split == "train"
         entry.step = self.steps.arrived() if is_training else self.steps.current or 0
         self.flight.pacer_of(origin).made(entry.making, entry.size)
@@ -197,7 +199,7 @@ class Session:
         if is_training and self.takes_losses:
             self.flight.hold(origin, batch, self.settings.budget, is_in_use=store.run.losses > 0)
         store.run.count_batch(origin)
-        store.journal.add(entry, self.settings.budget, has_file=to is not None and self._file(to).open(origin, store))
+        store.journal.add(entry, self.settings.budget, has_file=to is not None and self._file(to).open(origin))
 
     def keep(self, origin: Origin, batch: Any, why: str, stage: str = "") -> None:
         """Record a batch of the journal that went wrong, with its values."""
@@ -205,7 +207,7 @@ class Session:
         # A hook only passes on what the loader has made.
         if entry is not None and not (stage and entry.finite is False):
             if why == NOT_FINITE:
-                entry.finite = False
+                self.store.journal.change(entry, finite=False)
             if log := self.flight.log_of(entry, batch, why, self.store.room_for_values, stage):
                 self._store_journalled(log, with_values=bool(log.values))
 
@@ -218,12 +220,35 @@ class Session:
         self._unnumbered.append(self._store(log, with_values=with_values))
 
     def begin_training(self, *, is_resumed: bool) -> None:
-        """A trainer begins, and will say the numbers of its steps. If it `is_resumed`, it goes on in the same file."""
-        self.steps.has_trainer, self.steps.current = True, None
+        """A trainer begins, and will say the numbers of its steps. It calls `begin_at` before the first."""
         if self.is_journalling:
-            self._is_resumed = is_resumed
-            self.store.journal.begin_attempt()
-            self._unnumbered.clear()
+            if is_resumed and not self.store.run.losses:
+                # What the program has only looked at must not pass for a new attempt at the first steps.
+                self._renumber(None)
+            self._begin_attempt()
+            if self.settings.to:
+                self._file(self.settings.to).begin_attempt(is_resumed=is_resumed)
+        self.steps.has_trainer, self.steps.current = True, None
+
+    def _begin_attempt(self) -> None:
+        self.store.journal.begin_attempt()
+        self._unnumbered.clear()
+        self.flight.forget()  # Each attempt names its samples' files anew.
+
+    def begin_at(self, step: int, weights: Callable[[], str | None]) -> None:
+        """Say a trainer's first step, and its weights then. They tell which journal it goes on with, if any."""
+        if self.is_journalling and self.settings.to:
+            self._file(self.settings.to).begin_at(Checkpoint(step, weights()))
+
+    def add_checkpoint(self, step: int, weights: Callable[[], str | None]) -> None:
+        """Say that a later run may begin at this step, with these weights."""
+        if self.is_journalling and self.settings.to:
+            self._file(self.settings.to).add_checkpoint(Checkpoint(step, weights()))
+
+    def add_states(self, origin: Origin, states: dict[str, bytes]) -> None:
+        """Add to the generator states of a recent batch."""
+        if entry := self.store.journal.entry_of(origin):
+            self.store.journal.change(entry, states=entry.states | states)
 
     def set_step(self, origins: Sequence[Origin], step: int | None) -> None:
         """Say which step got these batches."""
@@ -233,7 +258,7 @@ class Session:
         for origin in origins if self.is_journalling else ():
             entry = self.store.journal.entry_of(origin)
             if entry is not None and entry.step != step:
-                entry.step = step
+                self.store.journal.change(entry, step=step)
                 if entry.is_detailed or entry.finite is False:
                     self._number_logs(origin, step)
 
@@ -243,8 +268,20 @@ class Session:
         return entry.step if entry else None
 
     def optimizer_stepped(self) -> None:
-        if self.steps.optimizer_stepped():
-            self.set_step([entry.origin for entry in self.store.journal.open_entries("train")], 0)
+        if self.steps.optimizer_stepped() and self.is_journalling:
+            self._renumber(0)
+            if self.settings.to:
+                self._file(self.settings.to).restart_steps(self.store.journal.attempt)
+
+    def _renumber(self, step: int | None) -> None:
+        """Give one step to all that this attempt has seen so far."""
+        journal, run = self.store.journal, self.store.run
+        for log in (*self.store.logs, *self._unnumbered, *self.recent):
+            if log.attempt == journal.attempt:
+                log.step = step
+        run.spikes = [one._replace(step=step) if one.attempt == journal.attempt else one for one in run.spikes]
+        for entry in journal.open_entries():
+            journal.change(entry, step=step)
 
     def _number_logs(self, origin: Origin, step: int) -> None:
         for log in (*self._unnumbered, *self.recent):
@@ -285,7 +322,7 @@ class Session:
         for origin in origins if self.is_journalling else ():
             batch, entry = self.flight.release(origin), self.store.journal.entry_of(origin)
             if entry is not None:
-                entry.loss = loss
+                self.store.journal.change(entry, loss=loss)
                 if spikes and entry.finite is not False:
                     self.keep(origin, batch, SPIKE)
 
@@ -294,14 +331,14 @@ class Session:
         return Spike(origin, loss, usual, self.step_of(origin), attempt)
 
     def add_incident(self, incident: Incident) -> None:
-        """Keep an incident, and return once the live file has it. The watchdog's thread calls this too."""
+        """Keep an incident, and have it written at once. The watchdog's thread calls this too."""
         run = self.store.run
         if sum(one.code == incident.code for one in run.incidents) >= MOST_INCIDENTS:
             self.note(f"Only the first {MOST_INCIDENTS} incidents of {incident.code} were kept.")
             return
         run.incidents += (incident.without_code() if self.settings.lines is False else incident,)
         if self.settings.to:
-            self._file(self.settings.to).commit_now(incident.origin, self.store)
+            self._file(self.settings.to).commit_now(incident.origin)
 
     def recent_store(self, logs: list[BatchLog]) -> Store:
         """A store of some of the `recent` logs, for a check or a profile of just those."""
@@ -312,6 +349,5 @@ class Session:
 
     def _file(self, path: Path) -> LiveFile:
         if path not in self._files:
-            self._files[path] = LiveFile(path, self._run_id)
-        self._files[path].goes_on = self._is_resumed
-        return self._files[path]
+            self._files[path] = LiveFile(path, self._run_id, self.store)
+        return self._files[path].use(self.store)

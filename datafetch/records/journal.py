@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from datafetch.records.log import Origin
-from datafetch.records.pages import NONE, JournalEntry, Page, PageHead, pack_page
+from datafetch.records.pages import NONE, AtStepZero, JournalEntry, Page, PageHead, pack_page, without_states
 
 _PAGE = 256
 # A batch's step and loss come after it, so the latest entries stay open.
@@ -19,14 +20,22 @@ _RECENT = 32
 _SHARE_OF_BUDGET = 1 / 8
 # Where a file has them, they are only a cache.
 _CACHED_BYTES = 1 << 20
+# Those that wait for a file have this much room however small the budget is.
+_LEAST_ROOM = 1 << 24
 
 
 class Journal:
     """The pages of a run's batches, from every attempt at it and from every rank.
 
     A trainer that starts or resumes begins an attempt. Where a later attempt has run a step again, that one counts.
-    One thread adds to a journal, while a live file's thread may read it.
+
+    The loop's thread makes all changes, and counts each in `version` once it is made. A live file's thread reads the
+    version and then the pages, sets the `copy` of those that it has written, and calls `adopt`.
     """
+
+    # These have plain defaults, which a journal that was pickled before they existed falls back on.
+    without_states = unwritten = 0  # batches that lost their generator states, or all, while they waited for a file
+    _adopted: Sequence[Page] = ()
 
     def __init__(self) -> None:
         self.pages: list[Page] = []  # those that are full
@@ -40,7 +49,7 @@ class Journal:
         self._held_bytes = 0
 
     def __bool__(self) -> bool:
-        return bool(self.pages or self._open)
+        return bool(self.pages or self._open or self._adopted)
 
     def add(self, entry: JournalEntry, budget: int, *, has_file: bool) -> None:
         key = entry.origin[:2]
@@ -49,8 +58,13 @@ class Journal:
         if len(entries) >= _PAGE + _OPEN and (entries[_PAGE - 1].step is not None or len(entries) >= _MOST_OPEN):
             self._hold(pack_page(self.attempt, number, entries[:_PAGE]))
             self._open[key] = number + 1, entries[_PAGE:]
-            self._shrink(_CACHED_BYTES if has_file else int(budget * _SHARE_OF_BUDGET), has_file)
-        # Last, as a live file's thread takes the version to mean that it has seen everything before it.
+            self._shrink(int(budget * _SHARE_OF_BUDGET), has_file)
+        self.version += 1
+
+    def change(self, entry: JournalEntry, **fields: Any) -> None:
+        """Set some fields of an open entry."""
+        for name, value in fields.items():
+            setattr(entry, name, value)
         self.version += 1
 
     def _hold(self, page: Page) -> None:
@@ -59,14 +73,30 @@ class Journal:
         self._held_bytes += page.bytes_in_memory
 
     def _shrink(self, room: int, has_file: bool) -> None:
-        while self._held_bytes > room and (self._held[0].copy or not has_file):
-            page = self._held.popleft()
-            self._held_bytes -= page.bytes_in_memory
-            if page.copy:
-                page.source = page.copy
-            else:
-                self.pages.remove(page)
-                self.dropped += page.head.size
+        """Let go of the pages that a file has, then of the generator states that wait for it, then of the oldest."""
+        if has_file:
+            room = max(room, _LEAST_ROOM)
+            while self._held_bytes > _CACHED_BYTES and self._held[0].copy:
+                self._release(has_file)
+            for page in self._held:
+                if self._held_bytes > room and page.source.part(page.head, "states"):
+                    before, page.source = page.bytes_in_memory, without_states(page)
+                    self._held_bytes -= before - page.bytes_in_memory
+                    self.without_states += page.head.size
+        while self._held_bytes > room:
+            self._release(has_file)
+
+    def _release(self, has_file: bool) -> None:
+        page = self._held.popleft()
+        self._held_bytes -= page.bytes_in_memory
+        if page.copy:
+            page.source = page.copy
+            return
+        self.pages.remove(page)
+        if has_file:
+            self.unwritten += page.head.size
+        else:
+            self.dropped += page.head.size
 
     def held_pages(self) -> list[Page]:
         """The full pages that are in memory."""
@@ -86,17 +116,16 @@ class Journal:
         return journal
 
     def adopt(self, pages: Iterable[Page]) -> None:
-        """Take in the pages of a file, unless they are known."""
-        known = {page.head.key for page in self.all_pages()}
-        self.pages = [page for page in pages if page.head.key not in known] + self.pages
+        """Take in the pages that earlier attempts have left in a file."""
+        self._adopted = list(pages)
         self.version += 1
 
     def entries(self, split: str, loader: int | None) -> list[JournalEntry]:
         """A loader's latest entries, which can still be changed."""
         return self._open.get((split, loader), (0, []))[1]
 
-    def open_entries(self, split: str) -> Iterator[JournalEntry]:
-        return (entry for key, (_, entries) in list(self._open.items()) if key[0] == split for entry in entries)
+    def open_entries(self) -> Iterator[JournalEntry]:
+        return (entry for _, entries in list(self._open.values()) for entry in entries)
 
     def recent_wait_share(self, split: str) -> float:
         """The share of its time that the loop has waited for a split's latest batches."""
@@ -106,8 +135,7 @@ class Journal:
         return sum(one.wait for one in latest) / (sum(one.wait + one.busy for one in latest) or 1.0)
 
     def entry_of(self, origin: Origin) -> JournalEntry | None:
-        """The entry of a recent batch, for a change to it."""
-        self.version += 1
+        """The entry of a recent batch. Only `change` may alter it."""
         for entry in reversed(self.entries(*origin[:2])):
             if entry.origin == origin:
                 return entry
@@ -121,8 +149,17 @@ class Journal:
     def all_pages(self) -> list[Page]:
         """Every page, with each loader's in order."""
         # A page may fill up between these two reads, and then the full one counts.
-        pages = {page.head[:5]: page for page in (*self.open_pages(), *self.pages)}
-        return sorted(pages.values(), key=lambda page: (page.head.attempt, page.head.number))
+        pages = {page.head[:5]: page for page in (*self._adopted, *self.open_pages(), *self.pages)}
+        ordered = sorted(pages.values(), key=lambda page: (page.head.attempt, page.head.number))
+        # A plain loop counts batches until its first optimizer step, and then gives step 0 to all so far. Full pages
+        # are never written again, so it is a later page of their loader that says so.
+        last_at_zero = {page.head[:4]: page.head.number for page in ordered if page.head.first == 0}
+        return [
+            Page(page.head._replace(first=0, last=0), AtStepZero(page))
+            if page.head.last > 0 and page.head.number < last_at_zero.get(page.head[:4], 0)
+            else page
+            for page in ordered
+        ]
 
 
 class Attempts:

@@ -115,6 +115,10 @@ class PageHead(NamedTuple):
         return "/".join(map(str, self[:5]))
 
 
+class NoAnswerError(TimeoutError):
+    """The file that holds a page did not answer in time."""
+
+
 class PageSource(Protocol):
     """Holds the contents of pages, in memory or in a file."""
 
@@ -163,6 +167,30 @@ class Page:
 
     def names(self) -> dict[int, str]:
         return dict(unzipped(self.source.part(self.head, "names")))
+
+
+def without_states(page: Page) -> InMemory:
+    """The contents of a page but for its generator states, which are most of its bytes and serve only replays."""
+    rows = page.rows().copy()
+    rows["flags"] &= 0xFF ^ KEYFRAME
+    parts = {name: page.source.part(page.head, name) for name in PARTS}
+    return InMemory(parts | {"rows": rows.tobytes(), "states": b""}, {})
+
+
+class AtStepZero(NamedTuple):
+    """The contents of a page whose batches have turned out to come before the first step."""
+
+    page: Page
+
+    def part(self, head: PageHead, name: str) -> bytes:
+        if name != "rows":
+            return self.page.source.part(self.page.head, name)
+        rows = self.page.rows().copy()
+        rows["step"] = np.minimum(rows["step"], 0)
+        return rows.tobytes()
+
+    def state(self, digest: str) -> bytes:
+        return self.page.source.state(digest)
 
 
 def pack_page(attempt: int, number: int, entries: Sequence[JournalEntry]) -> Page:

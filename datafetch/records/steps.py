@@ -124,6 +124,7 @@ class Steps(Sequence[Step]):
         self.pages, self._filters = journal.all_pages(), filters
         self.attempts = Attempts(page.head for page in self.pages)
         self._dropped = journal.dropped
+        self._unread: set[Page] = set()
 
     @cached_property
     def totals(self) -> dict[tuple[str, int | None, int], JournalTotal]:
@@ -150,12 +151,18 @@ class Steps(Sequence[Step]):
                 f"The journal holds only the latest steps: {self._dropped:,} earlier batches were dropped. "
                 "With to=, it keeps all."
             )
+        if unread := sum(page.head.size for page in self._unread):
+            notes.append(f"{unread:,} batches of the journal are left out, as the file that has them is not answering.")
         return notes
 
     def by_page(self) -> Iterator[tuple[Page, np.ndarray, np.ndarray]]:
         """Each page that may hold selected batches, with its rows and a mask of those."""
         for page in filter(self._may_hold, self.pages):
-            rows = page.rows()
+            try:
+                rows = page.rows()
+            except pages.NoAnswerError:
+                self._unread.add(page)
+                continue
             steps = rows["step"]
             mask = steps != NONE
             for first, last in self.attempts.redone(page.head.rank, page.head.attempt):

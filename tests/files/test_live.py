@@ -90,11 +90,13 @@ def test_a_forked_process_neither_waits_for_the_writer_nor_damages_its_file(tmp_
     assert {path.name: batches_in(path) for path in tmp_path.iterdir()} == {"run.db": 200, "run.1.db": 200}
 
 
-@pytest.mark.parametrize("room", [1 << 28, 0])
+@pytest.mark.filterwarnings("ignore:.*is not taking data")
+@pytest.mark.parametrize("room", [1 << 28, 50_000])
 def test_a_reader_that_never_lets_go_stalls_nothing(tmp_path, monkeypatch, room):
     """The reader is in the loop's own thread, so a loop that waited for it would never end."""
-    monkeypatch.setattr(live, "_MOST_UNCOMMITTED", room)
-    monkeypatch.setattr(live, "_COMMIT_EVERY", 0)
+    monkeypatch.setattr(live, "_LEAST_ROOM", room)
+    monkeypatch.setattr(live, "_SHARE_OF_BUDGET", 0)
+    monkeypatch.setattr(live, "_WAIT_BRIEFLY", 60)
     path, loader = tmp_path / "run.db", counting(300)
     with closing(sqlite3.connect(path)) as reader, loader.data_fetcher.enable("light", to=path):
         for at, _ in enumerate(loader):
@@ -102,11 +104,9 @@ def test_a_reader_that_never_lets_go_stalls_nothing(tmp_path, monkeypatch, room)
                 reader.execute("BEGIN")
                 reader.execute("SELECT count(*) FROM logs").fetchone()
     notes = " ".join(datafetch.load(path).notes)
-    assert (batches_in(path) == 300, "lacks some batches" in notes, "unfinished" in notes) == (
-        bool(room),
-        not room,
-        False,
-    )
+    lacking = 300 - batches_in(path)
+    assert bool(lacking) == (room == 50_000) == (f"lacks the records of {lacking} batches" in notes)
+    assert "unfinished" not in notes
     assert os.listdir(tmp_path) == ["run.db"]
 
 

@@ -19,6 +19,7 @@ from datafetch.cli.main import main
 from datafetch.recording import pacing
 from datafetch.recording.pacing import Pacer
 from datafetch.records.journal import Journal
+from datafetch.records.log import Origin
 from tests.support import generator_states, same, seed
 
 
@@ -186,6 +187,8 @@ def test_a_long_run_keeps_all_in_its_file_and_otherwise_the_latest(tmp_path):
     assert 256 < len(steps) < 2000
     assert steps == list(range(3000 - len(steps), 3000))
     assert any(f"{3000 - len(steps):,} earlier batches were dropped" in note for note in live.notes)
+    live.save(tmp_path / "latest.db")
+    assert datafetch.load(tmp_path / "latest.db").notes == live.notes
     live, _ = recorded(rows, 1, enable={"budget": "400kB", "to": tmp_path / "run.db"})
     live.select(step=range(700, 703)).save(tmp_path / "some.db")
     for capture in (live, pickle.loads(pickle.dumps(live.steps[:])), datafetch.load(tmp_path / "run.db")):
@@ -197,7 +200,7 @@ def test_a_long_run_keeps_all_in_its_file_and_otherwise_the_latest(tmp_path):
 
 def test_pages_leave_the_memory_once_the_file_has_them(tmp_path, monkeypatch):
     monkeypatch.setattr("datafetch.records.journal._CACHED_BYTES", 0)
-    monkeypatch.setattr("datafetch.files.live._COMMIT_EVERY", 0.01)
+    monkeypatch.setattr("datafetch.files.live_writer._COMMIT_EVERY", 0.01)
     hold = Journal._hold
     # So the file's thread commits between a batch's entry and the page that it fills.
     monkeypatch.setattr(Journal, "_hold", lambda *arguments: (time.sleep(0.1), hold(*arguments)))
@@ -210,6 +213,41 @@ def test_pages_leave_the_memory_once_the_file_has_them(tmp_path, monkeypatch):
                 time.sleep(0.01)
         assert not journal.pages[0].bytes_in_memory
         assert [one.indices[0] for one in loader.data_fetcher.capture.steps] == list(range(1000))
+
+
+def test_a_loss_that_is_set_just_after_a_commit_reaches_the_file(tmp_path, monkeypatch):
+    loader, entry_of = datafetch.wrap(DataLoader(range(2))), Journal.entry_of
+    session, deadline = loader.data_fetcher._session, time.monotonic() + 60
+
+    def found_and_committed(journal, origin):
+        entry = entry_of(journal, origin)
+        assert session._file(tmp_path / "run.db")._writer.hurry().wait(60)
+        return entry
+
+    with loader.data_fetcher.enable("auto", to=tmp_path / "run.db"):
+        list(loader)
+        monkeypatch.setattr(Journal, "entry_of", found_and_committed)
+        session.add_loss([Origin(batch=1)], 7.0, [])
+        while [one.loss for one in datafetch.load(tmp_path / "run.db").steps] != [None, 7.0]:
+            assert time.monotonic() < deadline, "The loss never reached the file."
+            time.sleep(0.05)
+
+
+def test_a_long_pass_before_the_first_optimizer_step_is_all_of_step_zero(tmp_path, monkeypatch):
+    monkeypatch.setattr("datafetch.files.live_writer._MOST_RENUMBERED", 2)
+    loader, weight = datafetch.wrap(DataLoader(torch.arange(700.0))), torch.nn.Parameter(torch.zeros(()))
+    optimizer, fetcher = torch.optim.SGD([weight], 0.1), loader.data_fetcher
+    with fetcher.enable("auto", to=tmp_path / "run.db"), fetcher.watch():
+        list(loader)
+        for _ in range(2):
+            assert fetcher._session._file(tmp_path / "run.db")._writer.hurry().wait(60)
+        for _, batch in zip(range(5), loader, strict=False):
+            (1 + 0 * weight * batch.sum()).backward()
+            optimizer.step()
+    for capture in (fetcher.capture, datafetch.load(tmp_path / "run.db")):
+        assert [one.step for one in capture.steps] == [0] * 701 + [1, 2, 3, 4]
+        assert [(one.epoch, one.batch) for one in capture.select(step=3).steps] == [(1, 3)]
+        assert {record.step for record in capture.select(epoch=0).records} == {0}
 
 
 def test_names_are_stored_once_and_states_now_and_then(tmp_path):
