@@ -142,7 +142,9 @@ class Observers(ControlFlow):
 
     def learn(self, origin: Origin, facts: dict[str, Any]) -> None:
         for fetcher in self._fetchers:
-            fetcher._session.learn(origin, facts)
+            # A peek or replay of a wrapped source must not overwrite what its fetcher knows of the run.
+            if fetcher.enabled or not facts.get("rehearsal"):
+                fetcher._session.learn(origin, facts)
 
     def learn_vocabularies(self, origin: Origin, vocabularies: Sequence[Vocabulary]) -> None:
         for fetcher in self._fetchers:
