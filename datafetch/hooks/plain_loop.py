@@ -13,7 +13,7 @@ from datafetch.capture import Capture
 from datafetch.hooks.names import Event
 from datafetch.hooks.supervisor import Fetcher, Supervisor
 from datafetch.integrations import frames, transformers
-from datafetch.integrations.logged_losses import before_deepspeed, running_trainer_loss
+from datafetch.integrations.logged_losses import logged_loss
 from datafetch.integrations.models.reading import note_model
 from datafetch.integrations.torch.model_inputs import ModelInputs
 from datafetch.integrations.wrappers import plain_model
@@ -149,8 +149,8 @@ class PlainLoop:
         if is_capturing():
             self._supervisor.add_loss(origins, backpropagated)  # which only makes a note
             return
-        logged = running_trainer_loss()
-        loss, divisor = scaling.unscaled(before_deepspeed(backpropagated)) if logged is None else (logged, 1)
+        logged = logged_loss()
+        loss, divisor = scaling.unscaled(backpropagated) if logged is None else (logged, 1)
         self._loss = scaling.undivided(loss, divisor)
         scaling.count_batch()
         scaling.add(origins, loss, divisor)

@@ -69,8 +69,13 @@ def _is_same(divisor: torch.Tensor, items: Any) -> bool:
     return not divisor.is_cpu and (divisor is items or divisor.device != getattr(items, "device", divisor.device))
 
 
-def running_trainer_loss() -> torch.Tensor | None:
-    """The loss of the Trainer's step that is calling, on the scale of its log. `None` outside such a step."""
+def logged_loss() -> torch.Tensor | None:
+    """The loss of the backward pass that a Trainer or DeepSpeed is calling for. `None` if neither is."""
+    loss = _trainer_loss()
+    return _deepspeed_loss() if loss is None else loss
+
+
+def _trainer_loss() -> torch.Tensor | None:
     frames = (
         (frame for frame in calling_frames() if module_of(frame) == _TRAINER) if _TRAINER in sys.modules else iter(())
     )
@@ -84,10 +89,12 @@ def running_trainer_loss() -> torch.Tensor | None:
     return loss.detach() * trainer_factor(own["self"], loss, inputs, own.get("num_items_in_batch"))  # type: ignore[no-any-return]
 
 
-def before_deepspeed(loss: torch.Tensor) -> torch.Tensor:
-    """A backpropagated loss as it was before a calling DeepSpeed engine applied its own scale for half precision."""
+def _deepspeed_loss() -> torch.Tensor | None:
+    """The loss that a calling DeepSpeed engine was given, before it divided that and scaled it for half precision."""
     for frame in calling_frames() if _DEEPSPEED in sys.modules else ():
         if frame.f_code.co_name == "backward" and module_of(frame) == _DEEPSPEED:
-            found = local_values(frame, ("gas_scaled_loss", "loss"))
-            return next(iter(found.values()), loss)
-    return loss
+            own = local_values(frame)
+            batches = own["self"].gradient_accumulation_steps() if own.get("scale_wrt_gas", True) else 1
+            loss: torch.Tensor = own.get("gas_scaled_loss", own["loss"]).detach() * batches
+            return loss
+    return None
