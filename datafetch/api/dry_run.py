@@ -6,7 +6,7 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from datafetch.api.rewind import Rewind
 from datafetch.api.sources import Splits, as_split, has_splits, loader_of, splits_of
 from datafetch.api.wrap import instrument_any, instrumentation_in, observers_for
 from datafetch.hooks.fetcher import fetcher_for
-from datafetch.integrations import transformers
+from datafetch.integrations import accelerate, transformers
 from datafetch.integrations.iterables.contents import contents_of
 from datafetch.integrations.iterables.instrument import unwrapped
 from datafetch.integrations.lightning.datamodule import (
@@ -36,9 +36,11 @@ from datafetch.integrations.models.reading import note_model
 from datafetch.integrations.torch import driving
 from datafetch.integrations.torch.iteration import LoaderInstrumentation
 from datafetch.integrations.wrappers import torch_loader
+from datafetch.interrupts import faults, ignoring
 from datafetch.recording.loading import NoBatch
 from datafetch.recording.session import Session
 from datafetch.records.alerts import reason_for
+from datafetch.records.log import Origin
 from datafetch.records.stages import SPLITS
 
 _END: Any = object()
@@ -111,6 +113,7 @@ class DryRun(ExitStack):
         self.enter_context(self._rewind)
         self._rewind.remember_device(self.trainer.strategy.root_device)
         self._rewind.remember([transformers.data_of(self._source) if self._is_trainer else self._source, self._model])
+        self.trainer.before_fetch = self._rewind.remember_samples
         datamodule = self._source
         if self._splits is not None:
             if self._model is None:
@@ -124,6 +127,7 @@ class DryRun(ExitStack):
         self.callback(setattr, datamodule, "trainer", getattr(datamodule, "trainer", None))
         datamodule.trainer = self.trainer
         self.trainer.attach_model(self)
+        self.push(self._rewind.put_back)
         self.splits()
 
     def _pass_on_notes(self) -> None:
@@ -147,6 +151,10 @@ class DryRun(ExitStack):
             return split in self._splits
         return not is_default(own_hook(self._source, f"{split}_dataloader"))
 
+    def tells_epoch(self, loader: Any) -> bool:
+        """Whether the dataset of one of the source's loaders is told the epoch when the source itself runs."""
+        return self._is_trainer or accelerate.tells_epoch(loader)
+
     def _function(self, split: str) -> str:
         """The Trainer's function that would run this split."""
         return {"train": "fit", "val": "fit" if self._defines("train") else "validate"}.get(split, split)
@@ -161,7 +169,7 @@ class DryRun(ExitStack):
         """As `loaders`, but `None` for one of several splits that cannot be set up. Its exception is in `errors`."""
         try:
             return self.loaders(split)
-        except Exception as error:
+        except faults() as error:
             if len(self.splits()) == 1:
                 raise
             self.errors[split] = error
@@ -179,7 +187,7 @@ class DryRun(ExitStack):
             loaders = map_loaders(self._own_loaders(split), lambda one: self._instrumented(one, split, next(numbers)))
         elif not set_up_anew:
             # A second setup might split the data differently, so it runs only if there has been none.
-            with suppress(Exception):
+            with ignoring():
                 loaders = getattr(self.datamodule, f"{split}_dataloader")()
                 loaders = (
                     loaders if all(getattr(one, "dataset", 0) is not None for _, one in each_loader(loaders)) else None
@@ -196,7 +204,7 @@ class DryRun(ExitStack):
             self._rewind.remember(loader if inner is None else vars(inner))
             self.callback(driving.stop_persistent_workers, inner)
             for one in loaders_in(loader):
-                self._rewind.remember_samplers(one)
+                self._rewind.remember_loader(one)
                 if inner is None:
                     self.enter_context(driving.detached(one))
             if inspect.isgenerator(unwrapped(loader)):
@@ -222,24 +230,40 @@ class DryRun(ExitStack):
         if not self._set_up:
             per_node = getattr(self.datamodule, "prepare_data_per_node", True)
             if (self.trainer.local_rank if per_node else self.trainer.global_rank) == 0:
-                with self._rewind.keeping():
-                    self.datamodule.prepare_data()
+                self._call_hook("prepare_data", function)
             self.trainer.strategy.barrier()
         if function not in self._set_up:
-            with self._rewind.keeping():
-                self.datamodule.setup(stage=self.trainer.state.fn)
+            self._call_hook("setup", function, stage=self.trainer.state.fn)
             self._set_up.add(function)
 
+    def _call_hook(self, name: str, function: str, **arguments: Any) -> None:
+        def again() -> None:
+            self.trainer.enter(function, None)
+            own_hook(self.datamodule, name)(**arguments)
+
+        self._rewind.set_up(self.datamodule, functools.partial(getattr(self.datamodule, name), **arguments), again)
+
     def alone(
-        self, split: str, loader: Any, number: int, epoch: int, batches: int | None, is_wanted: Callable[[], bool]
+        self,
+        origin: Origin,
+        loader: Any,
+        number: int,
+        batches: int | None,
+        is_wanted: Callable[[], bool],
+        dataset_epoch: int | None,
     ) -> Generator[None, None, None]:
-        """Run one loader of a split. A batch goes through the transfer hooks only if it `is_wanted` once it is made."""
+        """Run one loader in the split and epoch of `origin`, and tell its dataset `dataset_epoch` if there is one.
+
+        A batch goes through the transfer hooks only if it `is_wanted` once it is made.
+        """
+        split, epoch = origin.split, origin.epoch
         self.trainer.current_epoch = epoch
         hooks_run = (
             self.datamodule is not None and split not in self.datamodule._datafetch_instrumentation.transfers.paths
         )
+        self._rewind.remember_data(loaders_in(loader))
         with self._in_mode(split):
-            for _, parts in _zipped([loader], epoch, batches, self._is_trainer):
+            for _, parts in _zipped([loader], epoch, batches, dataset_epoch):
                 if hooks_run and is_wanted() and parts[0] is not NoBatch:
                     self.transfer(parts[0], number)
                 yield
@@ -250,9 +274,11 @@ class DryRun(ExitStack):
         self.trainer.current_epoch = epoch
         flat = [] if loaders is None else [loader for _, loader in each_loader(loaders)]
         together = self.datamodule is not None and split in self.datamodule._datafetch_instrumentation.transfers.paths
+        told = epoch if self._is_trainer else None
+        self._rewind.remember_data([inner for loader in flat for inner in loaders_in(loader) or [None]])
         with self._in_mode(split):
             for group in [list(range(len(flat)))] if together else [[number] for number in range(len(flat))]:
-                for fresh, parts in _zipped([flat[number] for number in group], epoch, batches, self._is_trainer):
+                for fresh, parts in _zipped([flat[number] for number in group], epoch, batches, told):
                     if self.datamodule is not None and not any(part is NoBatch for part in parts):
                         batch = _combined(loaders, parts) if together else parts[0]
                         self.transfer(batch, 0 if together else group[0])
@@ -290,14 +316,16 @@ def loaders_in(loader: Any) -> list[Any]:
 
 
 def _zipped(
-    loaders: list[Any], epoch: int, batches: int | None, tells_streams: bool
+    loaders: list[Any], epoch: int, batches: int | None, dataset_epoch: int | None
 ) -> Iterator[tuple[list[int], list[Any]]]:
     """Yield which loaders gave a new batch, and a batch of each, until the longest ends. Others repeat their last."""
     iterators = []
     try:
         for loader in loaders:
             for inner in loaders_in(loader):
-                driving.set_epoch(inner, epoch, of_dataset=tells_streams)
+                driving.set_epoch(inner, epoch, dataset_epoch)
+            if accelerate.tells_epoch(loader):
+                loader.set_epoch(epoch)
             iterators.append(iter(loader))
         parts, step = [NoBatch] * len(loaders), 0
         while batches is None or step < batches:

@@ -3,10 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from contextlib import closing
 from typing import Any
 
 from datafetch.analysis.lineage.traces import batches_of
+from datafetch.api.comparing import (
+    Comparison,
+    agree,
+    covered_paths,
+    fields_of,
+    hooks_in,
+    missing_hook_note,
+    outputs_of,
+    unknown_fields,
+)
+from datafetch.api.dataset_epoch import DatasetEpoch, NotReproduced
 from datafetch.api.dry_run import DryRun, loaders_in
 from datafetch.api.replay_step import replay_step
 from datafetch.api.sources import as_split
@@ -18,11 +30,11 @@ from datafetch.integrations.wrappers import torch_loader
 from datafetch.recording.request import RecordRequest
 from datafetch.recording.session import Session, Settings
 from datafetch.recording.sink import FOLLOW_UP
-from datafetch.records.entry import Entry
 from datafetch.records.filters import is_index
 from datafetch.records.log import LIGHT, STATS, BatchLog
-from datafetch.records.stages import SPLITS
+from datafetch.records.stages import COLLATE, SPLITS
 from datafetch.records.store import parse_budget
+from datafetch.values.fingerprints import is_strided_whole, strided_fingerprint
 from datafetch.values.generators import restore_states
 
 _BUDGET = parse_budget("2GiB")
@@ -68,7 +80,8 @@ def replay(
 ) -> Capture:
     """Make a sample or a step of a capture again, op by op and line by line, with values.
 
-    A sample comes with the stages of its batch, and a step with all of its batches.
+    A sample comes with the stages of its batch, and a step with all of its batches. The result's `notes` say whether
+    all numbers were compared with the run's, and name the fields that could not be.
 
     Args:
         source: What was recorded, of any kind that `peek` takes.
@@ -102,32 +115,47 @@ def replay(
     if index is _NO_INDEX:
         raise TypeError("replay() needs the index of a sample, or step=.")
     logs = _recorded(capture, index, {key: wanted for key, wanted in filters.items() if wanted is not None})
-    log, origin = logs[0], logs[0].origin
-    sample = next(at for at, one in enumerate(log.indices) if is_index(one, index))
-    session = _run(source, model, capture, logs, [])
-    history = [] if _difference(logs, session.store.logs, sample) is None else _history(capture, log)
+    epoch_told = DatasetEpoch(capture._selection.store.run.facts)
+    return epoch_told.tried(functools.partial(_replay_sample, source, model, capture, logs, index, epoch_told))
+
+
+def _replay_sample(
+    source: Any, model: Any, capture: Capture, logs: list[BatchLog], index: Any, epoch_told: DatasetEpoch
+) -> Capture:
+    sample = next(at for at, one in enumerate(logs[0].indices) if is_index(one, index))
+    session = _run(source, model, capture, logs, [], epoch_told)
+    history = [] if _difference(logs, session.store.logs, sample) is None else _history(capture, logs[0])
     if history:
         # A dataset may keep what it has loaded, as a mosaic draws on the images before.
-        session = _run(source, model, capture, logs, history)
+        session = _run(source, model, capture, logs, history, epoch_told)
     store = session.store
     store.run.vocabularies = capture._selection.store.run.vocabularies
     if (where := _difference(logs, store.logs, sample)) is not None:
-        raise ValueError(
+        raise NotReproduced(
             f"Sample {index!r} cannot be reproduced: it differs from its recorded fingerprint{where}. The data or the "
             "ops have changed since, or an op depends on something that was not recorded, such as a counter, the "
             "clock, a generator that it makes afresh, or samples that were loaded in batches that the capture lacks."
         )
-    session.note(f"Sample {index} of epoch {origin.epoch} was reproduced: it matches its recorded fingerprint.")
+    stages = {entry.stage for entry in outputs_of(store.logs, None)}
+    missing = next((entry.stage for entry in outputs_of(logs, None) if entry.stage not in stages), None)
+    hooks = hooks_in(log.generators for log in logs) - hooks_in(log.generators for log in store.logs)
+    facts = [capture._selection.store.run.facts.get(logs[0].origin[:2], {}), *store.run.facts.values()]
+    comparison = _compared(logs, list(store.logs), sample, only_stacks=all(one.get("collate") == "" for one in facts))
+    session.note(comparison.note(f"Sample {index} of epoch {logs[0].origin.epoch}", is_whole=not (missing or hooks)))
     if history:
         session.note(
             f"It depends on what was loaded before it, so its worker's {len(history)} earlier batches ran too."
         )
-    if note := _batch_note(logs, store.logs):
-        session.note(note)
+    if missing:
+        session.note(f"The stage {missing} was recorded, but could not be replayed from this source.")
+    for hook in () if missing or comparison.differing else sorted(hooks):
+        session.note(missing_hook_note(hook))
     return Capture(store, (("sample", sample),))
 
 
-def _run(source: Any, model: Any, capture: Capture, logs: list[BatchLog], history: list[BatchLog]) -> _ReplaySession:
+def _run(
+    source: Any, model: Any, capture: Capture, logs: list[BatchLog], history: list[BatchLog], epoch_told: DatasetEpoch
+) -> _ReplaySession:
     """Make the batch of these logs again, after the batches in `history`."""
     session, origin = _ReplaySession(logs), logs[0].origin
     with DryRun("replay", source, origin.split, model, session, tolerant=True) as dry_run:
@@ -142,7 +170,8 @@ def _run(source: Any, model: Any, capture: Capture, logs: list[BatchLog], histor
         loader = inner if torch_loader(flat[number]) is not None else flat[number]
         # Only a DataLoader's batches are sure to come one for each step.
         batches = session.at + 1 if loader is inner else None
-        with closing(dry_run.alone(origin.split, loader, number, origin.epoch, batches, session.has_made)) as steps:
+        told = epoch_told.for_batch(origin, getattr(inner, "dataset", None), is_told=dry_run.tells_epoch(flat[number]))
+        with closing(dry_run.alone(origin, loader, number, batches, session.has_made, told)) as steps:
             for _ in steps:
                 if session.has_made():
                     break
@@ -215,40 +244,41 @@ def _prepare_loader(loader: Any, session: _ReplaySession, capture: Capture, hist
         driving.give_batches(loader, [one.indices for one in batches])
 
 
-def _outputs(logs: list[BatchLog], sample: int | None) -> list[Entry]:
-    return [
-        entry for log in logs for entry in log.entries if entry.sample == sample and (entry.op is None or entry.error)
-    ]
-
-
-def _agree(recorded: Entry, made: Entry) -> bool:
-    if recorded.summary is None or made.summary is None:
-        return (recorded.error or "").partition(":")[0] == (made.error or "").partition(":")[0]
-    fingerprints = {field.path: field.fingerprint for field in made.summary.fields}
-    return all(field.fingerprint in (None, fingerprints.get(field.path)) for field in recorded.summary.fields)
-
-
 def _difference(recorded: list[BatchLog], made: list[BatchLog], sample: int) -> str | None:
     """`None` if a sample was reproduced, or else the words that say where it first differs, if that is known."""
     if made and made[0].fingerprints[sample : sample + 1] == recorded[0].fingerprints[sample : sample + 1]:
-        pairs = zip(_outputs(recorded[:1], sample)[-1:], _outputs(made[:1], sample)[-1:], strict=False)
-        if all(_agree(*pair) for pair in pairs):
+        pairs = zip(outputs_of(recorded[:1], sample)[-1:], outputs_of(made[:1], sample)[-1:], strict=False)
+        if all(agree(*pair) for pair in pairs):
             return None
     steps = zip(
         *([entry for entry in logs[0].entries if entry.sample == sample] for logs in (recorded, made) if logs),
         strict=False,
     )
-    first = next((pair[0] for pair in steps if len(pair) == 2 and not _agree(*pair)), None)
+    first = next((pair[0] for pair in steps if len(pair) == 2 and not agree(*pair)), None)
     return f", first at {first.op.label if first.op else first.stage}" if first else ""
 
 
-def _batch_note(recorded: list[BatchLog], made: list[BatchLog]) -> str | None:
-    ours = {entry.stage: entry for entry in _outputs(made, None)}
-    for entry in _outputs(recorded, None):
-        if entry.stage not in ours:
-            return f"The stage {entry.stage} was recorded, but could not be replayed from this source."
-        if not _agree(entry, ours[entry.stage]):
-            return (
-                f"The batch cannot be reproduced from {entry.stage} on. If the model has transfer hooks, pass model=."
-            )
-    return None
+def _compared(recorded: list[BatchLog], made: list[BatchLog], sample: int, *, only_stacks: bool) -> Comparison:
+    """Compare the finished sample, and all that the stages of its batch made of it.
+
+    `only_stacks` says that the collate function is torch's own, so that the batch is the run's if all samples are.
+    """
+    comparison, log = Comparison(), made[0]
+    theirs = {(entry.stage, entry.sample): entry for one in recorded for entry in one.entries if entry.op is None}
+    finished = {entry.sample: entry for entry in log.entries if entry.op is None and entry.sample is not None}
+    for at, fingerprint in enumerate(recorded[0].fingerprints):
+        if (entry := finished.get(at)) is None:
+            only_stacks = False
+            continue
+        covered = covered_paths(log, entry, strided_fingerprint, fingerprint, is_strided_whole)
+        only_stacks = only_stacks and not unknown_fields(entry, theirs.get((entry.stage, at)), covered)
+        if at == sample:
+            comparison.judge(entry, theirs.get((entry.stage, at)), covered, is_passive=False)
+    for one in made:
+        for entry in one.entries:
+            if entry.op is None and (entry.sample is None or (one.follows and entry.sample == sample)):
+                is_stacked = only_stacks and entry.stage == COLLATE and not one.follows
+                covered = {field.path for field in fields_of(entry) if is_stacked}
+                is_passive = not (one.generators if one.follows else entry.duration)
+                comparison.judge(entry, theirs.get((entry.stage, entry.sample)), covered, is_passive=is_passive)
+    return comparison

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from contextlib import closing
 from typing import Any
 
+from datafetch.analysis.lineage.traces import batches_of
+from datafetch.api.comparing import Comparison, covered_paths, hooks_in, missing_hook_note, outputs_of
+from datafetch.api.dataset_epoch import DatasetEpoch, NotReproduced
 from datafetch.api.dry_run import DryRun, loaders_in
 from datafetch.capture import Capture
 from datafetch.integrations.lightning.datamodule import each_loader
-from datafetch.integrations.lightning.transfer import AFTER, BEFORE
 from datafetch.integrations.torch import driving
 from datafetch.integrations.torch.iteration import START, seeding_generators
 from datafetch.integrations.wrappers import torch_loader
@@ -20,6 +23,7 @@ from datafetch.records.log import LIGHT, STATS, BatchLog, Origin
 from datafetch.records.pages import FAILED, KEYFRAME, SANITY, JournalEntry
 from datafetch.records.steps import Row, Steps, missing_step
 from datafetch.records.store import parse_budget
+from datafetch.values.batch_print import batch_print, is_hashed_whole
 from datafetch.values.generators import restore_states
 
 _BUDGET = parse_budget("2GiB")
@@ -34,6 +38,7 @@ class _StepSession(Session):
         self.at = 0  # the number of the batch that is wanted
         self.made: list[BatchLog] = []
         self.fingerprint: int | None = None
+        self.is_in_an_iterable = False  # whether the loader's batches go through one
         self._states: dict[str, bytes] = {}
 
     def begin(self, plan: dict[int, list[Row]]) -> None:
@@ -85,21 +90,55 @@ def replay_step(source: Any, capture: Capture, step: int, model: Any) -> Capture
     rows = [row for row in rows if not row.has(SANITY)] or rows
     if not rows:
         raise ValueError(missing_step(capture._selection.steps, step))
-    split, session = rows[0].origin.split, _StepSession()
-    rows = [row for row in rows if row.origin.split == split]
-    with DryRun("replay", source, split, model, session, tolerant=True) as dry_run:
+    rows = [row for row in rows if row.origin.split == rows[0].origin.split]
+    epoch_told = DatasetEpoch(capture._selection.store.run.facts)
+    return epoch_told.tried(functools.partial(_replay_rows, source, model, capture, steps, rows, epoch_told))
+
+
+def _replay_rows(
+    source: Any, model: Any, capture: Capture, steps: Steps, rows: list[Row], epoch_told: DatasetEpoch
+) -> Capture:
+    session, comparison, missing = _StepSession(), Comparison(), set()
+    batches = [[log for log, _ in parts] for parts in batches_of(capture._selection.records)]
+    with DryRun("replay", source, rows[0].origin.split, model, session, tolerant=True) as dry_run:
         for row in rows:
-            _make(dry_run, session, steps, row)
+            _make(dry_run, session, steps, row, epoch_told)
             _verify(session, row)
-    session.note(f"Step {step} was reproduced: its {_batches(len(rows))} the journal's fingerprints.")
+            _compare(comparison, session, _recorded(batches, row), int(row.cells["fingerprint"]))
+            # The journal knows of a hook only if it drew. The batches that were recorded in detail know of any.
+            ran = [log.generators for logs in batches for log in logs if log.origin[:2] == row.origin[:2]]
+            missing |= hooks_in([row.states(), *ran]) - hooks_in(log.generators for log in session.made)
+    if any(row.has(FAILED) for row in rows):
+        session.note(f"Step {rows[0].step} was made again, and raised as in the run.")
+    else:
+        session.note(comparison.note(f"Step {rows[0].step}", is_whole=not missing))
+    for hook in sorted(missing):
+        session.note(missing_hook_note(hook))
     return Capture(session.store)
 
 
-def _batches(count: int) -> str:
-    return "batch matches" if count == 1 else f"{count} batches match"
+def _recorded(batches: list[list[BatchLog]], row: Row) -> list[BatchLog]:
+    """The logs of a row's batch, if it is one of those that the run recorded in detail."""
+    same = [logs for logs in batches if logs[0].origin == row.origin and logs[0].step in (None, row.step)]
+    # After a resume the step may have run twice, and the journal shows the later one.
+    return same[-1] if same and list(same[-1][0].indices) == list(row.indices) else []
 
 
-def _make(dry_run: DryRun, session: _StepSession, steps: Steps, row: Row) -> None:
+def _compare(comparison: Comparison, session: _StepSession, recorded: list[BatchLog], fingerprint: int) -> None:
+    """Compare the loader's batch, and what an iterable around the loader and the transfer hooks made of it."""
+    theirs = {entry.stage: entry for entry in outputs_of(recorded, None)}
+    log, *hooks = session.made
+    # The journal's fingerprint is of the loader's last output. An iterable around the loader adds one more.
+    outputs = outputs_of([log], None)[-2 if session.is_in_an_iterable else -1 :]
+    for entry in outputs:
+        covered = covered_paths(log, entry, lambda batch: batch_print(batch)[0], fingerprint, is_hashed_whole)
+        comparison.judge(entry, theirs.get(entry.stage), covered if entry is outputs[0] else (), is_passive=False)
+    for log in hooks:
+        for entry in outputs_of([log], None):
+            comparison.judge(entry, theirs.get(entry.stage), (), is_passive=not log.generators)
+
+
+def _make(dry_run: DryRun, session: _StepSession, steps: Steps, row: Row, epoch_told: DatasetEpoch) -> None:
     origin, since_keyframe = row.origin, _since_keyframe(steps, row)
     flat = [one for _, one in each_loader(dry_run.loaders(origin.split, set_up_anew=False))]
     number = 0 if dry_run.is_lone or len(flat) == 1 else origin.loader or 0
@@ -123,9 +162,9 @@ def _make(dry_run: DryRun, session: _StepSession, steps: Steps, row: Row) -> Non
     outer = loader if torch_loader(flat[number]) is not None else flat[number]
     # Only a DataLoader's batches are sure to come one for each step.
     count = session.at + 1 if outer is loader else None
-    with closing(
-        dry_run.alone(origin.split, outer, number, origin.epoch, count, lambda: bool(session.made))
-    ) as batches:
+    session.is_in_an_iterable = outer is not loader
+    told = epoch_told.for_batch(origin, loader.dataset, is_told=dry_run.tells_epoch(flat[number]))
+    with closing(dry_run.alone(origin, outer, number, count, lambda: bool(session.made), told)) as batches:
         for _ in batches:
             if session.made:
                 break
@@ -158,20 +197,13 @@ def _from_the_start(steps: Steps, row: Row) -> dict[int, list[Row]]:
     return {one.origin.batch - first: [one] for one in rows}
 
 
-def _hooks_in(states: dict[str, bytes]) -> set[str]:
-    """The transfer hooks that some generator states are from."""
-    return {name.partition(":")[0] for name in states} & {BEFORE, AFTER}
-
-
 def _verify(session: _StepSession, row: Row) -> None:
     origin, has_failed = row.origin, any(log.failures for log in session.made[:1])
     if has_failed != row.has(FAILED) or not (has_failed or session.fingerprint == int(row.cells["fingerprint"])):
         errors = [log.entries[log.failures[0]].error for log in session.made[:1] if log.failures]
         how = f"raised {errors[0]}" if errors else "differs from its fingerprint in the journal"
-        raise ValueError(
+        raise NotReproduced(
             f"Step {row.step} cannot be reproduced: batch {origin.batch} of epoch {origin.epoch} on rank {origin.rank} "
             f"{how}. The data or the ops have changed since, or an op depends on something that was not recorded, such "
             "as a counter, the clock or a generator that it makes afresh."
         )
-    for hook in sorted(_hooks_in(row.states()).difference(*(_hooks_in(log.generators) for log in session.made))):
-        session.note(f"The run's {hook} was not replayed from this source. If it is the model's, pass model=.")

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Callable
 from itertools import islice
 from typing import Any, NamedTuple
 
+from datafetch import patches
+from datafetch.frames import local_value
 from datafetch.integrations.frames import calling_frames, module_of
 
 _MODULE = "accelerate.data_loader"
@@ -35,59 +36,46 @@ class Wrapping(NamedTuple):
 class PrepareProbe:
     """A class attribute that Accelerate's `prepare` reads just before it rebuilds a loader.
 
-    Reading it makes `prepare` call `on_prepared(loader, prepared)` from then on, so Accelerate is patched only in a
-    program that gives it a wrapped loader.
+    Reading it calls `follow_rebuilding`, so Accelerate is patched only in a program that gives it a wrapped loader.
     """
 
     NAME = "_is_accelerate_prepared"
 
-    def __init__(self, on_prepared: OnRebuilt) -> None:
-        self._on_prepared = on_prepared
+    def __init__(self, on_rebuilt: OnRebuilt) -> None:
+        self._on_rebuilt = on_rebuilt
 
     def __get__(self, loader: object, cls: type) -> bool:
-        module: Any = sys.modules.get("accelerate.accelerator")
-        if loader is not None and module and not hasattr(module.prepare_data_loader, "_datafetch_follows"):
-            module.prepare_data_loader = _reporting(module.prepare_data_loader, self._on_prepared)
+        if loader is not None:
+            follow_rebuilding(self._on_rebuilt)
         raise AttributeError(self.NAME)
 
 
-def _reporting(prepare: Any, on_prepared: OnRebuilt) -> Any:
-    @functools.wraps(prepare)
-    def prepare_and_report(dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-        prepared = prepare(dataloader, *args, **kwargs)
-        on_prepared(dataloader, prepared)
-        return prepared
+def follow_rebuilding(on_rebuilt: OnRebuilt) -> None:
+    """From now on, report each loader that `prepare` or `skip_first_batches` builds from another.
 
-    vars(prepare_and_report)["_datafetch_follows"] = True
-    return prepare_and_report
-
-
-def follow_skipping(on_rebuilt: OnRebuilt) -> None:
-    """From now on, report each loader that `skip_first_batches` builds from a prepared one.
-
-    Programs import that function by name, so it cannot be replaced. The constructor that it calls is wrapped instead.
+    The report comes as soon as the new loader has its `DataLoader`, since a stateful one then starts its workers.
     """
     adapter = getattr(sys.modules.get(_MODULE), "DataLoaderAdapter", None)
-    if adapter is None or hasattr(adapter.__init__, "_datafetch_follows"):
+    if adapter is None or hasattr(adapter.__setattr__, "_datafetch_follows"):
         return
-    construct = adapter.__init__
+    assign = adapter.__setattr__
 
-    @functools.wraps(construct)
-    def construct_and_report(self: Any, *args: Any, **kwargs: Any) -> None:
-        construct(self, *args, **kwargs)
-        for frame in islice(calling_frames(), _MOST_FRAMES):
-            if frame.f_code.co_name == "skip_first_batches" and module_of(frame) == _MODULE:
-                on_rebuilt(frame.f_locals.get("dataloader"), self)
+    def assign_and_report(self: Any, name: str, value: Any) -> None:
+        assign(self, name, value)
+        for frame in islice(calling_frames(), _MOST_FRAMES) if name == "base_dataloader" else ():
+            if frame.f_code.co_name in ("prepare_data_loader", "skip_first_batches") and module_of(frame) == _MODULE:
+                on_rebuilt(local_value(frame, "dataloader"), self)
+                break
 
-    vars(construct_and_report)["_datafetch_follows"] = True
-    adapter.__init__ = construct_and_report
+    vars(assign_and_report)["_datafetch_follows"] = True
+    patches.replace(adapter, "__setattr__", assign_and_report)
 
 
 def wrapping_of(loader: Any) -> Wrapping:
     """What the Accelerate loader that is starting to iterate `loader` will do. By default, there is none."""
     for frame in islice(calling_frames(), _MOST_FRAMES if _MODULE in sys.modules else 0):
         if frame.f_code.co_name == "__iter__" and module_of(frame) == _MODULE:
-            attributes = vars(frame.f_locals["self"])
+            attributes = vars(local_value(frame, "self"))
             if attributes.get("base_dataloader") is loader:
                 return Wrapping(
                     epoch=attributes.get("iteration", 0),
@@ -96,6 +84,11 @@ def wrapping_of(loader: Any) -> Wrapping:
                     is_dispatched="slice_fn" in attributes and attributes["state"].num_processes > 1,
                 )
     return Wrapping()
+
+
+def tells_epoch(loader: Any) -> bool:
+    """Whether this is a loader of Accelerate's, which tells its samplers and its dataset the epoch as it starts."""
+    return type(loader).__module__ == _MODULE and hasattr(type(loader), "set_epoch")
 
 
 def skipped_batches(loader: Any) -> int:

@@ -174,7 +174,8 @@ class DataModule(InstrumentedHooks, ShowsBatches, LightningDataModule):
             sampler=sampler(data) if callable(sampler) else sampler,
             num_workers=self.num_workers,
             collate_fn=self._input_transform._stages(split)[0],
-            pin_memory=torch.cuda.is_available() if self.pin_memory is None else self.pin_memory,
+            # Unlike is_available(), this count leaves CUDA usable in a process that is forked later.
+            pin_memory=torch.cuda.device_count() > 0 if self.pin_memory is None else self.pin_memory,
             persistent_workers=self.persistent_workers and self.num_workers > 0,
         )
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from datafetch.interrupts import faults
 from datafetch.values.arrays import is_array, is_tensor, numbers_of
 from datafetch.values.finite import is_finite
 from datafetch.values.statistics import grid, may_be_non_finite
@@ -43,7 +44,7 @@ def batch_print(batch: Any) -> tuple[int, bool | None]:
                 shapes.append(leaf)
             else:
                 is_sure = is_sure and not (type(leaf) is Cut or is_unread(leaf))
-        except Exception:
+        except faults():
             is_sure = False
     digest = xxhash.xxh3_64(ascii(shapes).encode())
     for dtype, some in pieces.items():
@@ -55,6 +56,14 @@ def batch_print(batch: Any) -> tuple[int, bool | None]:
             numbers = np.frombuffer(data, dtype)
             is_sure = is_sure and math.isfinite(abs(np.vdot(numbers, numbers)))
     return digest.intdigest(), is_sure or is_finite(batch)
+
+
+def is_hashed_whole(leaf: Any) -> bool:
+    """Whether `batch_print` depends on all of the contents of this leaf in host memory."""
+    if is_tensor(leaf) or _has_numbers(leaf):
+        numbers = numbers_of(leaf)
+        return numbers.nbytes <= _WHOLE_BYTES and not numbers.dtype.hasobject
+    return isinstance(leaf, str | bytes) or is_vector(leaf)
 
 
 def _has_numbers(leaf: Any) -> bool:

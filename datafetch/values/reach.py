@@ -10,13 +10,15 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import PurePath
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from datafetch.interrupts import faults
 from datafetch.values.arrays import is_array
 from datafetch.values.packages import is_user_code as is_user_code
 from datafetch.values.packages import package_of
+from datafetch.values.saved_caches import CACHED_FUNCTION
 
 # Enough for any pipeline's ops, yet a dataset of a million rows costs milliseconds.
 MOST_OBJECTS = 20_000
@@ -91,7 +93,7 @@ class Reach:
                 self._room -= 1
                 self._seen[id(item)] = item
                 found.append(Reached(f"{origin.path}.{key}" if origin.path else str(key), item, origin.obj))
-        except Exception:  # A proxy may refuse any question, and another thread may be changing a container.
+        except faults():  # A proxy may refuse any question, and another thread may be changing a container.
             pass
         return [one for one in found if not (self._stop and self._stop(one.path, one.obj))]
 
@@ -142,6 +144,15 @@ def _indirect_links(obj: Any) -> Links:
         elif callable(obj) or _is_dataset(obj):
             # An installed op may use a helper too, but only its working methods are worth the search.
             yield from ((name, getattr(kind, name, None)) for name in (*_WORKING_METHODS, "forward"))
+            yield from _cached_methods(cast(type, kind))
+
+
+@functools.lru_cache(maxsize=1024)
+def _cached_methods(kind: type) -> list[tuple[str, Any]]:
+    """Those of an installed class. All members of the user's own classes are followed anyway."""
+    installed = [cls for cls in kind.__mro__ if not is_user_code(cls.__module__)]
+    members = [(name, item) for cls in installed for name, item in list(vars(cls).items())]
+    return [(name, item) for name, item in members if type(item) is CACHED_FUNCTION]
 
 
 def _more_items(obj: Any) -> Links:

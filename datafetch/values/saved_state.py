@@ -1,7 +1,7 @@
 """Save the mutable state of Python objects, and put it back in place.
 
-Nothing is deep-copied. Each object's attributes, each container's items and each small array's numbers are saved on
-their own, so every reference to them stays valid.
+Nothing is deep-copied. Each object's attributes, each container's items and each array's numbers are saved on their
+own, so every reference to them stays valid.
 """
 
 from __future__ import annotations
@@ -16,60 +16,51 @@ import multiprocessing.sharedctypes
 import operator
 import queue
 import types
-from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from typing import Any, NamedTuple
 
-import numpy as np
+from torch.utils.data import Dataset
 
-from datafetch.values.arrays import is_tensor
-from datafetch.values.fingerprints import strided_fingerprint
+from datafetch.interrupts import faults
 from datafetch.values.generators import get_state, is_own_generator, set_state
 from datafetch.values.reach import PYDANTIC_DICTS, attributes_of, is_user_code, names_in, namespaces_of, slots_of
+from datafetch.values.saved_caches import CACHED_FUNCTION, SavedCache
+from datafetch.values.saved_contents import ABSENT, CODE, Place, Saved, SavedContents, read_slot, write_slot
 
-# Arrays are copied, smallest first, up to this many bytes in all. A change in a larger one can only be reported.
-_ARRAY_BYTES = 1 << 26
-# The items of a longer container are rows of data. Their order is saved, but not what each holds.
-_MOST_ITEMS = 256
-_MOST_DEPTH = 8
-_ABSENT: Any = object()
-_CODE = (type, types.FunctionType, types.ModuleType)
 _QUEUES = (queue.Queue, queue.SimpleQueue, multiprocessing.queues.Queue)
 
 
-class _Saved(NamedTuple):
-    owner: int  # the id of the object, class or function through which this was found
-    name: str
-    restore: Callable[[], object]
-
-
 class SavedState:
-    """The state of some objects, each as it was when it was first saved."""
+    """The state of some objects, each as it was when it was first saved.
 
-    def __init__(self) -> None:
+    Args:
+        is_row: Whether to save the attributes of an object of this class, where one is found inside a container.
+
+    Attributes:
+        contents: What their containers and arrays hold. Large ones are saved only by its `save_data`.
+    """
+
+    def __init__(self, is_row: Callable[[type], bool]) -> None:
         self._seen: dict[int, Any] = {}
-        self._saved: list[_Saved] = []
+        self._saved: list[Saved] = []
         # Each says whether its owner has changed in a way that cannot be undone.
         self._spent: list[tuple[int, str | None, Callable[[], bool]]] = []
-        self._arrays: list[tuple[int, str, Any]] = []
-        self._array_room = _ARRAY_BYTES
+        self.contents = SavedContents(self._saved, self._seen, is_row, self._save_others)
 
     def save(self, owners: Iterable[Any]) -> None:
         """Save the variables of objects, classes and functions, and the containers and arrays that they hold."""
         owners = [owner for owner in owners if self._is_new(owner)]
         logs = _only_appended_to(owner for owner in owners if isinstance(owner, types.FunctionType))
         for owner in owners:
-            label = getattr(owner, "__name__", "") if isinstance(owner, _CODE) else type(owner).__name__
+            is_named = isinstance(owner, (*CODE, CACHED_FUNCTION))
+            label = getattr(owner, "__name__", "") if is_named else type(owner).__name__
+            whole = Place(id(owner), label, issubclass(type(owner), Dataset))
             for name, variable in _variables(owner):
-                value = variable.get()
-                self._saved.append(_Saved(id(owner), f"{label}.{name}", functools.partial(variable.restore, value)))
+                value, place = variable.get(), whole._replace(name=f"{label}.{name}")
+                self._saved.append(Saved(place, functools.partial(variable.restore, value)))
                 if not (name in logs and type(value) is list):
-                    self._save_value(id(owner), f"{label}.{name}", value, _MOST_DEPTH)
-            self._save_owner(owner, label)
-        for owner, name, array in sorted(self._arrays, key=lambda found: found[2].nbytes):
-            self._save_array(owner, name, array)
-        self._arrays.clear()
+                    self.contents.save(place, [value])
+            self._save_owner(owner, whole)
 
     def restore(self) -> list[str]:
         """Put back all that has changed, and give a note for each thing that could not be."""
@@ -79,12 +70,12 @@ class SavedState:
                 # What the owner has built from a spent iterator could not be built again.
                 spent.add(owner)
                 notes += [f"{name} could not be rewound, so a run that follows may go on from here."] if name else []
-        for owner, name, restore in reversed(self._saved):
+        for place, restore in reversed(self._saved):
             try:
-                if owner not in spent:
+                if place.owner not in spent:
                     restore()
-            except Exception as error:
-                notes.append(f"{name} could not be put back as it was: {error}")
+            except faults() as error:
+                notes.append(f"{place.name} could not be put back as it was: {error}")
         return notes
 
     def _is_new(self, obj: object) -> bool:
@@ -92,84 +83,54 @@ class SavedState:
         self._seen[id(obj)] = obj
         return is_new
 
-    def _save_owner(self, owner: Any, label: str) -> None:
+    def _save_owner(self, owner: Any, place: Place) -> None:
         """Save what an owner has besides its present variables."""
         kind = type(owner)
         # A lazy module that has made its parameters becomes another class, and cannot go back.
         self._spent.append((id(owner), None, lambda: type(owner) is not kind))
         if not issubclass(kind, types.FunctionType):
             names = set(_namespace(owner))
-            self._saved.append(_Saved(id(owner), label, functools.partial(_remove_new_attributes, owner, names)))
-        self._save_items(id(owner), label, owner, _MOST_DEPTH)
+            self._saved.append(Saved(place, functools.partial(_remove_new_attributes, owner, names)))
+        if kind is CACHED_FUNCTION:
+            cache = SavedCache(owner)
+            self._saved.append(Saved(place, cache.restore))
+            self.contents.save(place, [cache.results])
+        self.contents.save(place, self.contents.save_items(place, kind, [owner]))
 
-    def _save_value(self, owner: int, name: str, value: Any, depth: int) -> None:
-        if type(value) in (types.MethodWrapperType, types.BuiltinMethodType):  # such as count().__next__
-            value = value.__self__
-        kind = type(value)
-        if value is None or kind in (int, float, str, bool) or not depth or _is_ours(value):
-            return
-        if issubclass(kind, np.ndarray) or (is_tensor(value) and _is_dense(value)):
-            self._arrays += [(owner, name, value)] if self._is_new(value) else []
+    def _save_others(self, place: Place, values: list[Any]) -> None:
+        """Save objects of one class that are neither containers nor arrays, if they have a state that we know."""
+        kind = type(values[0])
+        if kind in (types.MethodWrapperType, types.BuiltinMethodType):  # such as count().__next__
+            self.contents.save(place, [value.__self__ for value in values])
+        elif is_own_generator(values[0]):
+            self._saved += (Saved(place, functools.partial(set_state, one, get_state(one))) for one in values)
         elif issubclass(kind, multiprocessing.sharedctypes.Synchronized):
-            self._saved.append(_Saved(owner, name, functools.partial(setattr, value, "value", value.value)))
-        elif is_user_code(kind.__module__) and kind.__module__ != "builtins":
-            return  # It is an owner itself.
+            self._saved += (Saved(place, functools.partial(setattr, one, "value", one.value)) for one in values)
         elif issubclass(kind, io.IOBase):
-            self._save_file(owner, name, value)
-        elif hasattr(kind, "__next__") or issubclass(kind, _QUEUES):
-            self._watch_iterator(owner, name, value)
-        elif issubclass(kind, (dict, list, tuple, set, deque, bytearray)) and self._is_new(value):
-            self._save_items(owner, name, value, depth)
+            for file in values:
+                self._save_file(place, file)
+        elif (hasattr(kind, "__next__") or issubclass(kind, _QUEUES)) and not _is_ours(values[0]):
+            for iterator in values:
+                self._watch_iterator(place, iterator)
 
-    def _save_items(self, owner: int, name: str, container: Any, depth: int) -> None:
-        bases = (OrderedDict, dict, list, tuple, set, deque, bytearray)
-        base: Any = next((base for base in bases if issubclass(type(container), base)), None)
-        if base is None:
-            return
-        items = list(base.values(container) if issubclass(base, dict) else base.__iter__(container))
-        if issubclass(base, dict):
-            restore = functools.partial(_restore_dict, base, container, list(base.keys(container)), items)
-            self._saved.append(_Saved(owner, name, restore))
-        elif base is not tuple:
-            self._saved.append(_Saved(owner, name, functools.partial(_restore_items, base, container, items)))
-        if len(items) <= _MOST_ITEMS:
-            for item in items:
-                self._save_value(owner, f"{name}[...]", item, depth - 1)
-        elif is_own_generator(items[0]):  # one for each sample
-            for item in filter(is_own_generator, items):
-                self._saved.append(_Saved(owner, name, functools.partial(set_state, item, get_state(item))))
-
-    def _save_array(self, owner: int, name: str, array: Any) -> None:
-        is_numpy = isinstance(array, np.ndarray)
-        if isinstance(array, np.memmap) or (is_numpy and not array.flags.writeable):
-            return
-        is_weight = not is_numpy and type(array).__name__ == "Parameter"
-        if array.nbytes <= self._array_room and not is_weight:
-            self._array_room -= array.nbytes
-            copy = array.copy() if is_numpy else array.detach().clone()
-            restore = functools.partial(_restore_array if is_numpy else _restore_tensor, array, copy)
-        else:
-            restore = functools.partial(_require_unchanged, array, _array_mark(array))
-        self._saved.append(_Saved(owner, name, restore))
-
-    def _save_file(self, owner: int, name: str, file: Any) -> None:
+    def _save_file(self, place: Place, file: Any) -> None:
         if file.closed or not file.readable() or file.writable():
             return
         try:
             position = file.tell()
         except OSError:  # a pipe, or a text file that is being iterated
-            self._watch_iterator(owner, name, file)
+            self._watch_iterator(place, file)
         else:
-            self._saved.append(_Saved(owner, name, functools.partial(file.seek, position)))
+            self._saved.append(Saved(place, functools.partial(file.seek, position)))
 
-    def _watch_iterator(self, owner: int, name: str, iterator: Any) -> None:
+    def _watch_iterator(self, place: Place, iterator: Any) -> None:
         before = _position(iterator)
-        label = f"{name} (a {type(iterator).__name__})"
-        self._spent.append((owner, label, lambda: before is None or _position(iterator) != before))
+        label = f"{place.name} (a {type(iterator).__name__})"
+        self._spent.append((place.owner, label, lambda: before is None or _position(iterator) != before))
 
 
 class _Variable(NamedTuple):
-    """An attribute, slot, global or closure variable. `get` and `set` use `_ABSENT` for one that is not bound."""
+    """An attribute, slot, global or closure variable. `get` and `set` use `ABSENT` for one that is not bound."""
 
     get: Callable[[], Any]
     set: Callable[[Any], object]
@@ -186,7 +147,7 @@ def _variables(owner: Any) -> Iterable[tuple[str, _Variable]]:
         yield from _variables_of_function(owner)
     elif issubclass(type(owner), type):
         for name in _namespace(owner):
-            yield name, _Variable(functools.partial(vars(owner).get, name, _ABSENT), _class_setter(owner, name))
+            yield name, _Variable(functools.partial(vars(owner).get, name, ABSENT), _class_setter(owner, name))
     else:
         yield from ((name, _in_dict(attributes_of(owner), name)) for name in _namespace(owner))
         kind: type = type(owner)
@@ -215,27 +176,22 @@ def _namespace(owner: Any) -> list[str]:
 def _remove_new_attributes(owner: Any, names: set[str]) -> None:
     for name, variable in list(_variables(owner)) if set(_namespace(owner)) - names else ():
         if name not in names and name in _namespace(owner):
-            variable.restore(_ABSENT)
+            variable.restore(ABSENT)
 
 
 def _in_dict(namespace: dict[str, Any], name: str) -> _Variable:
     return _Variable(
-        lambda: namespace.get(name, _ABSENT),
-        lambda value: namespace.pop(name) if value is _ABSENT else operator.setitem(namespace, name, value),
+        lambda: namespace.get(name, ABSENT),
+        lambda value: namespace.pop(name) if value is ABSENT else operator.setitem(namespace, name, value),
     )
 
 
 def _in_slot(slot: Any, holder: object) -> _Variable:
-    def get() -> Any:
-        with suppress(AttributeError, ValueError):  # an empty slot or cell
-            return slot.__get__(holder)
-        return _ABSENT
-
-    return _Variable(get, lambda value: slot.__delete__(holder) if value is _ABSENT else slot.__set__(holder, value))
+    return _Variable(functools.partial(read_slot, slot, holder), functools.partial(write_slot, slot, holder))
 
 
 def _class_setter(cls: type, name: str) -> Callable[[Any], object]:
-    return lambda value: delattr(cls, name) if value is _ABSENT else setattr(cls, name, value)
+    return lambda value: delattr(cls, name) if value is ABSENT else setattr(cls, name, value)
 
 
 def _is_ours(value: object) -> bool:
@@ -254,56 +210,6 @@ def _only_appended_to(functions: Iterable[types.FunctionType]) -> set[str]:
                 is_append = following.opname in ("LOAD_ATTR", "LOAD_METHOD") and following.argval == "append"
                 (appended if is_append else read).add(this.argval)
     return appended - read
-
-
-def _are_same(items: Iterable[Any], others: list[Any]) -> bool:
-    return all(item is other for item, other in itertools.zip_longest(items, others, fillvalue=_ABSENT))
-
-
-def _restore_items(base: Any, container: Any, items: list[Any]) -> None:
-    if not _are_same(base.__iter__(container), items):
-        base.clear(container)
-        (base.update if base is set else base.extend)(container, items)
-
-
-def _restore_dict(base: Any, container: Any, keys: list[Any], values: list[Any]) -> None:
-    if _are_same(base.keys(container), keys) and _are_same(base.values(container), values):
-        return
-    # A module that registered a class or function here as it was imported will not do so again.
-    registered = [(key, value) for key, value in base.items(container) if issubclass(type(value), _CODE)]
-    base.clear(container)
-    for key, value in zip(keys, values, strict=True):
-        base.__setitem__(container, key, value)
-    for key, value in registered:
-        base.setdefault(container, key, value)
-
-
-def _is_dense(tensor: Any) -> bool:
-    is_strided = str(tensor.layout) == "torch.strided" and not (tensor.is_nested or tensor.is_meta)
-    return is_strided and not type(tensor).__name__.startswith("Uninitialized")
-
-
-def _restore_array(array: np.ndarray, copy: np.ndarray) -> None:
-    if array.tobytes() != copy.tobytes():
-        array[...] = copy
-
-
-def _restore_tensor(tensor: Any, copy: Any) -> None:
-    if (tensor.shape, tensor.dtype, tensor.device) != (copy.shape, copy.dtype, copy.device):
-        tensor.data = copy
-    elif not (tensor.equal(copy) or ((tensor == copy) | (tensor.isnan() & copy.isnan())).all()):
-        tensor.data.copy_(copy)
-
-
-def _array_mark(array: Any) -> int:
-    """A number that changes when a tensor is written to, or when most of an array is."""
-    has_version = is_tensor(array) and not array.is_inference()
-    return int(array._version) if has_version else strided_fingerprint(array)
-
-
-def _require_unchanged(array: Any, mark: int) -> None:
-    if _array_mark(array) != mark:
-        raise ValueError("it was changed in place, and weights and large arrays are not copied.")
 
 
 def _position(iterator: Any) -> object:

@@ -169,3 +169,19 @@ def test_each_split_gets_a_share_of_the_budget():
 def test_clear_errors(source, options, error, match):
     with pytest.raises(error, match=match):
         datafetch.peek(source, **options)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("look", [datafetch.peek, datafetch.scan])
+def test_a_loader_that_pins_its_batches_does_not_ask_for_the_accelerator(look, workers, monkeypatch):
+    """torch asks only in order to pin, and on a GPU both the question and the pinning start CUDA."""
+    asked = []
+    for module in (torch.cuda, torch.accelerator):
+        monkeypatch.setattr(module, "is_available", lambda: asked.append(True))
+    loader = DataLoader(Numbers(8), 4, num_workers=workers, pin_memory=True)
+    assert outputs(look(loader), "collate")
+    assert outputs(look(datafetch.DataModule(datafetch.DatasetInput("train", Numbers(8)), batch_size=4)), "collate")
+    assert (asked, loader.pin_memory) == ([], True)
+    with pytest.warns(UserWarning, match="pin_memory"):
+        list(datafetch.wrap(loader))
+    assert asked

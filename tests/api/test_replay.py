@@ -118,3 +118,93 @@ def test_a_faulty_batch_can_be_replayed_after_the_budget_is_spent():
     assert same(final(datafetch.replay(loader, capture, 590, epoch=1)), epochs[1][147][2])
     with pytest.raises(ValueError, match="the budget dropped it"):
         datafetch.replay(loader, capture, 500)
+
+
+class OnDevice(torch.Tensor):
+    is_cpu = False
+
+
+def verdict(loader, level, **which):
+    """What a replay in the second epoch says of itself. Level `auto` has no records of step 70."""
+    return datafetch.replay(loader, run(loader, level)[1], **which).notes[0]
+
+
+def stacked_as(convert):
+    return lambda samples: convert(torch.stack(samples))
+
+
+@pytest.mark.parametrize(
+    ("size", "collate", "unknown"),
+    [
+        (4, None, None),
+        (9000, None, "the output"),
+        (4, stacked_as(lambda batch: batch.as_subclass(OnDevice)), "the output"),
+        (4, stacked_as(lambda batch: {"x": batch, "raw": bytearray(b"a"), "nothing": None}), "raw"),
+        (4, stacked_as(lambda batch: {"x": batch, "sparse": batch.to_sparse()}), "sparse"),
+    ],
+)
+def test_a_step_is_called_reproduced_only_if_all_of_its_numbers_were_compared(size, collate, unknown):
+    note = verdict(DataLoader(Items([size] * 80, torch.rand), 2, collate_fn=collate), "auto", step=70)
+    assert ("Step 70 was reproduced" in note) == (unknown is None)
+    assert unknown is None or note.endswith(f"may differ: {unknown} in per_batch_transform.")
+
+
+def test_a_step_that_was_recorded_in_detail_is_compared_in_full():
+    assert "Step 0 was reproduced" in verdict(DataLoader(Items([9000] * 4, torch.rand), 2), "auto", step=0)
+
+
+@pytest.mark.parametrize(
+    ("level", "size", "collate", "unknown"),
+    [
+        ("light", 4, None, None),
+        ("light", 500, None, "per_sample_transform"),
+        ("light", 4, torch.stack, "collate"),
+        ("stats", 500, torch.stack, None),
+    ],
+)
+def test_a_sample_is_called_reproduced_only_if_all_of_its_numbers_were_compared(level, size, collate, unknown):
+    note = verdict(DataLoader(Items([size] * 4, torch.rand), 2, collate_fn=collate), level, index=1)
+    assert ("was reproduced" in note) == (unknown is None)
+    assert unknown is None or f"may differ: the output in {unknown}" in note
+
+
+@pytest.mark.parametrize("owner", [None, "datamodule", "model"])
+def test_a_replay_does_not_vouch_for_a_hook_that_it_did_not_compare(owner):
+    class Long(Data):
+        def train_dataloader(self):
+            return DataLoader(Numbers(80), 1)
+
+    class Hooked:
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return batch
+
+    datamodule = datafetch.wrap(type("Module", (Hooked, Long), {})() if owner == "datamodule" else Long())
+    model = type("Net", (Hooked, Model), {})() if owner == "model" else Model()
+    with datamodule.data_fetcher.enable("auto"):
+        trainer(limit_val_batches=0, max_epochs=1).fit(model, datamodule)
+    notes = " ".join(datafetch.replay(datamodule, datamodule.data_fetcher.capture, step=70).notes)
+    assert ("was reproduced" in notes) == (owner is None)
+    assert ("in per_batch_transform_on_device" in notes) == (owner == "datamodule")
+    assert ("pass model=" in notes) == (owner == "model")
+
+
+class Epochs(IterableDataset):
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return iter(torch.randperm(16, generator=torch.Generator().manual_seed(self.epoch)))
+
+
+@pytest.mark.parametrize("tells", [True, False])
+def test_a_stream_is_told_the_epoch_if_the_loop_told_it(tells):
+    loader, batches = datafetch.wrap(DataLoader(Epochs(), 4)), []
+    with loader.data_fetcher.enable("auto"):
+        for epoch in range(3):
+            loader.dataset.set_epoch(epoch * tells)
+            batches += loader
+    again = datafetch.replay(loader, loader.data_fetcher.capture, step=5)
+    assert same(outputs(again, "collate")[0].value, batches[5])
+    assert loader.dataset.epoch == 2 * tells

@@ -6,6 +6,7 @@ import functools
 import itertools
 import multiprocessing
 import random
+import tracemalloc
 import types
 
 import attrs
@@ -14,11 +15,12 @@ import numpy as np
 import pydantic
 import pytest
 import torch
-from torch.utils.data import ConcatDataset, DataLoader, Dataset
+from PIL import Image
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset, random_split
 
 import datafetch
 from datafetch.api import rewind
-from datafetch.values import saved_state
+from datafetch.values import saved_arrays, saved_contents
 from tests.support import outputs
 
 
@@ -245,8 +247,9 @@ def test_an_open_file_goes_back_to_its_position(tmp_path):
         assert file.tell() == 0
 
 
-def test_a_changed_array_that_is_too_large_to_copy_is_named(monkeypatch):
-    monkeypatch.setattr(saved_state, "_ARRAY_BYTES", 0)
+def test_a_changed_array_of_which_no_copy_could_be_kept_is_named(monkeypatch):
+    monkeypatch.setattr(saved_arrays, "_MEMORY_BYTES", 0)
+    monkeypatch.setattr(saved_arrays.shutil, "disk_usage", lambda _: types.SimpleNamespace(free=0))
     total = torch.zeros(2)
     (note,) = datafetch.peek(Data(lambda x: total.add_(x).clone())).notes
     assert "total could not be put back" in note
@@ -296,3 +299,232 @@ def test_what_setup_built_stays_and_its_ops_are_put_back():
     datafetch.peek(module)
     assert {stage: data.transform.calls for stage, data in module.sets.items()} == {"fit": 0, "test": 0}
     assert (module.hook_calls, module.trainer) == (0, None)
+
+
+class Stored(Dataset):
+    """Changes the row that it is asked for, and another one."""
+
+    def __init__(self, rows, change, others=(-1,)):
+        self.rows, self.change, self.others = rows, change, others
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        others = [self.change(self.rows, len(self) + other - index) for other in self.others]
+        return float(self.change(self.rows, index) + sum(others))
+
+
+@dataclasses.dataclass
+class Row:
+    x: float = 1.0
+
+
+@dataclasses.dataclass(slots=True)
+class SlottedRow:
+    x: float = 1.0
+
+
+def halve_item(rows, at):
+    rows[at]["x"] = rows[at]["x"] / 2
+    return rows[at]["x"]
+
+
+def halve_attribute(rows, at):
+    rows[at].x /= 2
+    return rows[at].x
+
+
+def halve_numbers(rows, at):
+    row = rows[at]
+    row /= 2
+    return row.sum()
+
+
+def halve_cell(rows, at):
+    rows.loc[at, "x"] /= 2
+    return rows.loc[at, "x"]
+
+
+def add_token(rows, at):
+    rows[at]["ids"].append(0)
+    return len(rows[at]["ids"])
+
+
+def add_axis(rows, at):
+    return rows[at].unsqueeze_(0).ndim
+
+
+def shrink_and_paint(rows, at):
+    rows[at].putpixel((0, 0), rows[at].getpixel((0, 0)) + 1)
+    rows[at].thumbnail((rows[at].width // 2, 99))
+    return rows[at].width + rows[at].getpixel((0, 0))
+
+
+def frame(size):
+    return pytest.importorskip("pandas").DataFrame({"x": np.ones(size)})
+
+
+def objects(size):
+    rows = np.empty(size, object)
+    rows[:] = [{"x": 1.0} for _ in range(size)]
+    return rows
+
+
+ROWS = {
+    "dicts": (lambda size: [{"x": 1.0} for _ in range(size)], halve_item),
+    "by key": (lambda size: {at: {"x": 1.0} for at in range(size)}, halve_item),
+    "objects": (lambda size: tuple(Row() for _ in range(size)), halve_attribute),
+    "slots": (lambda size: [SlottedRow() for _ in range(size)], halve_attribute),
+    "tokens": (lambda size: [{"ids": [1] * 300} for _ in range(size)], add_token),
+    "arrays": (lambda size: [np.ones(1 + at % 3) for at in range(size)], halve_numbers),
+    "tensors": (lambda size: [torch.ones(2, dtype=torch.bfloat16) for _ in range(size)], halve_numbers),
+    "shapes": (lambda size: [torch.ones(at % 3) for at in range(size)], add_axis),
+    "one array": (lambda size: np.ones((1024, size)).T, halve_numbers),
+    "one tensor": (lambda size: torch.ones(size, 1024), halve_numbers),
+    "array of dicts": (objects, halve_item),
+    "images": (lambda size: [Image.new("L", (16, 16)) for _ in range(size)], shrink_and_paint),
+    "frame": (frame, halve_cell),
+}
+
+
+@pytest.mark.parametrize("kind", ROWS)
+def test_rows_that_were_changed_in_place_are_put_back(kind, monkeypatch):
+    monkeypatch.setattr(saved_arrays, "_MEMORY_BYTES", 1 << 20)
+    make, change = ROWS[kind]
+    batches, expected, notes = after_a_peek(
+        lambda: DataLoader(Subset(ConcatDataset([range(5), Stored(make(1500), change)]), range(700, 712)), 4)
+    )
+    assert (batches, notes) == (expected, [])
+
+
+def test_the_rows_of_a_stream_and_of_a_bare_list_are_put_back():
+    class Rows(IterableDataset):
+        rows = [{"x": 1.0} for _ in range(999)]  # noqa: RUF012
+
+        def __iter__(self):
+            return (halve_item(self.rows, at) for at in range(998, 0, -7))
+
+    datafetch.scan(DataLoader(Rows(), 8), batches=3)
+    bare = [{"x": 1.0} for _ in range(999)]
+    datafetch.peek(DataLoader(bare, 4, shuffle=True, collate_fn=lambda rows: [row.pop("x") for row in rows]))
+    assert Rows.rows == bare == [{"x": 1.0}] * 999
+
+
+@pytest.mark.parametrize("kind", ["dicts", "arrays", "one tensor"])
+def test_of_data_that_is_too_large_to_copy_the_rows_that_were_read_are_put_back(kind, monkeypatch):
+    monkeypatch.setattr(saved_contents, "_DATA_BYTES", 50_000)
+    make, change = ROWS[kind]
+    batches, expected, notes = after_a_peek(
+        lambda: DataLoader(Subset(Stored(make(3000), change, others=()), range(2988, 3000)), 4)
+    )
+    assert batches == expected
+    assert [note.partition(" whole")[0] for note in notes] == ["Stored.rows is too large to copy"]
+
+
+@pytest.mark.parametrize("size", [16, 1 << 20])
+@pytest.mark.parametrize(("mode", "first", "is_named"), [("c", 1, False), ("r+", 0.5, True)])
+def test_a_mapped_array_is_put_back_unless_it_writes_to_its_file(tmp_path, size, mode, first, is_named):
+    np.save(tmp_path / "rows.npy", np.ones((size, 1)))
+    data = Stored(np.load(tmp_path / "rows.npy", mode), halve_numbers, others=())
+    notes = datafetch.peek(data).notes
+    assert (data.rows[0, 0], [note.startswith("Stored.rows could") for note in notes]) == (first, [True] * is_named)
+
+
+def test_with_workers_only_data_in_shared_memory_is_copied(monkeypatch):
+    monkeypatch.setattr(saved_contents, "_BYTES_WITH_WORKERS", 0)
+    monkeypatch.setattr(saved_contents, "_DATA_BYTES", 1 << 20)
+    data = Stored(torch.ones(100, 1024).share_memory_(), halve_numbers)
+    data.too_large = np.ones(1 << 18)
+    notes = datafetch.peek(DataLoader(data, 4, num_workers=1, multiprocessing_context="fork")).notes
+    assert (data.rows.min(), notes) == (1, [])
+
+
+@pytest.mark.parametrize("make", [lambda: [{"x": float(at)} for at in range(50_000)], lambda: np.ones((8192, 1024))])
+def test_saving_rows_takes_a_small_share_of_their_memory(make, monkeypatch):
+    monkeypatch.setattr(saved_arrays, "_MEMORY_BYTES", 0)
+    tracemalloc.start()
+    try:
+        data = Stored(make(), None)
+        size, _ = tracemalloc.get_traced_memory()
+        with rewind.Rewind() as state:
+            state.remember(data)
+            state.remember_data([])
+        assert tracemalloc.get_traced_memory()[1] < 1.4 * size
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("held", [(), (6, 1, 0)])
+@pytest.mark.parametrize("options", [{"maxsize": None}, {"maxsize": 4}, {"maxsize": 4, "typed": True}])
+@pytest.mark.parametrize("is_method", [True, False])
+def test_a_cached_function_keeps_exactly_the_entries_that_it_had(held, options, is_method):
+    def make():
+        size = 2
+
+        @functools.lru_cache(**options)
+        def load(index):
+            return torch.rand(size)
+
+        class Cached(Data):
+            @functools.lru_cache(**options)  # noqa: B019
+            def load(self, index, *, scale):
+                return torch.rand(2) * scale
+
+            def __getitem__(self, index):
+                return (self.load(index, scale=2) if is_method else load(index)).add_(1).clone()
+
+        data = Cached(None)
+        for index in held:
+            data[index]
+        return DataLoader(data, 3, sampler=[0, 2, 3, 4, 5, 1, 6, 0])
+
+    batches, expected, notes = after_a_peek(make)
+    assert (batches, notes) == (expected, [])
+
+
+class SetsUp(lightning.LightningDataModule):
+    part = None
+
+    def __init__(self):
+        super().__init__()
+        self.rows, self.generator = torch.arange(40.0), torch.Generator().manual_seed(0)
+
+    def setup(self, stage):
+        self.part, _ = random_split(self.rows, [30, 10])
+
+    def train_dataloader(self):
+        return DataLoader(self.part, 8, shuffle=True)
+
+
+class Once(SetsUp):
+    def setup(self, stage):
+        if self.part is None:
+            super().setup(stage)
+
+
+class OnceWithItsOwnGenerator(SetsUp):
+    def setup(self, stage):
+        self.part = self.part or random_split(self.rows, [30, 10], self.generator)[0]
+
+    def train_dataloader(self):
+        return DataLoader(self.part, 8, shuffle=True, generator=self.generator)
+
+
+class ScalesInPlace(SetsUp):
+    def setup(self, stage):
+        self.part = self.rows.div_(2)
+
+
+@pytest.mark.parametrize("kind", [SetsUp, Once, OnceWithItsOwnGenerator, ScalesInPlace])
+def test_the_runs_own_setup_does_what_it_would_have_done(kind):
+    def epoch(*, peeks):
+        torch.manual_seed(0)
+        module = kind()
+        if peeks:
+            assert datafetch.peek(module).notes == []
+            assert (module.part is not None) == (kind is SetsUp)
+        module.setup("fit")
+        return torch.cat(list(module.train_dataloader())).tolist()
+
+    assert epoch(peeks=True) == epoch(peeks=False)

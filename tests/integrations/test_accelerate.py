@@ -10,7 +10,8 @@ from datafetch.api.everywhere import everywhere
 from datafetch.hooks.plain_loop import following
 from datafetch.hooks.supervisor import Supervisor
 from datafetch.recording.session import Settings
-from tests.support import Numbers, Stream
+from tests.api.test_replay import Epochs
+from tests.support import Numbers, Stream, noisy, outputs, same, seed
 from tests.training import Costs, Paying, spikes
 
 accelerate = pytest.importorskip("accelerate")
@@ -69,3 +70,37 @@ def test_two_ranks(tmp_path):
     for capture in dispatched:
         assert not spikes(capture)
         assert any("Accelerate dispatches" in note for note in capture.notes)
+
+
+@pytest.mark.parametrize("looks_first", [False, True])
+def test_a_stream_is_replayed_in_the_epoch_that_accelerate_told_it(looks_first):
+    loader = datafetch.wrap(accelerate.Accelerator(cpu=True).prepare(DataLoader(Epochs(), 4)))
+    if looks_first:
+        next(iter(loader))  # Accelerate does not count this as an epoch
+    with loader.data_fetcher.enable("auto"):
+        batches = [batch for _ in range(3) for batch in loader]
+    capture = loader.data_fetcher.capture
+    for source in (loader, DataLoader(Epochs(), 4)):
+        again = datafetch.replay(source, capture, step=capture.steps[5].step)
+        assert same(outputs(again, "collate")[0].value, batches[5])
+    assert (loader.dataset.epoch, loader.iteration) == (2, 3)
+
+
+@pytest.mark.parametrize(("wrap_first", "workers"), [(True, 0), (False, 0), (True, 1)])
+def test_a_stateful_loader_has_indices_from_its_first_batch(wrap_first, workers):
+    pytest.importorskip("torchdata")
+    options = accelerate.DataLoaderConfiguration(use_stateful_dataloader=True)
+    prepare = accelerate.Accelerator(cpu=True, dataloader_config=options).prepare
+
+    def new():
+        seed()
+        return DataLoader(Numbers(12, noisy()), 2, shuffle=True, num_workers=workers)
+
+    loader = prepare(new())
+    expected = [*loader, *loader]
+    loader = prepare(datafetch.wrap(new())) if wrap_first else datafetch.wrap(prepare(new()))
+    with datafetch.fetcher_of(loader).enable("auto"):
+        assert same([*loader, *loader], expected)
+    capture = datafetch.fetcher_of(loader).capture
+    assert [list(step.indices) for step in capture.steps] == [indices.tolist() for _, indices in expected]
+    assert same(outputs(datafetch.replay(loader, capture, step=1), "collate")[0].value, expected[1])

@@ -12,13 +12,14 @@ from datafetch.integrations.accelerate import samplers_of
 from datafetch.integrations.torch.loader import LazyIterator, detached_attributes
 
 
-def set_epoch(loader: Any, epoch: int, *, of_dataset: bool = False) -> None:
-    """Tell the loader's samplers the epoch, as a Trainer does. That of transformers tells a stream too."""
+def set_epoch(loader: Any, epoch: int, dataset_epoch: int | None) -> None:
+    """Tell the loader's samplers the epoch, as a Trainer does, and its dataset `dataset_epoch` if there is one."""
     told = [getattr(loader, "sampler", None), *samplers_of(loader)]
-    told += [loader.dataset] if of_dataset and is_stream(loader) else []
     for one in {id(one): one for one in told}.values():
         if callable(tell := getattr(one, "set_epoch", None)):
             tell(epoch)
+    if dataset_epoch is not None and callable(tell := getattr(loader.dataset, "set_epoch", None)):
+        tell(dataset_epoch)
 
 
 @contextmanager
@@ -53,7 +54,7 @@ def is_stream(loader: Any) -> bool:
 def use_worker(loader: Any, worker: int | None) -> None:
     """Set a detached loader up so that it has this worker, or none, and delivers in order."""
     attributes = vars(loader)
-    attributes.update(in_order=True, persistent_workers=False, pin_memory=False)
+    attributes.update(in_order=True, persistent_workers=False)
     if worker is None:
         attributes.update(num_workers=0, timeout=0)
     elif loader.num_workers <= worker:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch.utils.data import dataloader
 
 from datafetch.integrations import torchdata
@@ -53,24 +54,61 @@ def is_instrumented(iterator: object) -> bool:
 def instrumented_iterator(loader: Any, instrumentation: LoaderInstrumentation, make: Callable[[], Any]) -> Any:
     """Call `make` for the loader's iterator, and give that a subclass which records."""
     if missing_private_name():
-        return make()
+        with _pinning(loader, instrumentation):
+            return make()
     iteration = LoaderIteration(instrumentation, loader)
     iteration.sent = iteration.received = torchdata.resumes_at(loader)
     if loader.num_workers:
         iteration.sent += loader.prefetch_factor * loader.num_workers
         requests = [iteration.request(batch) for batch in range(iteration.received, iteration.sent)]
+        if torchdata.is_asked_for_state():
+            # These batches are made now, though the loop, and the recording, may begin much later.
+            requests = [request or RecordRequest(journal=True) for request in requests]
         # A stateful loader has its own ideas of where its sampler stands.
         if requests[0] and requests[0].tolerant and not hasattr(loader, "state_dict"):
             return _surviving_iterator(loader, iteration, requests, make)
         iterator = _start_workers(loader, iteration, requests, make)
         iterator.__class__ = _class_with_workers(type(iterator))
     else:
-        iterator = start_stream(loader.dataset, iteration.request(iteration.received), make)
+        with _pinning(loader, instrumentation):
+            iterator = start_stream(loader.dataset, iteration.request(iteration.received), make)
         if not hasattr(iterator, "_dataset_fetcher"):
             return iterator
         iterator.__class__ = _class_without_workers(type(iterator))
     iterator._datafetch_iteration = iteration
     return iterator
+
+
+def take_up_early_iterator(loader: Any, instrumentation: LoaderInstrumentation) -> None:
+    """Record the iterator that a stateful loader made when it was asked for its state, and is about to use."""
+    iterator = torchdata.early_iterator(loader)
+    if iterator is None or missing_private_name():
+        return
+    before = vars(iterator).get("_datafetch_iteration")
+    if before is None and loader.num_workers:
+        return  # Its workers run without us.
+    # Who drives the loader, and in which epoch, is known only now.
+    iteration = iterator._datafetch_iteration = LoaderIteration(instrumentation, loader)
+    if before is None:
+        iteration.sent = iteration.received = iterator._num_yielded
+        iterator.__class__ = _class_without_workers(type(iterator))
+    else:
+        iteration.sent, iteration.received, iteration.start = before.sent, before.received, before.start
+        iteration.watch.take_over(before.watch)
+
+
+@contextmanager
+def _pinning(loader: Any, instrumentation: LoaderInstrumentation) -> Iterator[None]:
+    """Keep a dry run's iterator from pinning memory if that would start CUDA, which a later fork could not use."""
+    own = vars(loader).get("pin_memory")
+    if not (own and instrumentation.stand_in_trainer) or torch.cuda.is_initialized():
+        yield
+        return
+    vars(loader)["pin_memory"] = False
+    try:
+        yield
+    finally:
+        vars(loader)["pin_memory"] = own
 
 
 def _start_workers(
@@ -81,7 +119,7 @@ def _start_workers(
     vars(loader)["worker_init_fn"] = WorkerInit(own, loader.num_workers, requests, iteration.watch.new_folder())
     token = starting_workers.set(True)
     try:
-        with iteration.sink.phase("worker_init", loader):
+        with iteration.sink.phase("worker_init", loader), _pinning(loader, iteration.instrumentation):
             iterator = make()
             iteration.watch.attach(iterator)
         return iterator
@@ -132,7 +170,13 @@ def _class_without_workers(base: Any) -> type:
             forget_journal(fetcher)
             return base._next_data(self)
         position = iteration.received * iteration.batch_size
-        fetcher.fetch = functools.partial(fetch_recorded, fetcher, fetcher.fetch, request, position)
+
+        def fetch(indices: Any, own: Any = fetcher.fetch) -> Any:
+            if dry_run := iteration.instrumentation.stand_in_trainer:
+                dry_run.before_fetch(fetcher.dataset, indices)
+            return fetch_recorded(fetcher, own, request, position, indices)
+
+        fetcher.fetch = fetch
         try:
             return base._next_data(self)
         finally:

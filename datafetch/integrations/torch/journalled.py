@@ -14,6 +14,7 @@ from torch._utils import ExceptionWrapper
 from torch.utils.data import ConcatDataset, Subset, get_worker_info
 
 from datafetch.integrations.torch.envelope import Envelope
+from datafetch.interrupts import faults
 from datafetch.recording.journalling import Journaller
 from datafetch.recording.loading import NoBatch
 from datafetch.recording.request import RecordRequest
@@ -43,7 +44,7 @@ def fetch_journalled(
         if request.restore:
             restore_states(journaller.generators, request.restore)
         entry = journaller.begin()
-    except Exception as error:
+    except faults() as error:
         envelope = fetch(indices)
         envelope.fault = reason_for(error)
         return envelope
@@ -73,7 +74,7 @@ def fetch_journalled(
         listed = envelope.log.indices
     try:
         envelope.entry = journaller.finish(entry, listed, None if envelope.batch is NoBatch else envelope.batch)
-    except Exception as error:
+    except faults() as error:
         envelope.fault = reason_for(error)
     return envelope
 
@@ -104,7 +105,7 @@ def _failed(fetcher: Any, indices: Sequence[Any], error: Exception) -> Envelope:
         envelope.log = BatchLog(
             entries.pack(), 1, depth=LIGHT, worker=worker.id if worker else None, failures=(0,), **about
         )
-    except Exception as fault:
+    except faults() as fault:
         envelope.fault = reason_for(fault)
     return envelope
 

@@ -18,6 +18,7 @@ from datafetch.integrations.torch.iterator import (
     instrumentation_of,
     instrumented_iterator,
     is_instrumented,
+    take_up_early_iterator,
 )
 from datafetch.integrations.wrappers import torch_loader, wrapper_of
 from datafetch.ops.subclass import base_of, lookalike, reduced_as, same, twin_namespace, twin_of
@@ -27,7 +28,7 @@ from datafetch.recording.request import starting_workers
 def instrument_loader(loader: Any, instrumentation: LoaderInstrumentation, *, detached: bool = False) -> Any:
     """An instrumented loader over the same attributes or, if `detached`, over a copy with no workers running."""
     if wrapper := wrapper_of(loader):
-        accelerate.follow_skipping(_instrument_rebuilt)
+        accelerate.follow_rebuilding(_instrument_rebuilt)
         inner = instrument_loader(wrapper.inner(loader), instrumentation, detached=detached)
         outer = object.__new__(type(loader))
         vars(outer).update(vars(loader), data_fetcher=inner.data_fetcher)
@@ -66,7 +67,7 @@ def detached_attributes(loader: Any, owner: Any) -> dict[str, Any]:
 def instrument_in_place(loader: Any, instrumentation: LoaderInstrumentation) -> Callable[[], None]:
     """Instrument a `DataLoader` that others already hold, and return the function that undoes this."""
     before, cls = type(loader), instrumented_class(base_of(type(loader)), instrumentation)
-    accelerate.follow_skipping(_instrument_rebuilt)
+    accelerate.follow_rebuilding(_instrument_rebuilt)
     object.__setattr__(loader, "__class__", cls)
 
     def undo() -> None:
@@ -112,6 +113,7 @@ def _make_class(base: Any, instrumentation: LoaderInstrumentation) -> type:
     def __iter__(self: Any) -> Any:
         delivered = instrumentation.delivered
         instrumentation.note_driver()
+        take_up_early_iterator(self, instrumentation)
         iterator = super(cls, self).__iter__()
         return iterator if is_instrumented(iterator) else YieldRecorder(iterator, self, instrumentation, delivered)
 
@@ -138,5 +140,4 @@ def _instrument_rebuilt(loader: Any, rebuilt: Any) -> None:
     """Carry a loader's instrumentation over to the one that Accelerate has built from it."""
     instrumentation, wrapper = instrumentation_of(torch_loader(loader)), wrapper_of(rebuilt)
     if instrumentation and wrapper:
-        accelerate.follow_skipping(_instrument_rebuilt)
         wrapper.replace_inner(rebuilt, instrument_loader(wrapper.inner(rebuilt), instrumentation))
