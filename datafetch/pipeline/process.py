@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from datafetch.integrations.torch.distributed import global_rank, world_size
+from datafetch.integrations.torch import distributed
 from datafetch.ops.active import active_recorder
 from datafetch.ops.marking import Mark, marked
 from datafetch.pipeline.child import Child
@@ -39,9 +40,12 @@ class ProcessInput(IterableInput):
         max_frame_bytes: The size limit of one sample, in bytes or as text such as `"1GiB"`.
         env: Variables to add to the program's environment.
         cwd: The program's working directory.
+        rank: This process's data-parallel rank. By default it is the global rank, which is right only without tensor,
+            pipeline or context parallelism. Processes of one `rank` get the same samples.
+        world_size: The number of data-parallel ranks. Give it together with `rank`.
 
     Raises:
-        ValueError: If `command` is empty, or a limit is not valid.
+        ValueError: If `command` is empty, or a limit or the rank is not valid.
         RuntimeError: During iteration, if the program fails, passes a limit or breaks the protocol.
     """
 
@@ -54,6 +58,8 @@ class ProcessInput(IterableInput):
         max_frame_bytes: int | str = "256MiB",
         env: Mapping[str, str] | None = None,
         cwd: str | os.PathLike[str] | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
     ) -> None:
         words = (
             shlex.split(command)
@@ -66,6 +72,7 @@ class ProcessInput(IterableInput):
             raise ValueError("ProcessInput needs a command, such as [sys.executable, 'extract.py'].")
         if timeout is not None and not timeout > 0:
             raise ValueError(f"timeout={timeout!r} must be a number of seconds above 0, or None.")
+        self._given_ranks = _checked_ranks(rank, world_size)
         super().__init__(running_stage, list(map(str, words)))
         self._timeout, self._most_bytes, self._options = (
             timeout,
@@ -76,13 +83,14 @@ class ProcessInput(IterableInput):
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker has no process group to ask.
-        return vars(self) | {"_ranks": (global_rank(), world_size()) if world_size() > 1 else self._ranks}
+        return vars(self) | {"_ranks": self._rank_and_size()}
+
+    def _rank_and_size(self) -> tuple[int, int] | None:
+        size = distributed.world_size()
+        return self._given_ranks or ((distributed.global_rank(), size) if size > 1 else self._ranks)
 
     def __iter__(self) -> Iterator[Any]:
-        (rank, ranks), worker = (
-            (global_rank(), world_size()) if world_size() > 1 else self._ranks or (0, 1),
-            get_worker_info(),
-        )
+        (rank, ranks), worker = self._rank_and_size() or (0, 1), get_worker_info()
         workers = worker.num_workers if worker else 1
         # Ranks take turns first, so that their counts differ by one at most.
         shard = ((worker.id if worker else 0) * ranks + rank, ranks * workers)
@@ -92,6 +100,17 @@ class ProcessInput(IterableInput):
                 if recorder := active_recorder.get():
                     recorder.source = child.last
                 yield self._load(found)
+
+
+def _checked_ranks(rank: Any, world_size: Any) -> tuple[int, int] | None:
+    if rank is None and world_size is None:
+        return None
+    if not (hasattr(rank, "__index__") and hasattr(world_size, "__index__") and 0 <= rank < world_size):
+        raise ValueError(
+            f"ProcessInput got rank={rank!r} and world_size={world_size!r}. Give both, as whole numbers with "
+            "0 <= rank < world_size: this process's data-parallel rank, and the number of such ranks."
+        )
+    return operator.index(rank), operator.index(world_size)
 
 
 def _samples(child: Child, shard: int, shards: int) -> Iterator[dict[str, Any]]:

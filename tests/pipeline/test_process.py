@@ -66,6 +66,20 @@ def test_no_sample_arrives_twice_across_workers_and_ranks(code):
     assert not [why for why in capture.check().skipped.values() if "fault" in why]
 
 
+@pytest.mark.parametrize("code", [ALL, OWN_SHARE])
+def test_a_data_parallel_rank_takes_the_place_of_the_global_one(code, monkeypatch):
+    monkeypatch.setattr("datafetch.integrations.torch.distributed.global_rank", lambda: 2)
+    monkeypatch.setattr("datafetch.integrations.torch.distributed.world_size", lambda: 4)
+    assert [sample["target"] for sample in program(code)] == list(range(2, 23, 4))
+    assert [sample["target"] for sample in program(code, rank=1, world_size=2)] == list(range(1, 23, 2))
+
+
+@pytest.mark.parametrize("options", [{"rank": 0}, {"world_size": 2}, {"rank": 2, "world_size": 2}])
+def test_a_rank_needs_a_world_that_has_it(options):
+    with pytest.raises(ValueError, match="Give both"):
+        program(ALL, **options)
+
+
 def test_a_slow_consumer_holds_the_child_back(tmp_path):
     code = (
         "with Producer() as out:\n for at in range(500):\n  out.send('x', x=np.zeros(1 << 20, 'uint8')); "
