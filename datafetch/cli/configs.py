@@ -4,28 +4,22 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
-import json
 import os
 import sys
 from pathlib import Path
 from typing import Any
 
 from datafetch.cli.arguments import UsageError
+from datafetch.cli.config_file import as_text, read_config, wrong_config
 
 _SECTIONS = ("data", "datamodule", "data_module", "dataloader", "dataset")
 
 
 def from_config(path: Path, arguments: dict[str, str]) -> Any:
-    import yaml
-
     if not path.is_file():
         raise UsageError(f"There is no config file {path}.")
     sys.path[:0] = [os.getcwd(), str(path.resolve().parent)]
-    try:
-        with path.open("rb") as file:
-            config = yaml.safe_load(file)
-    except yaml.YAMLError as error:
-        raise UsageError(f"{path} is not valid YAML in UTF-8: {' '.join(str(error).split())}") from None
+    config = read_config(path)
     if not isinstance(config, dict):
         raise UsageError(f"{path} holds no mapping, so it names no datamodule.")
     section = _section(config)
@@ -70,10 +64,10 @@ def _by_jsonargparse(path: Path, node: dict[str, Any], arguments: dict[str, str]
     parser.add_subclass_arguments(cls, "data", required=True, fail_untyped=False)
     try:
         words = [
-            f"--data={json.dumps(node, default=str, ensure_ascii=False)}",
+            f"--data={as_text(node)}",
             *(f"--data.init_args.{key}={value}" for key, value in arguments.items()),
         ]
         parsed = parser.parse_args(words)
     except jsonargparse.ArgumentError as error:
-        raise UsageError(f"In {path}: {' '.join(str(error).split())}") from None
+        raise wrong_config(path, error) from None
     return (getattr(parser, "instantiate", None) or parser.instantiate_classes)(parsed)["data"]

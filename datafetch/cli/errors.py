@@ -1,4 +1,4 @@
-"""Print errors for the command line, leaving datafetch's own frames out of tracebacks."""
+"""Print errors for the command line, leaving credentials out, and datafetch's own frames out of tracebacks."""
 
 from __future__ import annotations
 
@@ -21,7 +21,19 @@ def _without_ours(error: BaseException) -> traceback.TracebackException:
 
 
 def print_traceback(error: BaseException) -> None:
-    print("".join(_without_ours(error).format()), end="", file=sys.stderr)
+    _print(_without_ours(error))
+
+
+def _print(trace: traceback.TracebackException) -> None:
+    from datafetch.values.secrets import code_without_secrets, without_secrets
+
+    for part in trace.format():
+        place, newline, code = part.partition("\n")
+        if place.lstrip(" |").startswith('File "'):
+            part = place + newline + "\n".join(map(code_without_secrets, code.split("\n")))
+        else:
+            part = without_secrets(part)
+        print(part, end="", file=sys.stderr)
 
 
 def print_uncaught(error: BaseException) -> None:
@@ -38,13 +50,14 @@ def print_uncaught(error: BaseException) -> None:
 def report(error: Exception) -> None:
     """Print an error that datafetch raised on purpose as a message, and any other error with its traceback."""
     from datafetch.render.words import safe
+    from datafetch.values.secrets import without_secrets
 
     frames = traceback.extract_tb(error.__traceback__)
     is_ours = frames[-1].filename.startswith(_OURS[0]) and not getattr(error, "__notes__", None)
     is_refusal = (frames[-1].line or "").startswith("raise") or isinstance(error, OSError)
     if is_ours and is_refusal:
-        print("\n".join(map(safe, f"datafetch: {error}".splitlines())), file=sys.stderr)
+        print("\n".join(map(safe, f"datafetch: {without_secrets(str(error))}".splitlines())), file=sys.stderr)
     elif is_ours:
-        traceback.print_exception(error)
+        _print(traceback.TracebackException.from_exception(error))
     else:
         print_traceback(error)

@@ -9,13 +9,16 @@ from pathlib import Path
 from typing import Any
 
 import hydra
+import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf, read_write
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
 from datafetch.cli.arguments import UsageError, literal
+from datafetch.cli.config_file import remember_credentials, wrong_config
+from datafetch.values.secrets import is_secret_name
 
 _STORED_NAME = "_datafetch_target"
 
@@ -25,6 +28,7 @@ def instantiate(path: Path, arguments: dict[str, str], section_of: Callable[[Any
     overrides = {key: value for key, value in arguments.items() if _is_for_hydra(path.parent, key, value)}
     try:
         config = _composed(path, [f"{key}={value}" for key, value in overrides.items()])
+        remember_credentials(OmegaConf.to_container(config))
         section = section_of(config)
         node = config[section] if section else config
         if "_target_" not in node:
@@ -35,9 +39,21 @@ def instantiate(path: Path, arguments: dict[str, str], section_of: Callable[[Any
                 is_global = name in config and name not in node and not _takes(node._target_, name)
                 OmegaConf.update(config if is_global else node, key, literal(value))
         return hydra.utils.instantiate(node)
+    except yaml.YAMLError as error:
+        raise wrong_config(path, error) from None
     except (HydraException, OmegaConfBaseException) as error:
-        message = " ".join(str(error).replace(_STORED_NAME, path.name).split())
-        raise UsageError(f"In {path}: {message}") from None
+        raise wrong_config(path, _message(error).replace(_STORED_NAME, path.name)) from None
+
+
+def _message(error: BaseException) -> str:
+    """What Hydra says. Of a credential that has `${` in it, OmegaConf would quote a part."""
+    cause: BaseException | None = error
+    while cause is not None:
+        key = str(getattr(cause, "full_key", None))
+        if isinstance(cause, GrammarParseError) and is_secret_name(key.rpartition(".")[2]):
+            return f"The value of {key} is no valid interpolation. Write a `${{` that is meant as text as `\\${{`."
+        cause = cause.__cause__ or cause.__context__
+    return str(error)
 
 
 def _is_for_hydra(folder: Path, key: str, value: str) -> bool:

@@ -36,6 +36,9 @@ def is_config(target: str) -> bool:
 
 def load_target(target: str, arguments: dict[str, str]) -> Any:
     """Import or read a target, and return the datamodule, loader or dataset that it names."""
+    from datafetch.values.secrets import remember_secrets
+
+    remember_secrets(arguments)
     with _loading(target):
         if is_config(target):
             from datafetch.cli.configs import from_config

@@ -165,6 +165,67 @@ def test_configs_as_people_save_them(cli, tmp_path, library, encoding, newline):
     assert (code, "sise" in err, len(err.splitlines())) == (2, True, 1), err
 
 
+ECHO = """
+import torch
+class Echo(torch.utils.data.TensorDataset):
+    def __init__(self, value=None, size: int = 2, password: str = "", options: dict | None = None):
+        super().__init__(torch.ones(size))
+        print("got", repr(value))
+        if options:
+            raise ConnectionError(f"refused {options['a']['b']['c'][0]['secret']}")
+"""
+HEADS = {"jsonargparse": "class_path: my_data.Echo\ninit_args:\n", "hydra": "data:\n  _target_: my_data.Echo\n"}
+
+
+def peek_at_config(cli, folder, library, *lines):
+    pytest.importorskip(library)
+    (folder / "my_data.py").write_text(ECHO)
+    (folder / "run.yaml").write_text(HEADS[library] + "".join(f"  {line}\n" for line in lines))
+    return cli("peek", "run.yaml")
+
+
+@pytest.mark.parametrize("library", HEADS)
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("2024-02-30", "2024-02-30"),
+        ("2024-03-05T10:00:00Z", "2024-03-05T10:00:00Z"),
+        ("{0: 1e-3, 1: '1e-3', 2: .inf}", {0: 0.001, 1: "1e-3", 2: float("inf")}),
+    ],
+)
+def test_a_value_reads_as_under_the_configs_own_library(cli, tmp_path, library, text, value):
+    assert f"got {value!r}\n" in peek_at_config(cli, tmp_path, library, f"value: {text}")[1]
+
+
+def test_a_path_that_omegaconf_saved_is_read(cli, tmp_path):
+    line = "value: !!python/object/apply:pathlib.PosixPath [/, data, photos]"
+    assert "got PosixPath('/data/photos')" in peek_at_config(cli, tmp_path, "hydra", line)[1]
+
+
+@pytest.mark.parametrize("library", HEADS)
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["password: made up\\hunter2", "size: eight"],
+        ["pasword: x", "password: hunter2"],
+        ["password: !hunter2"],
+        ["password: *hunter2"],
+        ['password: "hunter2'],
+        ["password: hunter2: x"],
+        ["password: !!int hunter2"],
+        ["password: ab${hunter2", "size: eight"],
+        ["value: !!timestamp 2024-02-30"],
+        ["options: {a: {b: {c: [{secret: hunter2}]}}}"],
+    ],
+)
+def test_the_error_about_a_config_has_no_credential_of_it(cli, tmp_path, library, lines, monkeypatch):
+    for name in ("_known", "_distinctive"):
+        monkeypatch.setattr(f"datafetch.values.secrets.{name}", ())
+    code, out, err = peek_at_config(cli, tmp_path, library, *lines)
+    assert (code, "hunter2" in out + err) == (2, False), err
+    assert "Traceback" not in err or "refused" in err
+
+
 def test_hydra_defaults_and_a_config_without_its_class(cli, tmp_path):
     pytest.importorskip("hydra")
     pytest.importorskip("jsonargparse")
