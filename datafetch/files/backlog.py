@@ -25,16 +25,18 @@ class _Waiting:
     with_tokens: bool
     size: int
     packed: PackedLog | None = None
+    copied: int = 0  # bytes
 
 
 class Backlog:
     """Logs in the order in which they came. The loop's thread calls `add`, and the writer's thread all the rest.
 
-    A log's values do not count towards `size` until it is packed, since the store's budget has paid for them.
+    Values do not count towards `size`. The store's budget has paid for them, and only those of the next commit are
+    packed, which copies them.
     """
 
     def __init__(self) -> None:
-        self.size = 0  # bytes
+        self.size = self._copied = 0  # bytes
         self._waiting: deque[_Waiting] = deque()
         self._unpacked: deque[_Waiting] = deque()
         self._lock = threading.Lock()
@@ -44,7 +46,7 @@ class Backlog:
 
     @property
     def fills_a_commit(self) -> bool:
-        return self.size >= _MOST_BYTES_AT_ONCE
+        return self.size + self._copied >= _MOST_BYTES_AT_ONCE
 
     def add(self, log: BatchLog, room: int, *, with_tokens: bool) -> bool:
         """Hold a log if there is room for it, and say whether there was."""
@@ -52,7 +54,8 @@ class Backlog:
             return False
         size = _LOG_BYTES + _SAMPLE_BYTES * len(log.indices) + len(log.packed) + len(log.packed_statements)
         one = _Waiting(log, with_tokens, size + sum(map(len, log.generators.values())))
-        is_ours = len(self._unpacked) >= _MOST_UNPACKED and not (log.values and self.fills_a_commit)
+        is_behind = len(self._unpacked) >= _MOST_UNPACKED or self.size >= _MOST_BYTES_AT_ONCE
+        is_ours = is_behind and not (log.values and self._copied >= _MOST_BYTES_AT_ONCE)
         with self._lock:
             self.size += one.size
         if is_ours:
@@ -73,9 +76,11 @@ class Backlog:
     def _pack(self, one: _Waiting) -> PackedLog:
         if one.packed is None:
             one.packed = pack_log(one.log, with_tokens=one.with_tokens)
+            parts = sum(map(len, one.packed.parts.values()))
+            one.size += parts
+            one.copied = sum(data.nbytes for data in one.packed.buffers.values()) if one.log.values else 0
             with self._lock:
-                one.size += one.packed.size
-                self.size += one.packed.size
+                self.size, self._copied = self.size + parts, self._copied + one.copied
         return one.packed
 
     def oldest(self) -> list[PackedLog]:
@@ -85,7 +90,7 @@ class Backlog:
         logs, size = [], 0
         for one in waiting:
             logs.append(self._pack(one))
-            size += one.size
+            size += one.size + one.copied
             if size >= _MOST_BYTES_AT_ONCE:
                 break
         return logs
@@ -94,6 +99,6 @@ class Backlog:
         with self._lock:
             for _ in range(count):
                 one = self._waiting.popleft()
-                self.size -= one.size
+                self.size, self._copied = self.size - one.size, self._copied - one.copied
                 if self._unpacked and self._unpacked[0] is one:
                     self._unpacked.popleft()

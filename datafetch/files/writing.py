@@ -80,10 +80,6 @@ class PackedLog(NamedTuple):
     buffers: dict[str, memoryview]  # by digest
     tokens: set[int]  # the ids in its values
 
-    @property
-    def size(self) -> int:
-        return sum(map(len, self.parts.values())) + sum(one.nbytes for one in self.buffers.values())
-
 
 def pack_log(
     log: BatchLog,

@@ -101,6 +101,16 @@ def test_what_waits_is_bounded_and_detail_goes_before_the_journal(tmp_path, serv
     assert ("1,024 batches of the journal" in note) == bool(lost)
 
 
+def test_values_larger_than_the_bound_push_no_records_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(live, "_LEAST_ROOM", 500_000)
+    monkeypatch.setattr(live, "_SHARE_OF_BUDGET", 0)
+    loader = datafetch.wrap(DataLoader(torch.rand(20, 250_000)))
+    with loader.data_fetcher.enable(to=tmp_path / "run.db"):
+        batches = list(loader)
+    kept = datafetch.load(tmp_path / "run.db").select(stage="collate").records
+    assert torch.equal(torch.cat([one.value for one in kept]), torch.cat(batches))
+
+
 def test_pages_in_a_silent_file_are_left_out_and_said(tmp_path, server, monkeypatch):
     monkeypatch.setattr("datafetch.records.journal._CACHED_BYTES", 0)
     monkeypatch.setattr("datafetch.files.journal._WAIT_FOR_PAGE", 0.1)
