@@ -2,10 +2,15 @@ import gc
 import logging
 import multiprocessing
 import os
+import sys
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# Most tests give their workers local functions. From Python 3.14 on, the default start method cannot pass those on.
+if sys.platform == "linux":
+    multiprocessing.set_start_method("fork", force=True)
 
 import pytest
 from hypothesis import HealthCheck, settings

@@ -197,7 +197,10 @@ class _Rewriter(ast.NodeTransformer):
         # The compiler knows super() by its form.
         if getattr(node.func, "id", None) == "super":
             return node
-        node.func = _at(node.func, self._call(self._function, "callee", [node.func]))
+        # NumPy resizes an array only if nothing else refers to it, and from Python 3.14 on a bound method counts.
+        receiver = getattr(node.func, "value", None)
+        if getattr(node.func, "attr", None) != "resize" or getattr(receiver, "id", None) not in self._scope.variables:
+            node.func = _at(node.func, self._call(self._function, "callee", [node.func]))
         node.args = [self._argument(one, reads_a_file and at == 0) for at, one in enumerate(node.args)]
         for at, keyword in enumerate(node.keywords):
             keyword.value = self._argument(keyword.value, reads_a_file and not node.args and at == 0)
