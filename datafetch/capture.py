@@ -17,6 +17,7 @@ from datafetch.records.record import Record
 from datafetch.records.selection import Selection, wanted_by
 from datafetch.records.steps import Step
 from datafetch.records.store import Store
+from datafetch.values.plain import jsonable
 
 if TYPE_CHECKING:
     from datafetch.analysis.diff import Diff
@@ -151,7 +152,7 @@ class Capture:
         Args:
             tokenizer: The one with which token ids are shown as text, as for `check`.
             roles: What fields are, as for `check`. That decides how they are drawn.
-            full: Whether to show every statement, op and field, with nothing folded.
+            full: Whether to show every statement, op, field and kept row of tokens, with nothing folded.
         """
         self._with_tokenizer(tokenizer)._show(roles=self._roles(roles), full=full)
 
@@ -197,7 +198,8 @@ class Capture:
     def to_dict(self) -> dict[str, Any]:
         """Everything but the values, as strict JSON types."""
         lines = [record.to_dict() for record in self.lines]
-        return {"notes": self.notes, "records": [record.to_dict() for record in self.records], "lines": lines}
+        records, steps = [record.to_dict() for record in self.records], [jsonable(one._asdict()) for one in self.steps]
+        return {"notes": self.notes, "records": records, "lines": lines, "steps": steps}
 
     def _table(self, full: bool, roles: Mapping[str, str] | None = None) -> Any:
         from datafetch.render.table import StageTables

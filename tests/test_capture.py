@@ -91,3 +91,11 @@ assert all(getattr(datafetch, name) for name in datafetch.__all__)
 """
     result = python("-c", code)
     assert result.returncode == 0, result.stderr
+
+
+def test_to_dict_has_the_journal():
+    loader = datafetch.wrap(DataLoader(range(4), 2))
+    with loader.data_fetcher.enable("auto"):
+        list(loader)
+    steps = loader.data_fetcher.capture.to_dict()["steps"]
+    assert [(step["batch"], step["indices"]) for step in steps] == [(0, [0, 1]), (1, [2, 3])]

@@ -13,7 +13,7 @@ from datafetch.analysis.lineage.traces import BatchTrace, batches_of
 from datafetch.analysis.rule import Rule
 from datafetch.analysis.rules import all_rules
 from datafetch.analysis.unchecked import remedies_for
-from datafetch.analysis.wording import loader_name, sample_name
+from datafetch.analysis.wording import folders_to_name, loader_name, sample_name
 from datafetch.records.run import Run
 from datafetch.records.selection import Selection
 from datafetch.records.stages import unknown
@@ -64,7 +64,7 @@ def run_checks(selection: Selection, ignore: set[str], roles: Mapping[str, str] 
     notes += [f"In {loader_name(*one[:2])}, {limit}" for one in coverage for limit in one.limits]
     skipped = {code: skipped[code] for code in CODES if code in skipped and code not in ignore}
     return Findings(
-        _one_for_each_cause(verdicts),
+        _one_for_each_cause(verdicts, selection),
         skipped,
         dict.fromkeys(notes),
         judged=_amounts(coverage),
@@ -108,7 +108,7 @@ def _merge_ranks(judgements: Sequence[Judgement], run: Run) -> list[Verdict]:
     return sorted(merged.values(), key=lambda one: CODES.index(one.code) if one.code in RULES else len(CODES))
 
 
-def _one_for_each_cause(verdicts: list[Verdict]) -> list[Finding]:
+def _one_for_each_cause(verdicts: list[Verdict], selection: Selection) -> list[Finding]:
     """Leave out what another finding explains, and join the splits that one op spoils alike."""
     explained = {
         (code, verdict.split, verdict.loader)
@@ -123,20 +123,21 @@ def _one_for_each_cause(verdicts: list[Verdict]) -> list[Finding]:
         culprit = (verdict.op or "").rpartition(" (")[0] or verdict.line
         spans_splits = RULES.get(verdict.code, Rule).spans_splits
         key = (verdict.code, verdict.severity, culprit, verdict.loader or 0) if spans_splits else at
-        first = causes.setdefault(key, _finding_of(verdict))
+        first = causes.setdefault(key, _finding_of(verdict, selection))
         if first.split != verdict.split and (addition := f" The same goes for {verdict.split}.") not in first.message:
             causes[key] = dataclasses.replace(first, message=first.message + addition)
     return list(causes.values())
 
 
-def _finding_of(verdict: Verdict) -> Finding:
+def _finding_of(verdict: Verdict, selection: Selection) -> Finding:
     samples = list(verdict.samples)
     if all(type(index) is int for index, _ in samples):
         samples.sort(key=lambda sample: sample[0])
     if count := len(samples) + verdict.unnamed:
         total = max(verdict.judged, count)
+        folders = folders_to_name(selection.store.logs, (verdict.split, verdict.loader), (file for _, file in samples))
         which = f"{count:,}{f' of {total:,}' if verdict.judged else ''} sample{'s' if total > 1 else ''}: "
-        which += ", ".join(sample_name(*sample) for sample in samples[:_SAMPLES_IN_A_MESSAGE])
+        which += ", ".join(sample_name(*sample, folders) for sample in samples[:_SAMPLES_IN_A_MESSAGE])
         which += f" and {count - _SAMPLES_IN_A_MESSAGE:,} more" if count > _SAMPLES_IN_A_MESSAGE else ""
     else:
         which = f"{verdict.hits:,} batch{'es' if verdict.hits > 1 else ''}"

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import shlex
 from collections import Counter
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, TypeVar
 
 from datafetch.analysis.lineage.traces import LoaderKey, SampleTrace
+from datafetch.analysis.wording import folders_to_name
 from datafetch.records.identity import Ledger
 from datafetch.records.incidents import Incident
 from datafetch.records.run import Run, Spike
@@ -93,6 +95,10 @@ class CheckContext:
             pair for log in logs if log.origin[:2] == loader for pair in zip(log.indices, log.sources, strict=False)
         )
         return {index: source for index, source in samples if type(index) is int and index in indices}
+
+    def folders_to_name(self, loader: LoaderKey, files: Iterable[str | None]) -> int:
+        """How many folders a message must name, to tell these files from each other and from the loader's others."""
+        return folders_to_name(self._selection.store.logs if self._selection else (), loader, files)
 
     def size_of(self, loader: LoaderKey) -> int:
         """How many samples the loader's fullest epoch had."""

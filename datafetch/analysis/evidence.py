@@ -14,6 +14,8 @@ from datafetch.analysis.lineage.versions import FieldVersion, Step
 NO_STEP = Step("load_sample", None)
 # A finding lists this many samples at most, and counts the rest.
 _MOST_NAMED = 10_000
+# A sample counts once for all of its fields. Past those that are listed, it is remembered for so many more.
+_LARGEST_BATCH = 256
 # So many hits close together are a stretch of faulty data, such as one source of several, and no coincidence.
 _STRETCH = 64
 
@@ -29,6 +31,7 @@ class Evidence:
         self.samples: dict[object, tuple[Any, str | None]] = {}
         self.examples: list[SampleTrace] | None = None  # where the first case is to be handed in
         self._is_stream = is_stream
+        self._lately: deque[object] = deque(maxlen=_LARGEST_BATCH)  # of the unnamed samples
 
     def add(self, samples: Sequence[SampleTrace], about: FieldVersion | None = None) -> None:
         """Count one case, which concerns these samples. One `about` a field of one sample names that field's file."""
@@ -49,7 +52,8 @@ class Evidence:
             return
         if len(self.samples) < _MOST_NAMED:
             self.samples[key] = index, shown or source
-        else:
+        elif key not in self._lately:
+            self._lately.append(key)
             self.unnamed += 1
 
 

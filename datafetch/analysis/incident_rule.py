@@ -35,7 +35,8 @@ class IncidentRule(Rule):
             samples = {repr(sample): sample for one in (first, *later) for sample in one.samples}
             message = first.message
             if others := list(samples.values())[len(first.samples) :]:
-                named = ", ".join(sample_name(*sample) for sample in others[:_OTHERS_NAMED])
+                folders = self.context.folders_to_name(first.origin[:2], (file for _, file in samples.values()))
+                named = ", ".join(sample_name(*sample, folders) for sample in others[:_OTHERS_NAMED])
                 more = f" and {len(others) - _OTHERS_NAMED:,} more" if len(others) > _OTHERS_NAMED else ""
                 message += f" It also happened with {named}{more}."
             elif later:

@@ -12,6 +12,7 @@ import numpy as np
 
 from datafetch.analysis.forecast import Pace, verdict_of
 from datafetch.analysis.result import Result
+from datafetch.analysis.wording import folders_to_name
 from datafetch.records.entry import Entry, Line, OpInfo
 from datafetch.records.log import BatchLog
 from datafetch.records.selection import Selection
@@ -86,6 +87,7 @@ class Profile(Result):
     straggler: int | None = None
     notes: list[str] = field(default_factory=list)
     lines: list[Row] = field(default_factory=list)
+    _folders = 1  # how many folders tell the samples' files apart. It is no field, and so in no dict or comparison
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"lines": []} | state)  # version 0.1 pickled none
@@ -176,7 +178,9 @@ def profile_of(selection: Selection) -> Profile:
     lines, outside_ops = _lines(selection, sum(row.total for row in rows))
     verdict, speedups, straggler = verdict_of(paces, _suspects(rows, outside_ops), selection.incidents())
     notes = [note for note in selection.notes() if "values of" not in note]
-    return Profile(rows, wait / loop if loop else 0.0, verdict, speedups, startup, ours, straggler, notes, lines)
+    profile = Profile(rows, wait / loop if loop else 0.0, verdict, speedups, startup, ours, straggler, notes, lines)
+    vars(profile)["_folders"] = max((folders_to_name(selection.store.logs, key) for key in run.facts), default=1)
+    return profile
 
 
 def _parts(log: BatchLog, entries: list[Entry]) -> list[tuple[str, str, float, int | None]]:

@@ -4,18 +4,29 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from itertools import chain, count
 from typing import Any
 
+from datafetch.records.log import BatchLog
 from datafetch.values.walk import Path, name_of
 
 
-def sample_name(index: Any, source: str | None) -> str:
-    """`#5 cats/5.jpg`: the index, and the file with its folder."""
-    return f"#{index} {short_path(source or '')}".strip()
+def sample_name(index: Any, source: str | None, folders: int) -> str:
+    """`#5 cats/5.jpg`: the index, and the file with so many of its folders."""
+    return f"#{index} {short_path(source or '', folders)}".strip()
 
 
-def short_path(file: str) -> str:
-    return "/".join(re.split(r"[/\\]", file)[-2:])
+def short_path(file: str, folders: int) -> str:
+    return "/".join(re.split(r"[/\\]", file)[-1 - folders :])
+
+
+def folders_to_name(logs: Iterable[BatchLog], loader: tuple[str, int | None], more: Iterable[str | None] = ()) -> int:
+    """How many folders tell a loader's files apart, as two do in `drive_5/data/1.png`. `more` are further files."""
+    own = [log for log in logs if log.origin[:2] == loader]
+    files = chain(more, *(log.sources for log in own), *(files for log in own for files in log.files))
+    folders = {file.replace("\\", "/").rpartition("/")[0] for file in files if file}
+    paths = [tuple(folder.split("/")) for folder in folders]
+    return next(depth for depth in count(1) if len({path[-depth:] for path in paths}) == len(paths))
 
 
 def loader_name(split: str, loader: int | None) -> str:

@@ -12,6 +12,7 @@ class CallRecorder(Protocol):
     """The part of `recording.Recorder` that this layer uses."""
 
     source: str | None  # a dataset that knows the name of the sample that it is loading puts it here
+    notes: dict[str, None]  # what could not be seen, as an ordered set
     statements: Any  # its StatementRecorder, or None unless lines are recorded
 
     def call_op(self, op: Any, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

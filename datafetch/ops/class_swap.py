@@ -17,6 +17,7 @@ from datafetch.ops.active import active_recorder
 from datafetch.ops.choices import reporting_choice
 from datafetch.ops.interception import installed
 from datafetch.ops.libraries import conventions_of, library_of
+from datafetch.ops.other_threads import note_unrecorded_call
 from datafetch.ops.proxy import without_proxies
 from datafetch.ops.subclass import base_of, lookalike, per_class
 
@@ -109,8 +110,11 @@ def _op_class(base: Any) -> type | None:
 
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = super(subclass, self).__call__
-        recorder = None if is_dynamo_compiling() else active_recorder.get()
-        return call(*args, **kwargs) if recorder is None else recorder.call_op(self, call, args, kwargs)
+        if not is_dynamo_compiling():
+            if (recorder := active_recorder.get()) is not None:
+                return recorder.call_op(self, call, args, kwargs)
+            note_unrecorded_call()
+        return call(*args, **kwargs)
 
     def reporting_keyword_call(name: str) -> Callable[..., Any]:
         def method(self: Any, /, *context: Any, **kwargs: Any) -> Any:

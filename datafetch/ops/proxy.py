@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from datafetch.ops.active import active_recorder
+from datafetch.ops.other_threads import note_unrecorded_call
 from datafetch.ops.subclass import per_class, same
 
 # The special methods that `Proxy` passes on, or that do not matter for an object that is already made.
@@ -31,7 +32,10 @@ class Proxy:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         recorder, function = active_recorder.get(), self.__wrapped__
-        return function(*args, **kwargs) if recorder is None else recorder.call_op(function, function, args, kwargs)
+        if recorder is None:
+            note_unrecorded_call()
+            return function(*args, **kwargs)
+        return recorder.call_op(function, function, args, kwargs)
 
     def __getattribute__(self, name: str) -> Any:
         if name in ("__wrapped__", "__call__", "__reduce_ex__"):

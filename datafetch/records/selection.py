@@ -10,6 +10,7 @@ from itertools import accumulate
 from numbers import Real
 from typing import Any, overload
 
+from datafetch.records import reordering
 from datafetch.records.entry import Entry
 from datafetch.records.filters import Filters, is_any, is_any_index
 from datafetch.records.identity import Ledger
@@ -308,6 +309,10 @@ class Selection:
         notes = [*run.notes, *(note for log, _ in self.records.parts for note in (*log.notes, *log.untraced))]
         notes += [note for total in self.dropped().values() for note in total.notes]
         notes += self.steps.notes()
+        # A buffer is filled while the first batch is made, so that one shows it.
+        firsts = {log.origin[:2]: log for log, _ in reversed(self.records.parts) if not log.follows}
+        if any(run.facts.get(key, {}).get("stream") and reordering.is_reordered(log) for key, log in firsts.items()):
+            notes.append(reordering.NOTE)
         if run.every > 1:
             notes.append(
                 f"Only one batch in {run.every:,} was recorded (every={run.every}). The others were not judged."

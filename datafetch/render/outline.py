@@ -29,6 +29,7 @@ class Node:
     line: Line | None = None  # only a statement has one
     inside: list[Node] = field(default_factory=list)
     runs: int = 0
+    follows: set[Node] = field(default_factory=set)  # those beside it after which it was seen to run first
     # The rest is counted for statements only, whose row has a call for all runs in one call of their function.
     chances: int = 0  # how many such calls there were
     raised: int = 0
@@ -98,11 +99,11 @@ def outlines(selection: Selection) -> dict[LoaderKey, Outline]:
     found = {key: Outline(total, _from_totals(total.rows)) for key, total in totals.items()}
     with_lines = {log.origin for log in statements}
     traced = {origin[:2] for origin in with_lines}
-    # The totals have no statements, and do not say which container called an op.
-    nested = {key for key, total in totals.items() if any(row.depth for row in total.rows)} - traced
+    # The totals have no statements, and do not say which container called an op, nor which branch runs first.
+    with_ops = {key for key, total in totals.items() if any(row.op for row in total.rows)} - traced
     walked: dict[LoaderKey, list[BatchLog]] = defaultdict(list)
     for log in records | statements:
-        if log.origin in with_lines or log.origin[:2] in nested:
+        if log.origin in with_lines or log.origin[:2] in with_ops:
             walked[log.origin[:2]].append(log)
     for key, logs in walked.items():
         tree = _Tree()
@@ -157,6 +158,7 @@ class _Tree:
             self._units.update({(function_of(call.entry.stage), sample is not None) for call in calls})
             for node in _merge(self.nodes, calls, [call for call in calls if call.is_stage]):
                 self._is_of_samples[node] = sample is not None
+            _note_order(self.nodes, calls)
 
     def finished(self, total: LoaderTotal) -> list[Node]:
         """The tree, in which a stage or op that stands once has the totals of all batches, also of dropped ones."""
@@ -164,13 +166,14 @@ class _Tree:
             node.chances = self._units[function_of(node.row.stage), is_of_samples]
         places = Counter(node.key for node in outermost_first(self.nodes))
         for node in outermost_first(self.nodes):
+            node.inside = _in_order(node.inside)
             for inner in node.inside:
                 inner.chances = node.runs
         for node in outermost_first(self.nodes):
             if not node.line and places[node.key] == 1:
                 node.row = total.by_key.get((node.row.stage, node.row.op.label if node.row.op else None), node.row)
         unseen = _from_totals(row for row in total.rows if Node(row).key not in places)
-        return sorted([*self.nodes, *unseen], key=lambda node: (STAGES.index(node.row.stage), node.is_stage))
+        return sorted([*_in_order(self.nodes), *unseen], key=lambda node: (STAGES.index(node.row.stage), node.is_stage))
 
 
 def _merge(nodes: list[Node], calls: list[Call], around: list[Call]) -> Iterable[Node]:
@@ -212,6 +215,30 @@ def _add_statement(node: Node, runs: list[Call], around: list[Call]) -> None:
         result = {content_of(one) for outer in around if not outer.entry.statement for one in outer.fields}
         is_returned = last.entry.statement is not None and last.entry.statement.result == "return"
         node.gives_result &= is_returned and all(content_of(one) in result for one in made)
+
+
+def _note_order(nodes: list[Node], calls: list[Call]) -> None:
+    """Note after which step each one first ran. The rounds of a loop may call other steps, and count as one call."""
+    by_key, before = {node.key: node for node in nodes}, None
+    inside: dict[Node, list[Call]] = {}
+    for call in calls:
+        node = by_key[_key_of(call.entry)]
+        if before and node not in inside:
+            node.follows.add(before)
+        inside.setdefault(node, []).extend(call.inside)
+        before = node
+    for node, inner in inside.items():
+        if inner:
+            _note_order(node.inside, inner)
+
+
+def _in_order(nodes: list[Node]) -> list[Node]:
+    """The nodes in the order in which they ran. Where no sample tells, or samples disagree, they keep their order."""
+    waiting, ordered = dict.fromkeys(nodes), []
+    while waiting:
+        ordered.append(next((one for one in waiting if waiting.keys().isdisjoint(one.follows)), next(iter(waiting))))
+        del waiting[ordered[-1]]
+    return ordered
 
 
 def _insert(nodes: list[Node], node: Node, before: Node | None) -> None:

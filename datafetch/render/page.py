@@ -26,6 +26,8 @@ from datafetch.render.tokens import token_view, with_shares
 # With the tables and the markup, this keeps a page under 5 MB.
 _TILE_BYTES = 3_600_000
 OPEN_SAMPLES, MOST_SAMPLES = 3, 16
+# The tiles of so many samples are more than a page has room for.
+_MOST_IN_FULL = 2000
 
 
 @cache
@@ -49,9 +51,10 @@ def capture_html(
 ) -> str:
     """The notes, the findings, and each loader's table and tiles: as a page, or as a fragment for a notebook."""
     by_loader, loaders = outlines(selection), []
+    most_samples = samples or (_MOST_IN_FULL if full else MOST_SAMPLES)
     for sheet, (key, outline) in zip(sheets(by_loader, full=full), by_loader.items(), strict=True):
         tokens, vocabularies = token_view(selection, key, roles, full=full), selection.store.run.vocabularies_of(key)
-        builder = GridBuilder(_TILE_BYTES // len(by_loader), samples or MOST_SAMPLES, vocabularies, full=full)
+        builder = GridBuilder(_TILE_BYTES // len(by_loader), most_samples, vocabularies, full=full)
         of_fields = findings.roles.get(loader_name(*key)) if key[1] is not None else None
         taken_for = f"Fields were taken for: {roles_text(of_fields)}." if of_fields else ""
         grid = builder.grid(selection, key, outline, sheet.with_values, roles)

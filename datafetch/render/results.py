@@ -130,7 +130,7 @@ def _profiled(profile: Profile) -> Iterator[Grid | Sentence]:
     yield Sentence(profile.verdict, "bold")
     splits, rows = {row.split for row in profile.ops}, list[tuple[str, ...]]()
     for row in profile.ops[:_MOST_ROWS]:
-        slowest = ", ".join(sample_name(index, source) for index, source, _ in row.slowest[:1])
+        slowest = ", ".join(sample_name(index, source, profile._folders) for index, source, _ in row.slowest[:1])
         name = f"{row.split}: {row.op}" if len(splits) > 1 else row.op
         rows.append((name, f"{row.share:.0%}", words.duration(row.median), words.duration(row.p95), slowest))
     if rows:

@@ -77,7 +77,7 @@ class _Counts:
 
 
 def token_view(selection: Selection, loader: LoaderKey, roles: Mapping[str, str], *, full: bool = False) -> TokenView:
-    """Read the first batches of a loader whose values were kept. With `full`, no text is folded."""
+    """Read the first batches of a loader whose values were kept. With `full`, all rows are shown whole."""
     counts: dict[str, _Counts] = {}
     passages: list[tuple[int, Passage]] = []
     fields, is_spelt, seen = set(), True, 0
@@ -86,16 +86,18 @@ def token_view(selection: Selection, loader: LoaderKey, roles: Mapping[str, str]
             continue
         batch = BatchTrace(parts, roles)
         found = [one for one in sequences_of(batch, selection.store.run) if one.fields.is_named or one.vocabulary.name]
-        for one in (one for one in found if one.name in counts or len(counts) < _MOST_FIELDS):
+        for one in (one for one in found if full or one.name in counts or len(counts) < _MOST_FIELDS):
             known = counts.setdefault(one.name, _Counts())
-            shown = enumerate(one.rows[: max(0, _ROWS_SHOWN - len(known.lengths))], len(known.lengths))
+            shown = enumerate(
+                one.rows[: None if full else max(0, _ROWS_SHOWN - len(known.lengths))], len(known.lengths)
+            )
             passages += [(at, _passage(one, row.number, full)) for at, row in shown]
             known.add(one)
             fields |= {name_of(path) for path in one.fields[:-1] if isinstance(path, tuple)}
             is_spelt &= bool(one.vocabulary.name)
         batch.release()
         seen += len(batch.samples) or 1
-        if not found or seen >= _MOST_COUNTED:
+        if not (counts and full) and (not found or seen >= _MOST_COUNTED):
             break
     hint = "" if is_spelt else "No tokenizer was found. Pass tokenizer= to read the ids as text."
     in_order = [passage for _, passage in sorted(passages, key=lambda pair: pair[0])]

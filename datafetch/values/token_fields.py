@@ -24,8 +24,10 @@ _TEXT = {"token", "input", "text", "x", "src", "source", "caption", "sentence", 
 _TEXT |= {"chosen", "rejected", "completion", "response", "answer", "question", "word", "char", "tgt", "trg"}
 _LABELS = {"label", "target", "y", "tag"}
 _LOSS = {"loss", "label", "completion", "assistant", "response", "answer", "train"}
-_NOT_TEXT = {"type", "segment", "special", "offset", "length", "len", "size", "shape", "grid", "span", "index", "shift"}
+_NOT_TEXT = {"type", "segment", "special", "offset", "size", "shape", "grid", "span", "index", "shift"}
 _NOT_TEXT |= {"image", "pixel", "audio", "wav", "waveform", "box", "bbox", "class", "category", "cu"}
+# A field with such a name counts tokens, and so do all fields in a dict with such a name.
+_COUNTS = {"count", "num", "number", "total", "length", "len"}
 # Words that say which part of a sequence a field is. The other words of its name say which sequence.
 _PARTS = {"input", "id", "token", "attention", "attn", "mask", "label", "loss", "position", "pos", "padding", "pad"}
 
@@ -100,6 +102,8 @@ def _part_of(field: Field, is_batch: bool, roles: Mapping[str, str]) -> _Part | 
     if given is not None:
         return {Kind.TOKENS.value: _Part.IDS, Kind.LABEL.value: _Part.LABELS}.get(given) if is_whole(field) else None
     name = key_of(field.path)
+    if shape[-1] == 1 or any(isinstance(key, str) and has_word(key, _COUNTS) for key in field.path):
+        return None
     part = _named_part(name)
     is_binary = field.min in (0, 1) and field.max in (0, 1)
     if part in (_Part.ATTENTION, _Part.LOSS_MASK, _Part.FLAGS):

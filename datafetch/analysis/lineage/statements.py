@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from datafetch.analysis.lineage.inputs import Input, main_input
@@ -75,6 +75,7 @@ class StatementTracer:
         self._arrays: dict[object, FieldVersion] = {}  # by content
         self._loaded_together = earlier._arrays if earlier else {}
         self._numbers: dict[tuple[Path, object], FieldVersion] = {}  # equal numbers are told apart by their paths
+        self._placed: dict[tuple[Path, object], FieldVersion] = {}  # the latest array with each path and content
         self._variables: dict[str, list[FieldVersion]] = {}  # the arrays that each name was last bound to
         self._files: set[str] = set()  # those that earlier statements read
         self._pool_of = {member: pool for pool in self._refined.values() for member in pool.members}
@@ -161,7 +162,8 @@ class StatementTracer:
     def _made_before(self, field: Field, caller: _Running | None) -> FieldVersion | None:
         content = content_of(field)
         if field.size > 1:
-            return self._arrays.get(content) or self._loaded_together.get(content)
+            placed = self._placed.get((field.path, content)) if field.path and content in self._arrays else None
+            return placed or self._arrays.get(content) or self._loaded_together.get(content)
         read = (one.version for one in (caller.read if caller else ()) if content_of(one.version.field) == content)
         return self._numbers.get((field.path, content)) or next(read, None)
 
@@ -215,7 +217,12 @@ class StatementTracer:
             if field.fingerprint is None or field.path[0] in syntax.for_form:
                 continue
             content = content_of(field)
-            version = self._known(content) if field.size > 1 else self._numbers.get((field.path, content))
+            if field.size > 1:
+                version = self._among(
+                    self._variables.get(str(field.path[0]), ()), field.path[1:], content
+                ) or self._known(content)
+            else:
+                version = self._numbers.get((field.path, content))
             if version is None and field.size > 1 and caller is not None and caller.entry.line:
                 # The caller has computed it for this function. It has no copy.
                 version = self._add(FieldVersion(field, Step.of(caller.entry), None, None, self._turn, self._is_batch))
@@ -227,6 +234,23 @@ class StatementTracer:
 
     def _known(self, content: object) -> FieldVersion | None:
         return self._arrays.get(content) or self._rows.get(content) or self._loaded_together.get(content)
+
+    def _handed_on(self, field: Field, path: Path, running: _Running) -> FieldVersion | None:
+        """The version of an array that a statement only hands on. Masks and buffers are often equal by chance."""
+        content, entry = content_of(field), running.entry
+        if (known := self._known(content)) is None:
+            return None
+        if entry.wrote and not field.path:
+            return self._among((one.version for one in running.read if one.path == path), (), content)
+        read = [one.version for one in running.read if syntax_of(entry.line).may_use(path, one.path)]
+        is_fresh = field.std == 0 and _allocates(entry)
+        return self._among([*read, *running.results], field.path, content) or (None if is_fresh else known)
+
+    def _among(self, versions: Iterable[FieldVersion], path: Path, content: object) -> FieldVersion | None:
+        """The one with this content. Of several, it is the one that last stood at this path."""
+        equal = [one for one in versions if content_of(one.field) == content]
+        placed = self._placed.get((path, content))
+        return placed if placed in equal else next(iter(equal), None)
 
     def _see_results(self, log: BatchLog, running: _Running) -> None:
         entry = running.entry
@@ -242,10 +266,12 @@ class StatementTracer:
         for field in entry.summary.fields:
             if field.fingerprint is not None:
                 path, content = (*prefix, *field.path), content_of(field)
-                version = self._known(content) if field.size > 1 else numbers.get(content)
+                version = self._handed_on(field, path, running) if field.size > 1 else numbers.get(content)
                 if version is None:
                     version = FieldVersion(field, step, None, value, self._turn, self._is_batch, log.depth >= PROBE)
                     version.variable, version.is_written = str(path[0]), entry.wrote and not field.path
+                    own = (one.version for one in running.read if one.path == path and one.version.shape == field.shape)
+                    version.written_into = next(own, None) if version.is_written else None
                     fresh.append((path, self._add(version)))
                     if field.size > 1 and not self._is_batch:
                         self._remember(version, path)
@@ -254,6 +280,7 @@ class StatementTracer:
                 if field.size <= 1:
                     self._remember(version, path)
                 else:
+                    self._placed[field.path, content] = version
                     self._variables.setdefault(str(path[0]), []).append(version)
         taken = {one for name in names or prefix for one in self._variables[name]}
         inputs = running.inputs if fresh else []
@@ -300,7 +327,7 @@ class StatementTracer:
         # What a statement reads from a file into a new variable owes only settings to its other inputs.
         is_read = self._new_files(entry) and not any(one.path == path or one.is_result for one in inputs)
         if parent is None or is_read:
-            version.is_made_up = not files and (bool(entry.draws) or field.std == 0)
+            version.is_made_up = not files and (bool(entry.draws) or field.std == 0 or _allocates(entry))
             running.roots.append(version)
             return
         taken.add(parent)
@@ -325,6 +352,12 @@ class StatementTracer:
         # Stacking changes no number, so what differs from the samples is the work of the statement before.
         if not self._is_of_a_sample(row) and version.shape[1:] == row.shape:
             version.step = row.step
+
+
+def _allocates(entry: Entry) -> bool:
+    """Whether a statement makes a blank array, as `np.zeros` and `x.new_full` do."""
+    calls = (call.rpartition(".")[2] for call in syntax_of(entry.line).calls[:1])
+    return any(call.removeprefix("new_").removesuffix("_like") in ("zeros", "ones", "full", "empty") for call in calls)
 
 
 def _position(path: Path) -> object:

@@ -85,6 +85,11 @@ class SampleTrace:
         return self._traced.made
 
     @property
+    def versions(self) -> list[FieldVersion]:
+        """Those of `made`, and the temporaries too."""
+        return self._traced.versions
+
+    @property
     def changes(self) -> Iterator[tuple[FieldVersion, FieldVersion]]:
         """Each field that a step changed, before and after.
 

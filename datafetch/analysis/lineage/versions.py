@@ -118,6 +118,7 @@ class FieldVersion:
     inputs: Sequence[FieldVersion] = ()  # all that the statement read, of which `parent` is the main one
     parts: Sequence[FieldVersion] = ()  # those that were joined or stacked into it
     is_written: bool = False  # whether the statement wrote it into an array that was there
+    written_into: FieldVersion | None = None  # that array as it was before, where it is known
     is_made_up: bool = False  # whether it stems from noise or a constant, and from no data
     whole: FieldVersion | None = None  # see `by_op`
 

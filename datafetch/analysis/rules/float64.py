@@ -5,7 +5,8 @@ Why it matters: It takes twice the memory and bandwidth, and a float32 model rej
 How it is detected: A float64 array of at least a quarter of the input's size is followed back to the step at which it
 got that dtype. Sizes, spacings and metadata are passed over.
 
-When it can be wrong: The model is double, and no Trainer said so. A table that is loaded as float64 is only `info`.
+When it can be wrong: The model is double, and neither a Trainer nor torch's default dtype says so.
+A table that is loaded as float64 is only `info`.
 
 Fix: Cast to float32, or give the constants that the step uses that dtype.
 """
@@ -67,6 +68,7 @@ class Float64(Rule):
 
 
 def _first_wide(version: FieldVersion) -> FieldVersion:
-    while version.parent is not None and version.parent.field.dtype == "float64":
-        version = version.parent
+    """An array that is written into keeps its dtype, whatever is written."""
+    while (earlier := version.written_into or version.parent) is not None and earlier.field.dtype == "float64":
+        version = earlier
     return version

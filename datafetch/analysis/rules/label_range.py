@@ -53,15 +53,25 @@ class _Ids:
     samples: int = 0
     counts: Counter[int] = field(default_factory=Counter)  # in how many samples each is
     examples: dict[int, list[tuple[object, str | None]]] = field(default_factory=dict)
+    extremes: Counter[tuple[int, int]] = field(default_factory=Counter)  # samples, by their lowest and highest id
     shift: Step | None = None  # a step that took 1 from every label
 
     def add(self, ids: list[int], sample: SampleTrace, version: FieldVersion) -> None:
         self.samples += 1
+        counted = [one for one in ids if one not in (_IGNORED, -1, _VOID)] or ids
+        if counted and len(self.extremes) <= _MOST_IDS:
+            self.extremes[min(counted), max(counted)] += 1
         for one in ids if len(self.counts) <= _MOST_IDS else ():
             self.counts[one] += 1
             if self.counts[one] <= _MOST_NAMED:
                 source = version.files[0] if version.files else sample.shown_source
                 self.examples.setdefault(one, []).append((sample.index, source))
+
+    def samples_with(self, ids: list[int]) -> int:
+        """How many samples hold any of these ids, which are the lowest or the highest. A mask may hold several."""
+        wanted = set(ids)
+        at_the_ends = sum(count for ends, count in self.extremes.items() if not wanted.isdisjoint(ends))
+        return max([at_the_ends, *(self.counts[one] for one in ids)])
 
 
 class LabelRange(Rule):
@@ -98,8 +108,7 @@ class LabelRange(Rule):
                 for one in ids:
                     for index, source in known.examples.get(one, ()):
                         evidence.name(index, source)
-                    evidence.unnamed += max(0, known.counts[one] - len(known.examples.get(one, ())))
-                evidence.unnamed = min(evidence.unnamed, known.samples - len(evidence.samples))
+                evidence.unnamed = max(0, known.samples_with(ids) - len(evidence.samples))
                 yield self.verdict(evidence, severity, message, known.samples)
 
     def _faults(self, loader: LoaderKey, known: _Ids, everywhere: Counter[int]) -> Iterator[tuple[str, list[int], str]]:

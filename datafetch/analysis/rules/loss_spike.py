@@ -35,13 +35,13 @@ class LossSpike(Rule):
         self.ran = context.run.losses > 0
         self._spikes = {spike.origin: spike for spike in context.spikes}
         self._loaders: set[LoaderKey] = set()
-        self._suspects: Counter[tuple[LoaderKey, str]] = Counter()
+        self._suspects: Counter[tuple[LoaderKey, str, str | None]] = Counter()
 
     def see(self, batch: BatchTrace) -> None:
         self._loaders.add(batch.loader)
         if spike := self._spikes.pop(batch.origin, None):
             self.evidence.of(batch.loader, NO_STEP, math.isfinite(spike.loss), spike).add(batch.samples)
-            self._suspects.update({(batch.loader, sample_name(repr(one.index), one.source)) for one in batch.samples})
+            self._suspects.update({(batch.loader, repr(one.index), one.source) for one in batch.samples})
 
     def conclude(self) -> Iterator[Verdict]:
         for origin, spike in self._spikes.items():
@@ -56,10 +56,10 @@ class LossSpike(Rule):
             place = place if spike.step is None else f"step {spike.step} ({place})"
             message = f"The loss went to {spike.loss:.3g}{before} at {place}"
             message += f", and jumped {hits - 1:,} more times" if hits > 1 else ""
-            always = [
-                name for (loader, name), count in self._suspects.items() if (loader, count) == (evidence.loader, hits)
-            ]
-            hint = f" Every one of those batches held {', '.join(always[:_SUSPECTS_IN_A_MESSAGE])}."
+            always = [key[1:] for key, count in self._suspects.items() if (key[0], count) == (evidence.loader, hits)]
+            folders = self.context.folders_to_name(evidence.loader, (file for _, file in always))
+            names = (sample_name(*sample, folders) for sample in always[:_SUSPECTS_IN_A_MESSAGE])
+            hint = f" Every one of those batches held {', '.join(names)}."
             message += f", in {SAMPLES}.{hint if hits > 1 and always else ''} Look at them with"
             message += (
                 " replay()." if spike.step is None else f": {self.context.replay_command(evidence.loader, spike.step)}"

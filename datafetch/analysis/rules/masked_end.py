@@ -5,6 +5,8 @@ Why it matters: The model never learns to stop, and generates until it reaches t
 How it is detected: Trained text is followed by an end token that the loss ignores, in most rows that have one. The
 usual cause is a pad token that equals the end token, and labels that are masked by that id. With no tokenizer, the end
 token is one that is attended to and has the padding's id. If the rows have no end token at all, the finding is `info`.
+That is not said of the transcript of a sound or an image unless the model or a start token shows a decoder, as CTC
+needs no end token.
 
 When it can be wrong: Generation stops by another rule, such as a fixed length or a stop string.
 
@@ -46,9 +48,21 @@ class MaskedEnd(TokenRule):
                 masked.judged += 1
                 detail = vocabulary.name_of(token), sequences.labels_name, token in (sequences.pad, vocabulary.pad)
                 self.hit(sequences, "masked", row.number, partial(step_of_labels, sequences, row.number), detail)
-            elif vocabulary.ends and not sequences.real[row.number].all():
+            elif vocabulary.ends and not sequences.real[row.number].all() and self._is_generated(sequences):
                 detail = vocabulary.name_of(ends[0]), sequences.name, False
                 self.hit(sequences, "absent", row.number, partial(step_of_ids, sequences, row), detail)
+
+    def _is_generated(self, sequences: Sequences) -> bool:
+        """Whether the model is known to make the text token by token. CTC and transducers end with their input."""
+        model = self.context.run.model
+        if sequences.task is Task.CAUSAL or (model and model.objective):
+            return True
+        if model and model.is_transformers:
+            return False
+        end = sequences.trace
+        is_from_text = not any(one.is_float and one.sample_shape for one in end.final.values())
+        has_start = any(row.ids[0] in sequences.vocabulary.starts for row in sequences.rows)
+        return is_from_text or has_start or sequences.vocabulary.decoder_start is not None
 
     def conclude(self) -> Iterator[Verdict]:
         for evidence in (tally.evidence for tally in self.found("masked") if tally.share > _LEAST_SHARE):

@@ -110,7 +110,8 @@ class MispairedFiles(Rule):
         evidence = Evidence(loader, self._readers[loader, at])
         for sample, _ in wrong:
             evidence.name(sample.index, sample.files[at])
-        one, given, own = map(short_path, triples[0])
+        folders = self.context.folders_to_name(loader, (file for sample in samples for file in sample.files))
+        one, given, own = (short_path(file, folders) for file in triples[0])
         message = (
             f"Files are paired against their names in {SAMPLES}. {one} goes with {given}, though there is {own}. "
             "Derive one name from the other, in the place of zipping two listings."

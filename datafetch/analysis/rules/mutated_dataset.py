@@ -57,12 +57,12 @@ class MutatedDataset(Rule):
             if loaded.field.fingerprint in left and sample.batch.origin.epoch:
                 self.evidence.hit(sample, step)
             elif len(self._written) < _MOST_REMEMBERED:
-                self._written[key] = step, {made.field.fingerprint}
+                self._written[key] = step, {made.field.fingerprint} - {loaded.field.fingerprint}
 
     def _compare_with_earlier(self, sample: SampleTrace, writer: Step) -> None:
         loader = sample.batch.loader
         key = (loader, None if self.context.fact(loader, "stream") else repr(sample.index))
-        loaded = {version.field.fingerprint for version in sample.at("load_sample").values() if version.field.size > 1}
+        loaded = {version.field.fingerprint for version in sample.at("load_sample").values() if version.field.std}
         step, left = self._written.get(key, (writer, set()))
         if loaded & left and sample.batch.origin.epoch:
             self.evidence.hit(sample, step)
@@ -86,8 +86,9 @@ def _writes_into_loaded(sample: SampleTrace) -> Iterator[tuple[FieldVersion, Fie
     lines = {entry.line for entry in sample.statements if entry.wrote}
     for before, after in sample.changes:
         is_write = after.step.is_statement and after.step.line in lines
-        if is_write and before.parent is None and before.field.size > 1 and not (before.files or before.is_made_up):
-            yield before, after
+        target = after.written_into or before
+        if is_write and target.parent is None and target.field.size > 1 and not (target.files or target.is_made_up):
+            yield target, after
 
 
 def _inline_writer(sample: SampleTrace) -> Step:

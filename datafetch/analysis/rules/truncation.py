@@ -6,8 +6,8 @@ token, so it learns to break off or never to stop.
 How it is detected: A row has the greatest length of all, and its sample held more tokens or a longer text at an
 earlier step. If the samples were tokenised beforehand, rows must pile up on that length while others are shorter, and
 must end in another way than those. It is a warning above half of the rows, and else `info`. Packed rows, blocks of a
-stream of text, overlapping windows, and rows that lose only their start are exempt. With no tokenizer, rows that all
-have one length may be crops of any sequence, and are `info`.
+stream of text, overlapping windows, rows whose rest comes in the next one, and rows that lose only their start are
+exempt. With no tokenizer, rows that all have one length may be crops of any sequence, and are `info`.
 
 When it can be wrong: The start of each text is all that the task needs. If every row was cut beforehand, the fault is
 seen only in answers that have no end token.

@@ -28,7 +28,7 @@ from datafetch.analysis.lineage.syntax import syntax_of
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion, Step
 from datafetch.analysis.rule import NEEDS_VALUES, Rule, Topic
-from datafetch.analysis.signals.masks import mask_histories
+from datafetch.analysis.signals.masks import mask_histories, without_void
 from datafetch.analysis.signals.registration import (
     FLIPS,
     IDENTITY,
@@ -162,7 +162,7 @@ def _parting(
     images = _states(image.history(), row)
     if not images or (row is not None and len(images) == 1):
         return None
-    if (masks := _states(mask, row)) and (step := _step_that_parts_mask(images, masks)):
+    if (masks := _states(mask, row, is_mask=True)) and (step := _step_that_parts_mask(images, masks)):
         return step, "mask"
     if points and (step := _step_that_parts_points(images, points, row)):
         return step, "keypoints" if points.shape[-1] < 4 else "boxes"
@@ -183,16 +183,13 @@ def _chained(warps: Iterable[np.ndarray | None]) -> np.ndarray:
     return whole
 
 
-def _states(history: list[FieldVersion], row: int | None) -> list[_State]:
+def _states(history: list[FieldVersion], row: int | None, *, is_mask: bool = False) -> list[_State]:
     """The versions that are pictures, with their planes. `row` picks one sample of a batch."""
     pictures = [version for version in history if version.is_picture]
     if any(version.numbers is None or (row is not None and row >= len(version.numbers)) for version in pictures):
         return []
-    return [
-        _State(version, Plane(version.numbers if row is None else version.numbers[row]))
-        for version in pictures
-        if version.numbers is not None
-    ]
+    arrays = [one.numbers if row is None else one.numbers[row] for one in pictures if one.numbers is not None]
+    return list(map(_State, pictures, map(Plane, without_void(arrays) if is_mask else arrays)))
 
 
 def _step_that_parts_mask(images: list[_State], masks: list[_State]) -> Step | None:

@@ -48,6 +48,9 @@ class LengthProfile:
         self._opening = self._packed = 0  # rows that begin as a sample does, and rows that hold several
         self._open_answers = 0  # rows that follow a masked prompt and have no end token
         self._is_stream_like = self._is_windowed = False  # whether the task is one that blocks or windows are made for
+        # By worker, the tokens that followed its last row. A stream may carry them over to the next.
+        self._rests: dict[int | None, np.ndarray] = {}
+        self._carried: Counter[bool] = Counter()
 
     def add(self, sequences: Sequences) -> list[tuple[Row, Cut]]:
         """Count some rows, and give those that are as long as any so far."""
@@ -62,12 +65,16 @@ class LengthProfile:
         has_class = sequences.trace.reading.class_label is not None
         has_decoder = any(key == "labels" for key in keys) and sequences.fields.labels is None
         self._is_stream_like |= not (has_class or has_decoder or sequences.task is Task.DECODER)
-        found = []
+        found, worker = [], sequences.trace.batch.worker
         for row in rows:
             self._count(sequences, row)
+            if (rest := self._rests.pop(worker, None)) is not None:
+                self._carried[_place_of(rest, row.ids) is not None] += 1
             if len(row.ids) == self.limit >= _LOWEST_LIMIT:
                 found.append((row, _cut_of(sequences, row)))
                 self._cuts[found[-1][1]] += 1
+                if found[-1][1] is Cut.SEEN and (rest := _rest_of(sequences, row)) is not None:
+                    self._rests[worker] = rest
         return found
 
     def _count(self, sequences: Sequences, row: Row) -> None:
@@ -96,7 +103,7 @@ class LengthProfile:
 
     def cuts(self) -> tuple[Cut, ...]:
         """The kinds of rows at the limit that count as cut."""
-        if self._packed > 0.2 * self.rows or self._is_windowed:
+        if self._packed > 0.2 * self.rows or self._is_windowed or self._carried[True] > self._carried[False]:
             return ()
         if self._is_limit():
             return Cut.SEEN, Cut.POSSIBLE
@@ -148,13 +155,33 @@ def _lost_tokens(sequences: Sequences, row: Row) -> bool:
     return False
 
 
+def _rest_of(sequences: Sequences, row: Row) -> np.ndarray | None:
+    """Some of the tokens that followed a row's end in its sample, where they can be told from the row's own."""
+    # The last token may be an end token that was put on, and a shift gives the next one to the labels alone.
+    end = row.ids[-_LOWEST_LIMIT:-1]
+    for _, earlier in earlier_rows(sequences, row.number, with_temporaries=True):
+        if (at := _place_of(end, earlier)) is not None:
+            rest = earlier[at + len(end) + 2 :][:_LOWEST_LIMIT]
+            if len(rest) >= _LOWEST_LIMIT // 2 and _place_of(rest, row.ids) is None:
+                return rest.copy()
+    return None
+
+
+def _place_of(tokens: np.ndarray, row: np.ndarray) -> int | None:
+    """Where some tokens first stand in a row."""
+    if len(row) < len(tokens):
+        return None
+    places = np.flatnonzero((sliding_window_view(row, len(tokens)) == tokens).all(axis=1))
+    return int(places[0]) if places.size else None
+
+
 def _is_in_another_field(sequences: Sequences, row: Row, tokens: np.ndarray) -> bool:
     """Whether tokens reach the model all the same, as the continuation that is to be predicted does."""
     for path, version in sequences.trace.final.items():
         numbers = version.numbers if path != sequences.fields.ids and is_whole(version.field) else None
         rows = numbers.reshape(-1, numbers.shape[-1]) if numbers is not None and numbers.ndim else ()
         other = rows[row.number] if len(rows) == len(sequences.ids) else np.array([])
-        if len(other) >= len(tokens) and (sliding_window_view(other, len(tokens)) == tokens).all(axis=1).any():
+        if _place_of(tokens, other) is not None:
             return True
     return False
 

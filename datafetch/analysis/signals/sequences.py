@@ -179,6 +179,8 @@ class Sequences:
 
     def _unpadded(self) -> np.ndarray:
         real = _inside(self.ids != self.pad)
+        if self.pad in (*self.vocabulary.starts, *self.vocabulary.ends) and not _are_padded_in_front(real):
+            real[:, 0] |= real.any(axis=1)
         if self.pad in self.vocabulary.ends:
             real[:, 1:] |= real[:, :-1].copy()  # The first of the padding stands where the end token would.
         return real
@@ -212,14 +214,24 @@ def _inside(marked: np.ndarray) -> np.ndarray:
     return inside
 
 
+def _are_padded_in_front(real: np.ndarray) -> bool:
+    """Whether any row begins with two tokens that may be padding. A single one is as likely a start token."""
+    return bool(real.argmax(axis=1).max() > 1)
+
+
 def _edge_value(ids: np.ndarray, vocabulary: Vocabulary) -> int | None:
     """The value that makes runs of different lengths at one end of the rows, and is rare inside them."""
     for column in (-1, 0):
         values, counts = np.unique(ids[:, column], return_counts=True)
         value = int(values[counts.argmax()])
         inside = _inside(ids != value)
+        if not column and not _are_padded_in_front(inside):
+            continue
         runs = (~inside).sum(axis=1)
-        is_ragged = runs.max() > 2 or (runs.min() < runs.max() and (value == 0 or value in vocabulary.special))
+        # A packed row may end on any special token, so it takes two of one to look like padding.
+        is_usual = value == 0 and value not in vocabulary.starts
+        is_likely = is_usual or value in vocabulary.ends or (value in vocabulary.special and runs.max() > 1)
+        is_ragged = runs.max() > 2 or (runs.min() < runs.max() and is_likely)
         if is_ragged and inside.any() and (value in vocabulary.special or (ids[inside] == value).mean() < _RARE):
             return value
     return None

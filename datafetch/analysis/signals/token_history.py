@@ -47,10 +47,14 @@ def _token_rows(versions: Iterable[FieldVersion]) -> list[FieldVersion]:
     return [one for one in is_row if one.numbers is not None]
 
 
-def earlier_rows(sequences: Sequences, row: int) -> Iterator[tuple[FieldVersion, np.ndarray]]:
+def earlier_rows(
+    sequences: Sequences, row: int, *, with_temporaries: bool = False
+) -> Iterator[tuple[FieldVersion, np.ndarray]]:
     """Each row of whole numbers that the row's sample held at some step."""
     sample = sample_of(sequences, row)
-    for version in _token_rows(sample.made) if sample.sample is not None else ():
+    if sample.sample is None:
+        return
+    for version in _token_rows(sample.versions if with_temporaries else sample.made):
         assert version.numbers is not None
         yield version, version.numbers.reshape(-1)
 

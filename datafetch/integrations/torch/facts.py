@@ -47,7 +47,7 @@ def facts_of(loader: Any, trainer: Any) -> dict[str, Any]:
         "stream": dataset is None or isinstance(dataset, IterableDataset),
         "bare": getattr(loader, "collate_fn", None) is keep_apart,
         "workers": getattr(loader, "num_workers", 0),
-        "precision": str(getattr(trainer, "precision", "")),
+        "precision": "64" if torch.get_default_dtype() is torch.float64 else str(getattr(trainer, "precision", "")),
         "overfits": bool(getattr(trainer, "overfit_batches", 0)),
         "world_size": world_size(),
         "cores": usable_cores(),
