@@ -36,8 +36,14 @@ class CheckContext:
         """Something that was noted of a loader when it was iterated, such as whether it is a "stream"."""
         return self.run.facts.get(loader, {}).get(name, default)
 
+    def is_outside_a_group(self, loader: LoaderKey) -> bool:
+        """Whether a loader ran in no process group. A launcher's ranks are then each on their own."""
+        return bool(self.fact(loader, "world_size") == 1)
+
     def ranks_of_a_replica(self, loader: LoaderKey) -> int:
-        """How many ranks hold parts of one copy of the model, and so are meant to get the same samples."""
+        """How many ranks may get the same samples, as those do that hold parts of one copy of the model."""
+        if self.is_outside_a_group(loader):
+            return len({key[3] for key in self.run.lengths}) or 1
         ranks: int = self.fact(loader, "world_size", 1)
         return max(1, ranks // (self.fact(loader, "replicas") or ranks))
 

@@ -125,3 +125,13 @@ def test_the_script_of_a_slurm_job_is_no_rank_of_its_tasks(monkeypatch):
     assert launched_as() == (0, 1)
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
     assert launched_as() == (0, 4)
+
+
+def test_tasks_that_never_join_a_group_need_not_share_their_samples_out(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for rank in range(2):
+        monkeypatch.setenv("RANK", str(rank))
+        loader = datafetch.wrap(DataLoader(torch.rand(64 + 32 * rank, 2), 8, shuffle=True))
+        with loader.data_fetcher.enable("stats", to="run.db"):
+            list(loader)
+    assert not datafetch.load("run.db").check().alarms

@@ -35,7 +35,8 @@ class UnevenRanks(Rule):
     def conclude(self) -> Iterator[Verdict]:
         epochs: dict[tuple[LoaderKey, int], dict[int, tuple[int, bool]]] = defaultdict(dict)
         for (split, number, epoch, rank), length in self.context.run.lengths.items():
-            epochs[(split, number), epoch][rank] = length
+            if not self.context.is_outside_a_group((split, number)):
+                epochs[(split, number), epoch][rank] = length
         found: dict[LoaderKey, Verdict] = {}
         for (loader, _), ranks in epochs.items():
             self.ran |= len(ranks) > 1
