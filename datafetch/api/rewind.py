@@ -26,6 +26,7 @@ from datafetch.records.pages import plain_index
 from datafetch.values.arrays import is_array
 from datafetch.values.fingerprints import strided_fingerprint
 from datafetch.values.generators import device_generators, get_state, global_generators, is_own_generator, set_state
+from datafetch.values.packages import package_of
 from datafetch.values.reach import Reach, attributes_of, is_user_code
 from datafetch.values.saved_caches import CACHED_FUNCTION
 from datafetch.values.saved_contents import Place
@@ -216,27 +217,23 @@ def _owns_state(obj: Any) -> bool:
     if issubclass(kind, type):
         return is_user_code(obj.__module__)
     if kind in (types.FunctionType, CACHED_FUNCTION):
-        return is_user_code(obj.__module__) or _package(obj) not in _FRAMEWORKS
-    if _package(kind) == "datafetch":
+        return package_of(obj) not in _FRAMEWORKS
+    if package_of(kind) == "datafetch":
         return False
     if issubclass(kind, _PIPELINE_TYPES + _PLAIN_HOLDERS) or any(is_user_code(cls.__module__) for cls in kind.__mro__):
         return True
-    return callable(obj) and _package(kind) not in _FRAMEWORKS
-
-
-def _package(code: Any) -> str:
-    return str(code.__module__).partition(".")[0]
+    return callable(obj) and package_of(kind) not in _FRAMEWORKS
 
 
 def _is_row(kind: type) -> bool:
     """Whether to restore the attributes of such an object in a container: the user's own, or a library's record."""
-    if issubclass(kind, (type, *_OUTSIDERS)) or _package(kind) == "datafetch":
+    if issubclass(kind, (type, *_OUTSIDERS)) or package_of(kind) == "datafetch":
         return False
     is_record = dataclasses.is_dataclass(kind) or (hasattr(kind, "keys") and not hasattr(kind, "close"))
     return (
         issubclass(kind, _PLAIN_HOLDERS)
         or any(is_user_code(cls.__module__) for cls in kind.__mro__)
-        or (is_record and _package(kind) not in _FRAMEWORKS)
+        or (is_record and package_of(kind) not in _FRAMEWORKS)
     )
 
 

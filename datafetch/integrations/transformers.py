@@ -16,6 +16,7 @@ from datafetch.integrations.tokenizers.reading import given_vocabularies, librar
 from datafetch.integrations.wrappers import torch_loader
 from datafetch.ops.subclass import lookalike, per_class, reduced_as
 from datafetch.records.run import Run
+from datafetch.values.packages import is_from
 from datafetch.values.reach import attributes_of
 
 _MODULE = "transformers.trainer"
@@ -36,7 +37,7 @@ def loaders_by_split(trainer: Any) -> dict[str, Callable[[], list[Any]]]:
 
     def is_defined(kind: str) -> bool:
         getter = getattr(trainer, f"get_{kind}_dataloader")
-        is_own = getattr(getter, "__module__", "").partition(".")[0] not in ("transformers", "trl")
+        is_own = not is_from(getter, "transformers", "trl")
         return is_own or getattr(trainer, f"{kind}_dataset") is not None
 
     found = {"train": ("train", lambda: [trainer.get_train_dataloader()]), "val": ("eval", evaluation)}

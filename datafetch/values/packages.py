@@ -55,12 +55,20 @@ def is_user_code(module: str | None) -> bool:
 
 
 def _library_module(code: Any) -> str:
+    # A search asks about the classes of thousands of objects. A metaclass may leave its classes without a hash.
+    return _cached_module(code) if isinstance(code, type) and type(code).__hash__ is not None else _module_of(code)
+
+
+def _module_of(code: Any) -> str:
     module = str(getattr(code, "__module__", ""))
     # A function's own globals come first, as `sys.modules` may have another module under their name.
     for member in list(vars(code).values()) if isinstance(code, type) else [code]:
         if type(member) is FunctionType and member.__globals__.get("__name__") == module:
             return _name_in_library(module, member.__globals__.get("__file__"))
     return _name_in_library(module, _file_of(module))
+
+
+_cached_module = functools.lru_cache(maxsize=1024)(_module_of)
 
 
 def _file_of(module: str) -> str | None:

@@ -124,7 +124,7 @@ def _held_by(obj: Any) -> Links:
     elif not isinstance(obj, type) and type(obj).__name__ != "Trainer":
         yield from list(attributes_of(obj).items())
         for cls in type(obj).__mro__:
-            if _package(cls) not in (*_LIBRARIES, "builtins", "typing", "abc"):
+            if package_of(cls) not in (*_LIBRARIES, "builtins", "typing", "abc"):
                 yield from ((f"{cls.__name__}.{name}", item) for name, item in class_state(cls))
 
 
@@ -183,7 +183,7 @@ def _members(cls: type) -> Links:
 
 def _helpers(function: types.FunctionType) -> Links:
     """A function's attributes and keyword defaults, and the functions, classes and modules' members that it names."""
-    if _package(function) in _KNOWN_PACKAGES and not is_user_code(function.__module__):
+    if package_of(function) in _KNOWN_PACKAGES:
         return
     yield from list(vars(function).items())
     yield from (function.__kwdefaults__ or {}).items()
@@ -205,10 +205,6 @@ def namespaces_of(function: types.FunctionType) -> list[dict[str, Any]]:
             if is_module and not any(vars(item) is known for known in found):
                 found.append(vars(item))
     return found
-
-
-def _package(code: Any) -> str:
-    return str(code.__module__).partition(".")[0]
 
 
 def attributes_of(obj: object) -> dict[str, Any]:

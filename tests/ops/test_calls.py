@@ -16,11 +16,11 @@ import datafetch
 from tests.support import Chain, Numbers, ops_of, outputs, same
 
 
-def recorded(dataset, level="light"):
+def recorded(dataset, level="light", notes=0):
     bare, loader = list(DataLoader(dataset, 4)), datafetch.wrap(DataLoader(dataset, 4))
     with loader.data_fetcher.enable(level):
         assert same(list(loader), bare)
-    assert not loader.data_fetcher.capture.notes
+    assert len(loader.data_fetcher.capture.notes) == notes
     return loader.data_fetcher.capture
 
 
@@ -120,7 +120,8 @@ def test_an_op_that_runs_in_another_thread(with_context):
             thread.join()
             return found[0]
 
-    assert len(ops_of(recorded(Numbers(4, Elsewhere(Static()))))) == (8 if with_context else 4)
+    capture = recorded(Numbers(4, Elsewhere(Static())), notes=0 if with_context else 1)
+    assert len(ops_of(capture)) == (8 if with_context else 4)
 
 
 def test_values_between_ops_are_not_kept_alive():
