@@ -12,6 +12,7 @@ from datafetch.analysis.context import CheckContext
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey
 from datafetch.analysis.rule import Rule
 from datafetch.analysis.wording import field_name
+from datafetch.interrupts import faults
 from datafetch.records.log import PROBE, STATS
 from datafetch.records.verdicts import Coverage, Judgement, Verdict
 from datafetch.values.walk import name_of
@@ -63,7 +64,7 @@ class Checker:
                 if (is_for_all or rule.every_epoch) and batch.depth >= rule.depth and rule not in self._broken:
                     try:
                         rule.see(batch)
-                    except Exception as error:
+                    except faults() as error:
                         self._broken[rule] = repr(error)
             self._count(batch, seen, is_for_all)
         batch.release()
@@ -90,7 +91,7 @@ class Checker:
         if seen.batches <= _BATCHES_FOR_ROLES or (batch.depth >= STATS and is_for_all):
             try:
                 self._note_fields(batch, seen)
-            except Exception as error:
+            except faults() as error:
                 seen.failure = repr(error)
 
     def _note_fields(self, batch: BatchTrace, seen: _Seen) -> None:
@@ -119,7 +120,7 @@ class Checker:
             try:
                 with np.errstate(all="ignore"):
                     verdicts += [] if rule in self._broken else rule.conclude()
-            except Exception as error:
+            except faults() as error:
                 self._broken[rule] = repr(error)
             if rule in self._broken:
                 skipped[rule.code] = f"failed, by a fault in datafetch: {self._broken[rule]}"

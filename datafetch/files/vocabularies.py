@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from datafetch.interrupts import faults
 from datafetch.records.vocabulary import Held, Vocabulary
 from datafetch.values.arrays import is_array, numbers_of
 from datafetch.values.codec import CodecError
@@ -24,7 +25,7 @@ def tokens_in(value: Any) -> Iterator[int]:
         if is_vector(leaf) or (is_array(leaf) and "int" in dtype and axes <= (2 if "uint8" in dtype else 3)):
             try:
                 numbers = numbers_of(leaf)
-            except Exception:  # What cannot be read is not shown either.
+            except faults():  # What cannot be read is not shown either.
                 continue
             yield from np.unique(numbers).tolist() if numbers.dtype.kind in "iu" else ()
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
+from datafetch.interrupts import faults
 from datafetch.ops.active import active_recorder
 from datafetch.ops.choices import reporting_choice
 from datafetch.ops.interception import installed
@@ -159,7 +160,7 @@ def _op_class(base: Any) -> type | None:
         methods |= {name: reporting_choices(name) for name in library.choice_methods if hasattr(base, name)}
         methods |= {name: reporting_draw(name) for name in library.drawing_methods if hasattr(base, name)}
         subclass: Any = _intercepting_class(base, methods)
-    except Exception:
+    except faults():
         return None  # a class may refuse subclasses in any way
     made: type = subclass
     return made

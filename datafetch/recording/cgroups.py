@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path, PurePosixPath
+
+from datafetch.interrupts import ignoring
 
 _PROCESS = Path("/proc/self")
 
@@ -28,7 +29,7 @@ def _limits(controller: str, *files: str) -> Iterator[list[int]]:
     """The numbers in these files, for each group that sets a limit. Versions 1 and 2 name their files differently."""
     for folder in _folders(controller):
         # No limit is written as "max" or as -1.
-        with suppress(OSError, ValueError):
+        with ignoring(OSError, ValueError):
             numbers = [int(word) for file in files for word in (folder / file).read_text().split()]
             if min(numbers) > 0:
                 yield numbers
@@ -37,7 +38,7 @@ def _limits(controller: str, *files: str) -> Iterator[list[int]]:
 def _folders(controller: str) -> list[Path]:
     """The folders of the process's group and of the groups above it, whose limits hold too."""
     found: list[Path] = []
-    with suppress(OSError, ValueError):
+    with ignoring(OSError, ValueError):
         lines = (line.split(":", 2) for line in (_PROCESS / "cgroup").read_text().splitlines())
         groups = {name: PurePosixPath(group) for _, names, group in lines for name in names.split(",")}
         for line in (_PROCESS / "mountinfo").read_text().splitlines():

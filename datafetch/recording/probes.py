@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from datafetch.interrupts import ignoring
 from datafetch.ops.datasets import inner_datasets, locate
 from datafetch.values.arrays import is_tensor, numbers_of
 from datafetch.values.describe import summarise
@@ -85,7 +85,7 @@ def _is_blank(row: Any) -> bool:
     """Whether an array holds one number throughout, as a cache does that was allocated and not yet filled."""
     if not (isinstance(row, np.ndarray) or (is_tensor(row) and row.is_cpu)):
         return False
-    with suppress(Exception):  # not every array has numbers that can be read
+    with ignoring():  # not every array has numbers that can be read
         numbers = numbers_of(row)
         # Most rows fail on their first few numbers.
         return all(len(np.unique(part)) == 1 for part in (numbers.flat[:64], numbers))

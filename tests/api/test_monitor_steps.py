@@ -146,7 +146,14 @@ def test_lightning_cli_takes_the_options():
     words += ["--trainer.callbacks.budget=1MiB", "--trainer.callbacks.to=run.db"]
     made = LightningCLI(Paying, run=False, args=words, parser_kwargs={"exit_on_error": False})
     (monitor,) = (one for one in made.trainer.callbacks if isinstance(one, datafetch.DataMonitor))
-    assert monitor._options == {"level": "light", "every": 3, "budget": "1MiB", "to": "run.db", "stall": 60}
+    assert monitor._options == {
+        "level": "light",
+        "every": 3,
+        "budget": "1MiB",
+        "to": "run.db",
+        "lines": None,
+        "stall": 60,
+    }
 
 
 def test_light_reads_no_tensor_of_the_model(monkeypatch):

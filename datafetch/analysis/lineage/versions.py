@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from datafetch.interrupts import faults
 from datafetch.records.entry import Entry, Line, OpInfo
 from datafetch.records.totals import FieldTotal
 from datafetch.values.arrays import numbers_of
@@ -90,7 +91,7 @@ class KeptValue:
     def _read(self, path: Path) -> np.ndarray | None:
         try:
             numbers = numbers_of(self.leaf(path))
-        except Exception:
+        except faults():
             return None
         return numbers if numbers.dtype.kind in "biuf" and numbers.size else None
 

@@ -9,6 +9,7 @@ from PIL import Image
 
 from datafetch.analysis.lineage.traces import SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion
+from datafetch.interrupts import faults
 
 _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP", "PPM")
 # A larger picture, such as a slide or a satellite scene, is read by regions, and decoding all of it would take long.
@@ -30,5 +31,5 @@ def stored_pixels(file: str, modes: tuple[str, ...]) -> np.ndarray | None:
         with warnings.catch_warnings(action="ignore"), Image.open(file, formats=_FORMATS) as image:
             is_wanted = image.mode.startswith(modes) and image.width * image.height <= _MOST_PIXELS
             return np.asarray(image) if is_wanted else None
-    except Exception:
+    except faults():
         return None  # it is no image, or a broken one, which the dataset's own reading shows

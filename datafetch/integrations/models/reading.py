@@ -9,6 +9,8 @@ from torch import nn
 
 from datafetch.integrations.models import own_code, timm, torchvision, transformers
 from datafetch.integrations.models.wrappers import class_of, unwrapped
+from datafetch.interrupts import faults
+from datafetch.records.alerts import reason_for
 from datafetch.records.model import ModelFacts
 from datafetch.records.run import Run
 from datafetch.values.packages import is_from
@@ -28,8 +30,8 @@ def note_model(run: Run, model: Any, *, may_read_weights: bool = True) -> None:
         return
     try:
         run.model = model_facts(model, may_read_weights)
-    except Exception as error:
-        note = f"The data was not checked against {type(model).__name__}: reading it raised {error!r}."
+    except faults() as error:
+        note = f"The data was not checked against {type(model).__name__}: reading it raised {reason_for(error)}."
         run.notes[note] = None
 
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from datafetch.integrations.tokenizers.reading import is_token_table, library_of, special_name, vocabulary_of
+from datafetch.interrupts import ignoring
 from datafetch.records.vocabulary import Vocabulary
 from datafetch.values.reach import Reach
 from datafetch.values.roles import has_word, words_of
@@ -38,12 +38,12 @@ def find_vocabularies(collator: Any, dataset: Any) -> tuple[Vocabulary, ...]:
         return id(obj) in tokenizers
 
     for root in (collator, dataset):
-        with suppress(RuntimeError):  # Another thread may be changing a container.
+        with ignoring(RuntimeError):  # Another thread may be changing a container.
             for _ in () if take("", root) else islice(Reach(root, stop=take, limit=_MOST_OBJECTS), 2 * _MOST_OBJECTS):
                 pass
     found: list[Vocabulary] = []
     for path, obj in islice(tokenizers.values() or tables.values(), _MOST_VOCABULARIES):
-        with suppress(Exception):  # The tokens are then shown as numbers, and `tokenizer=` says why.
+        with ignoring():  # The tokens are then shown as numbers, and `tokenizer=` says why.
             vocabulary = dataclasses.replace(_read(obj), side=side_of(path))
             found += [] if vocabulary in found else [vocabulary]
     return tuple(found)

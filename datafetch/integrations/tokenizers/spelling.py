@@ -9,6 +9,8 @@ from collections.abc import Collection, Mapping
 from itertools import accumulate, islice
 from typing import Any
 
+from datafetch.interrupts import faults
+
 # Byte-level BPE writes each of these bytes as itself, and the others, in order, as the characters from U+0100 on.
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF = dict(enumerate(sorted(set(range(256)) - set(_VISIBLE)), 256))
@@ -70,7 +72,7 @@ class Decoding:
             if hasattr(self._tokenizer, "decode_single_token_bytes"):
                 return bytes(self._tokenizer.decode_single_token_bytes(token))
             once, twice = (str(self._tokenizer.decode([token] * count)) for count in (1, 2))
-        except Exception:
+        except faults():
             return None  # An id outside the vocabulary is shown as a number.
         # The space before a word shows only after another token.
         return (twice.removeprefix(once) or once).encode(errors="replace") or None

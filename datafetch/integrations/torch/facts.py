@@ -6,7 +6,6 @@ import dis
 import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from datafetch.integrations.torch.declarations import box_formats, columns, samp
 from datafetch.integrations.torch.distributed import world_size
 from datafetch.integrations.torch.extent import extent_of
 from datafetch.integrations.torch.replicas import replicas_of
+from datafetch.interrupts import ignoring
 from datafetch.ops.datasets import inner_datasets
 from datafetch.ops.declared import Stages, keep_apart
 from datafetch.ops.description import name_of
@@ -57,16 +57,16 @@ def facts_of(loader: Any, trainer: Any) -> dict[str, Any]:
     }
     if _ignores_index(dataset):
         facts["ignores_index"] = True
-    with suppress(Exception):
+    with ignoring():
         facts["class_maps"] = list(_class_maps(dataset))
-    with suppress(Exception):
+    with ignoring():
         if facts["world_size"] > 1:
             facts["replicas"] = replicas_of(loader, _datasets(dataset))
-    with suppress(Exception):
+    with ignoring():
         facts["collate"] = _collator_name(loader.collate_fn)
     # These take time that grows with the dataset, which a training run must not pay.
     for name, read in _FACTS_OF_A_DRY_RUN.items() if facts["rehearsal"] else ():
-        with suppress(Exception):
+        with ignoring():
             facts[name] = read(loader)
     if isinstance(dataset, ConcatDataset):
         # A part that is given twice is repeated on purpose.

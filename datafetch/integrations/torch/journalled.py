@@ -13,8 +13,9 @@ from typing import Any
 from torch._utils import ExceptionWrapper
 from torch.utils.data import ConcatDataset, Subset, get_worker_info
 
+from datafetch.frames import local_value, local_values
 from datafetch.integrations.torch.envelope import Envelope
-from datafetch.interrupts import faults
+from datafetch.interrupts import faults, is_from_outside
 from datafetch.recording.journalling import Journaller
 from datafetch.recording.loading import NoBatch
 from datafetch.recording.request import RecordRequest
@@ -64,6 +65,9 @@ def fetch_journalled(
     except StopIteration:
         raise
     except Exception as error:
+        if is_from_outside(error):
+            forget_journal(fetcher)
+            raise
         envelope = _failed(fetcher, listed, error)
     finally:
         fetcher.collate_fn = collate
@@ -113,11 +117,12 @@ def _failed(fetcher: Any, indices: Sequence[Any], error: Exception) -> Envelope:
 def _place_of(fetcher: Any, indices: Sequence[Any], error: Exception) -> tuple[str, int | None]:
     """The stage that raised, and the position of its sample if that can be told."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    fetching = next(frame for frame in frames if frame.f_code.co_name == "fetch" and "self" in frame.f_locals)
-    loaded = fetching.f_locals.get("data")
+    fetching = next(frame for frame in frames if frame.f_code.co_name == "fetch" and "self" in frame.f_code.co_varnames)
+    variables = local_values(fetching, ("data",))
+    loaded = variables.get("data")
     if hasattr(fetcher, "dataset_iter") and fetcher.auto_collation:
         return (LOAD, len(loaded)) if loaded is not None and len(loaded) < len(indices) else (COLLATE, None)
-    if "data" in fetching.f_locals:
+    if "data" in variables:
         return COLLATE, None
     if len(indices) == 1:
         return LOAD, 0
@@ -139,7 +144,7 @@ def _position_of(frame: FrameType, dataset: Any, indices: Sequence[Any]) -> int 
     if is_rebound and code is not ConcatDataset.__getitem__.__code__:
         return None
     # A `Subset` hands the indices of its dataset straight to that dataset.
-    while dataset is not frame.f_locals.get(owner) and isinstance(dataset, Subset):
+    while dataset is not local_value(frame, owner) and isinstance(dataset, Subset):
         indices, dataset = [dataset.indices[index] for index in indices], dataset.dataset
-    listed, index = list(map(plain_index, indices)), plain_index(frame.f_locals.get(name))
-    return listed.index(index) if dataset is frame.f_locals.get(owner) and index in listed else None
+    listed, index = list(map(plain_index, indices)), plain_index(local_value(frame, name))
+    return listed.index(index) if dataset is local_value(frame, owner) and index in listed else None

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from datafetch.interrupts import faults
 from datafetch.recording.cgroups import usable_memory
 from datafetch.recording.memory_growth import (
     MIB,
@@ -137,5 +138,5 @@ def _length_of(loader: Any) -> int | None:
         is_plain = all(type(one).__module__.startswith(("torch.", "accelerate.")) for one in samplers)
         inner = getattr(getattr(loader, "batch_sampler", None), "batch_sampler", None)
         return len(loader) if is_plain and (inner is None or type(inner).__module__.startswith("torch.")) else None
-    except Exception:
+    except faults():
         return None
