@@ -413,7 +413,11 @@ class Recorder:
 
     def _leave_op(self, outer: _Frame, frame: _Frame, output: Any) -> None:
         node, container = frame.node, outer.node
-        if node is None or type(output) is GeneratorType:
+        if node is None:
+            return
+        if type(output) is GeneratorType:
+            if node.has_record and not node.is_loading:
+                self.notes[f"{node.info.label} returns a generator, and so has no record."] = None
             return
         if node.is_loading:
             outer.inside += self._add(frame, NO_SNAPSHOT)

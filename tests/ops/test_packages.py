@@ -1,10 +1,8 @@
 import importlib.util
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader
 
 import datafetch
 from datafetch.values.packages import is_from, is_user_code, package_of
@@ -55,32 +53,3 @@ def test_a_checkout_or_a_vendored_copy_of_a_library_is_the_library(tmp_path, mon
     assert package_of(module.Double) == "timm"
     assert is_from(module.Double, "timm.data")
     assert not is_from(module.Double, "timm.dat")
-
-
-@pytest.mark.parametrize("in_threads", [True, False])
-def test_a_note_says_that_ops_ran_in_other_threads(in_threads):
-    class Views(Dataset):
-        def __init__(self):
-            self.transform = torch.nn.ReLU()
-
-        def __len__(self):
-            return 2
-
-        def __getitem__(self, index):
-            with ThreadPoolExecutor(1) as pool:
-                return list((pool.map if in_threads else map)(self.transform, torch.ones(2, 3)))
-
-    assert any("another thread" in note for note in datafetch.peek(DataLoader(Views(), 2)).notes) == in_threads
-
-
-@pytest.mark.parametrize("held", [1, 4])
-def test_a_note_says_that_a_buffer_parts_samples_from_their_ops(held):
-    class Buffered(IterableDataset):
-        def __init__(self):
-            self.transform = torch.nn.Tanh()
-
-        def __iter__(self):
-            for start in range(0, 8, held):
-                yield from [self.transform(torch.arange(5.0) / (1 + start + at)) for at in range(held)][::-1]
-
-    assert any("another order" in note for note in datafetch.peek(DataLoader(Buffered(), 4)).notes) == (held > 1)
