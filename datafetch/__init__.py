@@ -9,11 +9,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from datafetch.analysis.findings import Finding as Finding
+    from datafetch.analysis.checks.findings import Finding as Finding
     from datafetch.api.fabric_config import FabricConfig as FabricConfig
     from datafetch.api.monitor import DataMonitor as DataMonitor
     from datafetch.api.peek import peek as peek
-    from datafetch.api.replay import replay as replay
+    from datafetch.api.replay.sample import replay as replay
     from datafetch.api.scan import scan as scan
     from datafetch.api.transformers_monitor import TransformersMonitor as TransformersMonitor
     from datafetch.api.wrap import fetcher_of as fetcher_of
@@ -52,7 +52,7 @@ _HOMES = {
     "DataMonitor": "api.monitor",
     "DatasetInput": "pipeline.input",
     "FabricConfig": "api.fabric_config",
-    "Finding": "analysis.findings",
+    "Finding": "analysis.checks.findings",
     "FlashCallback": "hooks.callback",
     "Input": "pipeline.input",
     "InputTransform": "pipeline.transform",
@@ -66,7 +66,7 @@ _HOMES = {
     "load": "capture",
     "op": "ops.marking",
     "peek": "api.peek",
-    "replay": "api.replay",
+    "replay": "api.replay.sample",
     "scan": "api.scan",
     "wrap": "api.wrap",
 }

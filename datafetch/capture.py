@@ -8,20 +8,20 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from datafetch.analysis.findings import Finding, Findings
-from datafetch.analysis.given_roles import checked_roles, require_fields
+from datafetch.analysis.checks.findings import Finding, Findings
+from datafetch.analysis.checks.given_roles import checked_roles, require_fields
 from datafetch.files.atomic import checked_destination, replacing
 from datafetch.integrations.tokenizers.reading import given_vocabularies
 from datafetch.records.filters import Filters
+from datafetch.records.journal.steps import Step
 from datafetch.records.record import Record
 from datafetch.records.selection import Selection, wanted_by
-from datafetch.records.steps import Step
 from datafetch.records.store import Store
 from datafetch.values.plain import jsonable
 
 if TYPE_CHECKING:
-    from datafetch.analysis.diff import Diff
-    from datafetch.analysis.profile import Profile
+    from datafetch.analysis.diff.diff import Diff
+    from datafetch.analysis.profile.profile import Profile
 
 _ANY: Any = object()
 
@@ -96,7 +96,7 @@ class Capture:
                 `decode(ids)` method. It takes the place of the one that was found in the collator or the dataset.
                 After a scan, it rejudges only the kept samples.
         """
-        from datafetch.analysis.checking import checked_codes, run_checks
+        from datafetch.analysis.checks.checking import checked_codes, run_checks
 
         own = [finding for check in ([extra] if callable(extra) else extra) for finding in _findings_of(check, self)]
         # A user's own check may have a code to ignore that it did not use this time.
@@ -128,13 +128,13 @@ class Capture:
 
     def profile(self) -> Profile:
         """Whether the loop waits for data, and because of what."""
-        from datafetch.analysis.profile import profile_of
+        from datafetch.analysis.profile.profile import profile_of
 
         return profile_of(self._selection)
 
     def diff(self, other: Capture) -> Diff:
         """How `other` differs from this capture. It is false when nothing does."""
-        from datafetch.analysis.diff import diff_of
+        from datafetch.analysis.diff.diff import diff_of
 
         if not isinstance(other, Capture):
             raise TypeError(f"diff() takes a Capture, but got a {type(other).__name__}. Open a file with load().")
@@ -157,7 +157,8 @@ class Capture:
         self._with_tokenizer(tokenizer)._show(roles=self._roles(roles), full=full)
 
     def _show(self, full: bool = False, **options: Any) -> None:
-        from datafetch.render import page, terminal
+        from datafetch.render import terminal
+        from datafetch.render.report import page
 
         if page.in_notebook():
             page.display(self._html(full=full, **options), repr(self))
@@ -188,8 +189,8 @@ class Capture:
             draft.write_text(text, encoding="utf-8")
 
     def _html(self, roles: Mapping[str, str] | None = None, **options: Any) -> str:
-        from datafetch.analysis.checking import run_checks
-        from datafetch.render.page import capture_html
+        from datafetch.analysis.checks.checking import run_checks
+        from datafetch.render.report.page import capture_html
 
         roles = roles or self._roles(None)
         findings = run_checks(self._selection, set(), roles)
@@ -202,7 +203,7 @@ class Capture:
         return {"notes": self.notes, "records": records, "lines": lines, "steps": steps}
 
     def _table(self, full: bool, roles: Mapping[str, str] | None = None) -> Any:
-        from datafetch.render.table import StageTables
+        from datafetch.render.table.layout import StageTables
 
         return StageTables(self._selection, roles or self._roles(None), full=full)
 

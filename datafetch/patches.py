@@ -1,13 +1,16 @@
-"""Every change that datafetch makes to the whole process: patched attributes, and the audit hook.
+"""Every change that datafetch makes to the whole process: patched attributes, and hooks of Python and torch.
 
 Any thread may patch and undo. Several patches of one attribute stack, and are undone in any order.
 """
 
 from __future__ import annotations
 
+import atexit
+import faulthandler
 import functools
 import inspect
 import os
+import signal
 import sys
 import threading
 from collections.abc import Callable
@@ -125,11 +128,43 @@ def _on_audit_event(event: str, arguments: tuple[Any, ...], listeners: Any = _li
             listener(*arguments)
 
 
-def _after_fork() -> None:
+def after_optimizer_steps(hook: Function) -> Undo:
+    """Call `hook` after each step of any of torch's optimizers."""
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    return register_optimizer_step_post_hook(hook).remove
+
+
+def dump_stack_on_crash(file: int, *, all_threads: bool) -> None:
+    """Have a crash write its stack to a descriptor from now on, unless the program has arranged for that itself."""
+    if not faulthandler.is_enabled():
+        faulthandler.enable(file, all_threads=all_threads)
+
+
+def dump_stacks_on_signal(number: int, file: int) -> bool:
+    """Have a signal write all stacks to a descriptor from now on. `False` if the program handles that signal."""
+    if not number or signal.getsignal(number) != signal.SIG_DFL:
+        return False
+    # Lightning resets all handlers after a fit. faulthandler would not notice, and so not install its own again.
+    faulthandler.unregister(number)
+    faulthandler.register(number, file, all_threads=True)
+    return True
+
+
+def at_exit(hook: Function) -> None:
+    atexit.register(hook)
+
+
+def after_fork(hook: Function) -> None:
+    """From now on, call `hook` in each child that this process forks."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=hook)
+
+
+def _renew_lock() -> None:
     """The thread that held the lock does not exist in the child."""
     global _lock
     _lock = threading.RLock()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+after_fork(_renew_lock)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from datafetch.analysis.channels import CHANNELS_FACT, channel_means
+from datafetch.analysis.diff.channels import CHANNELS_FACT, channel_means
 from datafetch.api.peek import peek
 from datafetch.api.rewind import Rewind
 from datafetch.api.scan import scan

@@ -85,7 +85,7 @@ assert not {"torch", "numpy", "rich"} & set(sys.modules)
 datafetch.describe([1]), datafetch.Capture
 assert "torch" not in sys.modules
 datafetch.Input, datafetch.InputTransform, datafetch.op
-import datafetch.integrations.torch.worker
+import datafetch.integrations.torch.workers.startup
 assert "lightning" not in sys.modules
 assert all(getattr(datafetch, name) for name in datafetch.__all__)
 """

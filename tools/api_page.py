@@ -28,11 +28,11 @@ generated from the docstrings by `make docs`, so edit those instead."""
 
 # Users receive objects of these classes, but never import or construct them.
 _RESULT_TYPES = {
-    "analysis.findings": ["Findings"],
-    "analysis.profile": ["Profile", "Row"],
-    "analysis.diff": ["Diff", "Difference"],
+    "analysis.checks.findings": ["Findings"],
+    "analysis.profile.profile": ["Profile", "Row"],
+    "analysis.diff.diff": ["Diff", "Difference"],
     "values.summary": ["Summary", "Field"],
-    "hooks.names": ["Event"],
+    "training.events": ["Event"],
 }
 _PRIVATE_CONSTRUCTORS = ("Capture", "Record")
 _WIDTH = 100

@@ -8,7 +8,7 @@ import textwrap
 from itertools import groupby
 from pathlib import Path
 
-from datafetch.analysis.rule import Rule
+from datafetch.analysis.checks.rule import Rule
 from datafetch.analysis.rules import all_rules
 
 PATH = Path(__file__).parent.parent / "docs" / "findings.md"

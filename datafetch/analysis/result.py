@@ -20,7 +20,7 @@ class Result:
         return renderable(self)
 
     def _repr_html_(self) -> str:
-        from datafetch.render.page import result_html
+        from datafetch.render.report.page import result_html
 
         return result_html(self)
 

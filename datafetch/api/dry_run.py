@@ -38,10 +38,10 @@ from datafetch.integrations.torch.iteration import LoaderInstrumentation
 from datafetch.integrations.wrappers import torch_loader
 from datafetch.interrupts import faults, ignoring
 from datafetch.recording.loading import NoBatch
-from datafetch.recording.session import Session
 from datafetch.records.alerts import reason_for
 from datafetch.records.log import Origin
 from datafetch.records.stages import SPLITS
+from datafetch.session.session import Session
 
 _END: Any = object()
 

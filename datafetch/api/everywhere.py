@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,11 +15,10 @@ from datafetch.hooks.fetcher import BaseDataFetcher
 from datafetch.hooks.group import CallbackGroup, phase
 from datafetch.hooks.observers import Observers
 from datafetch.integrations import accelerate, transformers
-from datafetch.integrations.models.weights import weights_fingerprint
 from datafetch.integrations.patching import patch_before, patch_lightning, patch_loaders
 from datafetch.integrations.torch.iteration import LoaderInstrumentation
 from datafetch.integrations.torch.iterator import instrumentation_of
-from datafetch.interrupts import ignoring
+from datafetch.training.run import TrainingRun
 
 _MOST_DATASETS = 16
 
@@ -30,16 +28,9 @@ class _SilentMonitor(DataMonitor):
 
     _reports = False
 
-    def __init__(self, fetcher: BaseDataFetcher, level: str) -> None:
-        super().__init__(level)
-        self.data_fetcher = fetcher
-
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        super().setup(trainer, pl_module, stage)
-        # While the Trainer runs, it is the loop that is followed.
-        session = self.data_fetcher._session
-        self._supervisor.callback(setattr, session, "loop", session.loop)
-        session.loop = None
+    def __init__(self, fetcher: BaseDataFetcher) -> None:
+        super().__init__()
+        self.data_fetcher, self._options = fetcher, {}  # with no options, its runs keep the fetcher's settings
 
 
 class _Loaders:
@@ -71,15 +62,20 @@ class _Loaders:
         return self._for_dataset(loader.dataset, type(sampler), split)
 
     def _note_trainer(self) -> None:
-        """Tell the session if a transformers Trainer has begun to train, which gives it a new state."""
+        """Tell the run if a transformers Trainer has begun to train, which gives it a new state."""
         trainer: Any = transformers.calling_trainer() if get_worker_info() is None else None
-        if getattr(trainer, "is_in_train", False) and trainer.state is not self._trainer_state():
+        run = self._session.run
+        is_new = getattr(trainer, "is_in_train", False) and trainer.state is not self._trainer_state()
+        if is_new and isinstance(run, TrainingRun):
             self._trainer_state = _weakly(trainer.state)
-            self._session.begin_training(is_resumed=trainer.state.global_step > 0)
-            _tell_position(self._session.begin_at, trainer)
+            run.begin_training(is_resumed=trainer.state.global_step > 0)
+            run.begin_at(transformers.logged_step(trainer), trainer.model)
+
+            def saving(trainer: Any) -> None:
+                run.add_checkpoint(transformers.logged_step(trainer), trainer.model)
+
             if type(trainer) not in self._trainer_classes:
                 self._trainer_classes.add(type(trainer))
-                saving = functools.partial(_tell_position, self._session.add_checkpoint)
                 patch_before(self._stack, type(trainer), transformers.SAVE_CHECKPOINT, saving)
 
     def _is_resumed(self, loader: Any) -> bool:
@@ -100,11 +96,6 @@ class _Loaders:
         return found
 
 
-def _tell_position(tell: Callable[..., None], trainer: Any) -> None:
-    with ignoring():
-        tell(transformers.logged_step(trainer), lambda: weights_fingerprint(trainer.model))
-
-
 def _weakly(dataset: Any) -> Callable[[], Any]:
     try:
         return weakref.ref(dataset)
@@ -113,7 +104,7 @@ def _weakly(dataset: Any) -> Callable[[], Any]:
 
 
 @contextmanager
-def everywhere(fetcher: BaseDataFetcher, level: str) -> Iterator[None]:
+def everywhere(fetcher: BaseDataFetcher) -> Iterator[None]:
     """Inside this block, every loader and Trainer reports to `fetcher`."""
     group = CallbackGroup.get_instance()
 
@@ -122,7 +113,7 @@ def everywhere(fetcher: BaseDataFetcher, level: str) -> Iterator[None]:
 
     def on_trainer(trainer: Any) -> None:
         group.attach(trainer)
-        trainer.callbacks.insert(0, _SilentMonitor(fetcher, level))
+        trainer.callbacks.insert(0, _SilentMonitor(fetcher))
 
     with ExitStack() as stack:
         group.register(fetcher)

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from datafetch.api.monitor_base import Monitor
 from datafetch.hooks.callback import FlashCallback
-from datafetch.hooks.names import Event
 from datafetch.hooks.observers import Observers
 from datafetch.integrations.lightning import loops
 from datafetch.integrations.lightning.datamodule import DataModuleInstrumentation
 from datafetch.integrations.lightning.packages import callback_class
 from datafetch.integrations.lightning.pulling import PulledBatches
 from datafetch.integrations.lightning.trainer import instrumented_trainer
-from datafetch.integrations.models.reading import note_model
-from datafetch.integrations.models.weights import weights_fingerprint
-from datafetch.recording.session import DEFAULT_BUDGET, DEFAULT_STALL
+from datafetch.session.settings import DEFAULT_BUDGET, DEFAULT_STALL
+from datafetch.training.events import Event
 
 _SPLITS = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
@@ -49,47 +47,40 @@ class DataMonitor(Monitor, FlashCallback):
         self._configure(callbacks, level=level, budget=budget, every=every, to=to, lines=lines, stall=stall)
 
     def __getstate__(self) -> dict[str, Any]:
-        of_the_run = ("_instrumentation", "_supervisor", "_is_running", "_pulled", "_backpropagated")
+        of_the_run = ("_instrumentation", "_run", "_is_running", "_pulled", "_backpropagated")
         return {name: item for name, item in vars(self).items() if name not in of_the_run}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         # Lightning may make its iterators before any later hook.
-        supervisor, self._stage = self._start(), getattr(stage, "value", stage)
-        note_model(
-            supervisor.session.store.run,
-            pl_module,
-            may_read_weights=supervisor.session.settings.level in ("stats", "values"),
-        )
+        run, self._stage = self._start(), getattr(stage, "value", stage)
+        run.note_model(pl_module)
         self._logged: dict[str, int] = {}  # the latest step of each split
         guests = [self.data_fetcher, self, *self._observers]
         if instrumentation := getattr(loops.active_datamodule(trainer), "_datafetch_instrumentation", None):
-            supervisor.enter_context(instrumentation.sink.hosting(guests))
+            run.enter_context(instrumentation.sink.hosting(guests))
         else:
             instrumentation = DataModuleInstrumentation(Observers(self.data_fetcher, guests))
-            supervisor.guarded(supervisor.enter_context, instrumented_trainer(trainer, pl_module, instrumentation))
+            run.guarded(run.enter_context, instrumented_trainer(trainer, pl_module, instrumentation))
         self._instrumentation, self._pulled = instrumentation, PulledBatches(instrumentation.transfers)
         self._backpropagated: tuple[Any, int] | None = None
         self._is_in_step = False
         if not pl_module.automatic_optimization:
-            supervisor.enter_context(supervisor.scaling.watching())
+            run.enter_context(run.scaling.watching())
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        self._supervisor.session.begin_training(is_resumed=trainer.ckpt_path is not None)
+        self._run.begin_training(is_resumed=trainer.ckpt_path is not None)
         if trainer.ckpt_path is None:
-            self._tell_position(self._supervisor.session.begin_at, trainer, pl_module)
+            self._run.begin_at(loops.logger_step(trainer), pl_module)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
         if self._is_running:
-            self._tell_position(self._supervisor.session.add_checkpoint, trainer, pl_module)
-
-    def _tell_position(self, tell: Callable[..., None], trainer: Any, model: Any) -> None:
-        self._supervisor.guarded(tell, loops.logger_step(trainer), lambda: weights_fingerprint(model))
+            self._run.add_checkpoint(loops.logger_step(trainer), pl_module)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if trainer.ckpt_path is not None:
-            self._tell_position(self._supervisor.session.begin_at, trainer, pl_module)
+            self._run.begin_at(loops.logger_step(trainer), pl_module)
         # A resumed run may validate before it takes a step.
-        self._supervisor.set_step([], max(0, loops.logger_step(trainer) - 1))
+        self._run.set_step([], max(0, loops.logger_step(trainer) - 1))
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._end(trainer, pl_module)
@@ -99,18 +90,18 @@ class DataMonitor(Monitor, FlashCallback):
             self._emit("on_keyboard_interrupt", trainer)
         if self._is_running and self._is_in_step:
             origins = self._pulled.end_step(trainer) or self._instrumentation.transfers.current
-            self._supervisor.step_failed(origins, exception)
+            self._run.step_failed(origins, exception)
         self._end(trainer)
 
     def _end(self, trainer: Any, model: Any = None) -> None:
         if self._is_running:
             if self._stage == "fit":
                 # The program may save a checkpoint after this. After an exception, the device may not answer.
-                self._tell_position(self._supervisor.session.add_checkpoint, trainer, model)
+                self._run.add_checkpoint(loops.logger_step(trainer), model)
             self._stop_and_report(_SPLITS[self._stage], is_first_rank=trainer.is_global_zero)
 
     def _emit(self, name: str, trainer: Any, batch: int | None = None, loss: Any = None) -> None:
-        self._supervisor.emit(Event(name, "train", trainer.current_epoch, batch, loss))
+        self._run.emit(Event(name, "train", trainer.current_epoch, batch, loss))
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._emit("on_epoch_start", trainer)
@@ -123,37 +114,37 @@ class DataMonitor(Monitor, FlashCallback):
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         self._batch, self._backpropagated, self._is_in_step = batch_idx, None, True
         if not self._pulled.begin_step(trainer):
-            self._supervisor.set_step(self._instrumentation.transfers.current, loops.logger_step(trainer))
-            self._supervisor.warn_if_not_finite(self._instrumentation.transfers.current)
+            self._run.set_step(self._instrumentation.transfers.current, loops.logger_step(trainer))
+            self._run.warn_if_not_finite(self._instrumentation.transfers.current)
         self._emit("on_train_step_start", trainer, batch_idx)
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
         if self._backpropagated is None and not pl_module.automatic_optimization:
-            self._backpropagated = self._supervisor.scaling.unscaled(loss)
-            self._supervisor.scaling.count_batch()
+            self._backpropagated = self._run.scaling.unscaled(loss)
+            self._run.scaling.count_batch()
         self._emit("before_backward_pass", trainer, getattr(self, "_batch", None), loss)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        supervisor, origins, self._is_in_step = self._supervisor, self._pulled.end_step(trainer), False
+        run, origins, self._is_in_step = self._run, self._pulled.end_step(trainer), False
         if origins is None:
             origins = self._instrumentation.transfers.current
         else:
-            supervisor.set_step(origins, loops.logger_step(trainer))
-            supervisor.warn_if_not_finite(origins)
+            run.set_step(origins, loops.logger_step(trainer))
+            run.warn_if_not_finite(origins)
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         if loss is None and self._backpropagated is not None:
-            supervisor.scaling.add(origins, *self._backpropagated)
-            loss = supervisor.scaling.undivided(*self._backpropagated)
+            run.scaling.add(origins, *self._backpropagated)
+            loss = run.scaling.undivided(*self._backpropagated)
         else:
             if loss is not None and pl_module.automatic_optimization and trainer.accumulate_grad_batches > 1:
                 loss = loss * trainer.accumulate_grad_batches  # Lightning hands on the loss that it has divided
-            supervisor.add_loss(origins, loss)
+            run.add_loss(origins, loss)
         self._emit("on_train_step_end", trainer, batch_idx, loss)
         if loops.logs_this_step(trainer):
             self._log(trainer, "train")
 
     def on_validation_batch_start(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
-        self._supervisor.warn_if_not_finite(self._instrumentation.transfers.current)
+        self._run.warn_if_not_finite(self._instrumentation.transfers.current)
 
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start
 
@@ -172,7 +163,7 @@ class DataMonitor(Monitor, FlashCallback):
         # An epoch may end on the step that was just logged.
         if trainer.loggers and trainer.is_global_zero and self._reports and self._logged.get(split) != step:
             self._logged[split] = step
-            self._supervisor.guarded(self._log_recent, trainer, split, step)
+            self._run.guarded(self._log_recent, trainer, split, step)
 
     def _log_recent(self, trainer: Any, split: str, step: int) -> None:
         if metrics := self._recent_metrics(split, "data" if split == "train" else f"data/{split}"):

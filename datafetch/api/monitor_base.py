@@ -6,19 +6,19 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from datafetch.analysis.profile import profile_of
+from datafetch.analysis.profile.profile import profile_of
 from datafetch.capture import Capture
 from datafetch.hooks.fetcher import BaseDataFetcher
 from datafetch.hooks.names import checked_callbacks
-from datafetch.hooks.supervisor import Supervisor
-from datafetch.recording.session import checked_settings
 from datafetch.records.selection import Selection
+from datafetch.session.settings import checked_settings
+from datafetch.training.run import TrainingRun, report
 
 _TOP_OPS = 3
 
 
 class Monitor:
-    """Owns a fetcher, and a `Supervisor` for the length of each run of a trainer."""
+    """Owns a fetcher, and a `TrainingRun` for the length of each run of a trainer."""
 
     _reports = True
     _is_running = False
@@ -34,34 +34,34 @@ class Monitor:
         """Everything recorded so far."""
         return self.data_fetcher.capture
 
-    def _start(self) -> Supervisor:
+    def _start(self) -> TrainingRun:
         self._stop()
-        self._supervisor = Supervisor(self.data_fetcher, checked_settings(**self._options))
+        self._run = TrainingRun(self.data_fetcher, checked_settings(**self._options) if self._options else None)
         self._is_running = True
-        return self._supervisor
+        return self._run
 
     def _stop(self) -> None:
         if self._is_running:
             self._is_running = False
-            self._supervisor.close()
+            self._run.close()
 
     def _stop_and_report(self, splits: tuple[str, ...], *, is_first_rank: bool) -> None:
         if self._is_running:
             self._stop()
             if self._reports:
-                capture = Capture(self._supervisor.session.store, (("split", splits),))
-                self._supervisor.report(capture, only_alarms=not is_first_rank)
+                capture = Capture(self._run.session.store, (("split", splits),))
+                self._run.guarded(lambda: report(capture, only_alarms=not is_first_rank))
 
     def _recent_metrics(self, split: str, prefix: str) -> dict[str, float]:
         """The wait share and the slowest ops' shares in a split's latest batches. Empty if none was recorded."""
-        session = self._supervisor.session
-        store = session.recent_store([log for log in list(session.recent) if log.origin.split == split])
+        session = self._run.session
+        store = session.archive.recent_store(lambda log: log.origin.split == split)
         profile = profile_of(Selection(store))
         if not profile.ops:
             return {}
         shares = {f"{prefix}/share/{_metric_name(row.op)}": row.share for row in profile.ops[:_TOP_OPS]}
-        wait_share = session.store.journal.recent_wait_share(split) if session.is_journalling else profile.wait_share
-        return {f"{prefix}/wait_share": wait_share, **shares}
+        wait_share = session.policy.wait_share(split)
+        return {f"{prefix}/wait_share": profile.wait_share if wait_share is None else wait_share, **shares}
 
 
 def _metric_name(op: str) -> str:

@@ -9,18 +9,21 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from datafetch.analysis.given_roles import checked_roles, require_fields
+from datafetch.analysis.checks.given_roles import checked_roles, require_fields
 from datafetch.api.dry_run import DryRun, checked_batches
 from datafetch.capture import Capture
 from datafetch.integrations.lightning.datamodule import each_loader
 from datafetch.integrations.tokenizers.reading import given_vocabularies
 from datafetch.integrations.wrappers import torch_loader
 from datafetch.recording.request import RecordRequest
-from datafetch.recording.session import DEFAULT_BUDGET, Session, Settings
 from datafetch.records.store import parse_budget
+from datafetch.session.archive import Archive
+from datafetch.session.policy import Policy
+from datafetch.session.session import Session
+from datafetch.session.settings import DEFAULT_BUDGET, Settings
 
 
-class _PeekSession(Session):
+class _PeekPolicy(Policy):
     """Records only the batches before `limit`, to spare the workers those that they prefetch and nobody will take."""
 
     limit: int | None = None
@@ -56,17 +59,17 @@ def peek(
         lines: Whether to record each statement of your own code too, in `capture.lines`.
     """
     checked_batches(batches)
-    session, budget, taken = _PeekSession(), parse_budget(budget), Counter[str]()
+    policy, budget, taken = _PeekPolicy(Archive(Settings())), parse_budget(budget), Counter[str]()
+    session = Session(policy)
     given = checked_roles(roles)
-    session.store.run.roles = tuple(given.items())
-    session.store.run.vocabularies = given_vocabularies(tokenizer)
+    session.store.run.take_hints(given, given_vocabularies(tokenizer))
     with DryRun("peek", source, split, model, session) as dry_run:
         splits = dry_run.splits()
         for number, name in enumerate(splits, 1):
             if (loaders := dry_run.loaders_if_any(name)) is None:
                 taken[name] = 0
                 continue
-            session.limit = batches if all(_is_ordered(loader) for _, loader in each_loader(loaders)) else None
+            policy.limit = batches if all(_is_ordered(loader) for _, loader in each_loader(loaders)) else None
             with (
                 session.configured(Settings(budget=budget * number // len(splits), lines=lines)),
                 closing(dry_run.epoch(name, loaders, 0, batches)) as steps,

@@ -22,15 +22,15 @@ from datafetch.integrations.tokenizers.settings import settings_restorer
 from datafetch.interrupts import faults, ignoring
 from datafetch.ops.datasets import locate
 from datafetch.recording.probes import places_of_row
-from datafetch.records.pages import plain_index
+from datafetch.records.journal.pages import plain_index
 from datafetch.values.arrays import is_array
 from datafetch.values.fingerprints import strided_fingerprint
 from datafetch.values.generators import device_generators, get_state, global_generators, is_own_generator, set_state
 from datafetch.values.packages import package_of
 from datafetch.values.reach import Reach, attributes_of, is_user_code
-from datafetch.values.saved_caches import CACHED_FUNCTION
-from datafetch.values.saved_contents import Place
-from datafetch.values.saved_state import SavedState
+from datafetch.values.state.caches import CACHED_FUNCTION
+from datafetch.values.state.contents import Place
+from datafetch.values.state.objects import SavedState
 
 # A dry run is rare, so it can search much further than a worker does in each epoch.
 _MOST_OBJECTS = 200_000

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from datafetch.analysis.given_roles import checked_roles, require_fields
-from datafetch.analysis.streaming import StreamingJudge
+from datafetch.analysis.checks.given_roles import checked_roles, require_fields
+from datafetch.analysis.checks.streaming import StreamingJudge
 from datafetch.api.dry_run import DryRun, checked_batches, loaders_in
 from datafetch.api.fabric_config import FabricConfig
 from datafetch.api.peek import require_data
@@ -25,12 +25,15 @@ from datafetch.integrations.iterables.instrument import unwrapped
 from datafetch.integrations.lightning.datamodule import each_loader
 from datafetch.integrations.tokenizers.reading import given_vocabularies
 from datafetch.recording.request import RecordRequest
-from datafetch.recording.session import DEFAULT_BUDGET, DEFAULT_STALL, Session, Settings, checked_stall
 from datafetch.records.identity import Ledger
 from datafetch.records.log import PROBE, BatchLog
 from datafetch.records.store import parse_budget
 from datafetch.records.vocabulary import Held
 from datafetch.render.progress import progress
+from datafetch.session.archive import Archive
+from datafetch.session.policy import Policy
+from datafetch.session.session import Session
+from datafetch.session.settings import DEFAULT_BUDGET, DEFAULT_STALL, Settings, checked_stall
 
 # Of a split's part of the budget: what values may take, and what the first epoch may.
 _VALUE_SHARE, _FIRST_EPOCH_SHARE = 0.5, 0.9
@@ -40,19 +43,19 @@ _SECOND_EPOCH_SAMPLES, _SECOND_EPOCH_BATCHES = 64, 4
 _IN_FLIGHT, _BUDGETS_IN_FLIGHT = 2 << 30, 8
 
 
-class _ScanSession(Session):
+class _ScanPolicy(Policy):
     """Asks for the values of every sample, and hands each batch to the rules before the store gets it."""
 
-    def __init__(self, budget: int, roles: Mapping[str, str], settings: Settings) -> None:
-        super().__init__(settings)
-        self.store.ledger, self.store.run.is_scan, self.store.run.roles = Ledger(), True, tuple(roles.items())
-        self.judge = StreamingJudge(self.store)
+    def __init__(self, archive: Archive, budget: int) -> None:
+        super().__init__(archive)
+        archive.store.ledger, archive.store.run.is_scan = Ledger(), True
+        self.judge = StreamingJudge(archive.store)
         self.in_flight = max(_IN_FLIGHT, _BUDGETS_IN_FLIGHT * budget)
         self.room = 0  # for the values of one batch
         self.samples = self.batches = 0
 
     def request(self, batch: int) -> RecordRequest:
-        return RecordRequest(PROBE, self.room, tolerant=True, lines=self.settings.traces_lines)
+        return RecordRequest(PROBE, self.room, tolerant=True, lines=bool(self.archive.settings.lines))
 
     def receive(self, log: BatchLog) -> None:
         if not log.follows:
@@ -122,29 +125,30 @@ def _scan(
     fabric: Any,
 ) -> Capture:
     budget //= fabric.world_size if fabric else 1
-    session, taken = _ScanSession(budget, roles, settings), Counter[str]()
-    store = session.store
-    store.run.vocabularies = vocabularies
+    archive, taken = Archive(settings), Counter[str]()
+    store = archive.store
+    store.run.take_hints(roles, vocabularies)
+    session = Session(policy := _ScanPolicy(archive, budget))
     try:
         with DryRun("scan", source, split, model, session, tolerant=True, fabric=fabric) as dry_run:
             splits = dry_run.splits()
             for number, name in enumerate(splits):
                 share = (budget - store.used) // (len(splits) - number)
-                taken[name] = _scan_split(dry_run, session, name, batches, share)
+                taken[name] = _scan_split(dry_run, policy, name, batches, share)
         if fabric is None:
             require_data(session, source, taken, dry_run.errors)
     except KeyboardInterrupt:
         session.note("The scan was interrupted, so it covers only a part of the data.")
         store.run.interrupted = True
-    session.judge.finish()
+    policy.judge.finish()
     # Values for some samples only is the plan here, not a shortage.
     store.budget, store.values_spent = budget, False
     return Capture(store)
 
 
-def _scan_split(dry_run: DryRun, session: _ScanSession, split: str, batches: int | None, share: int) -> int:
+def _scan_split(dry_run: DryRun, policy: _ScanPolicy, split: str, batches: int | None, share: int) -> int:
     """Read a split within its `share` of the budget, and return the number of batches in its first epoch."""
-    store, loaders = session.store, dry_run.loaders_if_any(split)
+    store, loaders = policy.archive.store, dry_run.loaders_if_any(split)
     if loaders is None:
         return 0
     flat = [inner for _, loader in each_loader(loaders) for inner in loaders_in(loader)] or [None]
@@ -153,33 +157,33 @@ def _scan_split(dry_run: DryRun, session: _ScanSession, split: str, batches: int
         count * (getattr(one, "prefetch_factor", 0) or 0) for count, one in zip(workers, flat, strict=True)
     )
     # Besides the prefetched batches, one is being received and one judged.
-    session.room, session.samples, session.batches = session.in_flight // (prefetched + 2), 0, 0
+    policy.room, policy.samples, policy.batches = policy.in_flight // (prefetched + 2), 0, 0
     start = store.used
     store.budget, store.values_spent = start + int(share * _FIRST_EPOCH_SHARE), False
     store.value_ceiling = start + int(share * _VALUE_SHARE)
-    taken = _run(dry_run, session, split, loaders, 0, batches)
+    taken = _run(dry_run, policy, split, loaders, 0, batches)
     if split == "predict" or not taken or any(counts_its_own_epochs(unwrapped(one)) for _, one in each_loader(loaders)):
         return taken
-    store.budget, session.room = start + share, 0
-    per_batch = max(1, session.samples // max(1, session.batches))
+    store.budget, policy.room = start + share, 0
+    per_batch = max(1, policy.samples // max(1, policy.batches))
     more = max(_SECOND_EPOCH_BATCHES, 2 * max(workers), math.ceil(_SECOND_EPOCH_SAMPLES / per_batch))
     # A model draws between epochs, so a generator that is back where it was has been reseeded.
     torch.rand(()), np.random.random(), random.random()
-    _run(dry_run, session, split, loaders, 1, min(more, batches or more))
+    _run(dry_run, policy, split, loaders, 1, min(more, batches or more))
     return taken
 
 
-def _run(dry_run: DryRun, session: _ScanSession, split: str, loaders: Any, epoch: int, batches: int | None) -> int:
+def _run(dry_run: DryRun, policy: _ScanPolicy, split: str, loaders: Any, epoch: int, batches: int | None) -> int:
     count, total = 0, _length([loader for _, loader in each_loader(loaders)], batches)
     with (
         progress(f"{split}, second epoch" if epoch else split, total, shown=dry_run.trainer.is_global_zero) as bar,
         closing(dry_run.epoch(split, loaders, epoch, batches)) as steps,
     ):
         for _ in steps:
-            session.judge.end_step()
+            policy.judge.end_step()
             count += 1
             bar.update()
-    session.judge.end_epoch()
+    policy.judge.end_epoch()
     return count
 
 

@@ -14,7 +14,7 @@ from datafetch.integrations.iterables.contents import is_iterable_of_batches
 from datafetch.integrations.wrappers import torch_loader
 from datafetch.ops.declared import keep_apart
 from datafetch.records.stages import SPLITS, split_named, split_of, unknown
-from datafetch.values.roles import words_of
+from datafetch.values.fields.roles import words_of
 
 # A bare dataset has no batches; this many samples count as one.
 _DATASET_BATCH = 8

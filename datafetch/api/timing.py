@@ -9,12 +9,16 @@ from typing import Any
 from datafetch.api.dry_run import DryRun, checked_batches
 from datafetch.api.peek import require_data
 from datafetch.capture import Capture
-from datafetch.recording.session import Session, Settings
+from datafetch.records.log import LIGHT
+from datafetch.session.archive import Archive
+from datafetch.session.policy import Policy
+from datafetch.session.session import Session
+from datafetch.session.settings import Settings
 
 
 def timed(source: Any, split: str | None, batches: int, *, lines: bool = True) -> Capture:
     checked_batches(batches)
-    session, taken = Session(Settings("light", lines=lines)), Counter[str]()
+    session, taken = Session(Policy(Archive(Settings("light", lines=lines)), LIGHT, keeps_values=False)), Counter[str]()
     with DryRun("profile", source, split, None, session) as dry_run:
         for name in dry_run.splits():
             with closing(dry_run.epoch(name, dry_run.loaders_if_any(name), 0, batches)) as steps:

@@ -9,20 +9,18 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from datafetch.api.monitor_base import Monitor
-from datafetch.hooks.names import Event
 from datafetch.hooks.observers import Observers
-from datafetch.hooks.supervisor import Supervisor
 from datafetch.integrations import transformers
 from datafetch.integrations.logged_losses import trainer_factor
-from datafetch.integrations.models.reading import note_model
-from datafetch.integrations.models.weights import weights_fingerprint
 from datafetch.integrations.torch.iteration import LoaderInstrumentation
 from datafetch.integrations.torch.iterator import instrumentation_of
 from datafetch.integrations.torch.loader import instrument_in_place
 from datafetch.integrations.wrappers import torch_loader
-from datafetch.recording.arrivals import MOST_WAITING, Arrival
-from datafetch.recording.session import DEFAULT_BUDGET, DEFAULT_STALL
 from datafetch.records.log import Origin
+from datafetch.session.arrivals import MOST_WAITING, Arrival
+from datafetch.session.settings import DEFAULT_BUDGET, DEFAULT_STALL
+from datafetch.training.events import Event
+from datafetch.training.run import TrainingRun
 
 # The Trainer's methods that begin a run, with the splits that each reads.
 _SPLITS = {"train": ("train", "val"), "evaluate": ("val",), "predict": ("predict",)}
@@ -59,7 +57,7 @@ class TransformersMonitor(Monitor):
         self._configure(callbacks, level=level, budget=budget, every=every, to=to, lines=lines, stall=stall)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: item for name, item in vars(self).items() if name not in ("_run", "_supervisor", "_is_running")}
+        return {name: item for name, item in vars(self).items() if name not in ("_loop", "_run", "_is_running")}
 
     def on_init_end(self, *args: Any, **kwargs: Any) -> None:
         """Attach to the Trainer that is being made."""
@@ -72,17 +70,17 @@ class TransformersMonitor(Monitor):
         self._attach(trainer)
         if not self._is_running:
             self._begin(trainer, "train")
-        self._run.begin_training(transformers.running_train_loader() if train_dataloader is None else train_dataloader)
+        self._loop.begin_training(transformers.running_train_loader() if train_dataloader is None else train_dataloader)
 
     def on_epoch_begin(self, *args: Any, **kwargs: Any) -> None:
         """Tell the callbacks that an epoch begins."""
         if self._is_running:
-            self._run.begin_epoch()
+            self._loop.begin_epoch()
 
     def on_epoch_end(self, *args: Any, **kwargs: Any) -> None:
         """Tell the callbacks that an epoch has ended."""
         if self._is_running:
-            self._run.end_epoch()
+            self._loop.end_epoch()
 
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:
         """Stop recording, and report."""
@@ -103,34 +101,30 @@ class TransformersMonitor(Monitor):
             return method(*args, **kwargs)
         except Exception as error:
             if self._is_running:
-                self._run.ended_by(error)
+                self._loop.ended_by(error)
             raise
         except KeyboardInterrupt:
             if self._is_running:
-                self._run.emit("on_keyboard_interrupt")
+                self._loop.emit("on_keyboard_interrupt")
             raise
         finally:
             self._end()
 
     def _begin(self, trainer: Any, name: str) -> None:
-        supervisor = self._start()
+        run = self._start()
         observers = Observers(self.data_fetcher, self._observers)
-        self._splits, self._run = _SPLITS[name], _TrainerRun(trainer, supervisor, observers, self._recent_metrics)
-        supervisor.guarded(transformers.note_tokenizer, supervisor.session.store.run, trainer)
-        note_model(
-            supervisor.session.store.run,
-            trainer.model,
-            may_read_weights=self._options["level"] not in ("light", "auto"),
-        )
+        self._splits, self._loop = _SPLITS[name], _TrainerLoop(trainer, run, observers, self._recent_metrics)
+        run.guarded(transformers.note_tokenizer, run.session.store.run, trainer)
+        run.note_model(trainer.model)
 
     def _end(self) -> None:
         if self._is_running:
-            trainer = vars(self).pop("_run").trainer
+            trainer = vars(self).pop("_loop").trainer
             self._stop_and_report(self._splits, is_first_rank=trainer.is_world_process_zero())
 
 
-class _TrainerRun:
-    """Follows one call of a Trainer, until its supervisor closes.
+class _TrainerLoop:
+    """Follows one call of a Trainer, until its run closes.
 
     The Trainer fetches all the batches of an accumulation before it runs the first, and then runs them in order. So
     each step takes the oldest batch that has arrived.
@@ -139,11 +133,11 @@ class _TrainerRun:
     def __init__(
         self,
         trainer: Any,
-        supervisor: Supervisor,
+        run: TrainingRun,
         observers: Observers,
         metrics: Callable[[str, str], dict[str, float]],
     ) -> None:
-        self.trainer, self._supervisor, self._observers, self._metrics = trainer, supervisor, observers, metrics
+        self.trainer, self._run, self._observers, self._metrics = trainer, run, observers, metrics
         self._loaders: dict[tuple[str, object], LoaderInstrumentation] = {}  # by split and dataset
         self._waiting: deque[Origin] = deque(maxlen=MOST_WAITING)
         self._epoch = 0
@@ -153,9 +147,7 @@ class _TrainerRun:
         self._factor: Any = None  # and what its loss is to be multiplied by
         self._failure: tuple[int, list[Origin]] | None = None  # the id of a step's exception, which may yet be caught
         self._has_begun = False
-        session = supervisor.session
-        supervisor.callback(setattr, session, "loop", session.loop)
-        session.loop = self
+        run.follow(self)
         for name, around in (
             ("get_eval_dataloader", functools.partial(self._get_loader, "val")),
             ("get_test_dataloader", functools.partial(self._get_loader, "predict")),
@@ -164,23 +156,19 @@ class _TrainerRun:
             ("log", self._log),
             (transformers.SAVE_CHECKPOINT, self._save_checkpoint),
         ):
-            supervisor.callback(transformers.intercept(trainer, name, around))
+            run.callback(transformers.intercept(trainer, name, around))
 
     def begin_training(self, loader: Any) -> None:
         self._epoch = int(self.trainer.state.epoch or 0)
         done = self.trainer.state.global_step
-        self._supervisor.session.begin_training(is_resumed=done > 0)
-        self._tell_position(self._supervisor.session.begin_at)
-        self._supervisor.set_step([], done)
-        self._supervisor.guarded(self._instrument, loader, "train", None)
+        self._run.begin_training(is_resumed=done > 0)
+        self._run.begin_at(transformers.logged_step(self.trainer), self.trainer.model)
+        self._run.set_step([], done)
+        self._run.guarded(self._instrument, loader, "train", None)
         # With `auto_find_batch_size`, one call of `train` may begin several times.
         if not self._has_begun:
             self._has_begun = True
-            self._supervisor.callback(transformers.intercept(self.trainer.accelerator, "backward", self._backward))
-
-    def _tell_position(self, tell: Callable[..., None]) -> None:
-        step = transformers.logged_step(self.trainer)
-        self._supervisor.guarded(tell, step, lambda: weights_fingerprint(self.trainer.model))
+            self._run.callback(transformers.intercept(self.trainer.accelerator, "backward", self._backward))
 
     def begin_epoch(self) -> None:
         self._waiting.clear()
@@ -193,12 +181,12 @@ class _TrainerRun:
         self._epoch += 1
 
     def emit(self, name: str, loss: Any = None) -> None:
-        self._supervisor.emit(Event(name, "train", self._epoch, self._batch, loss))
+        self._run.emit(Event(name, "train", self._epoch, self._batch, loss))
 
     def arrived(self, arrival: Arrival) -> None:
         origin = arrival.origin
         self._latest_split = origin.split
-        self._supervisor.warn_if_not_finite([origin])
+        self._run.warn_if_not_finite([origin])
         if origin.split == "train" and arrival.is_for_this_rank:
             self._epoch = origin.epoch
             self._waiting.append(origin)
@@ -210,7 +198,7 @@ class _TrainerRun:
         loader = method(*args, **kwargs)
         # Of a dict of evaluation sets, each is asked for by its name.
         name = next((one for one in (*args, *kwargs.values()) if isinstance(one, str)), None)
-        self._supervisor.guarded(self._instrument, loader, split, name)
+        self._run.guarded(self._instrument, loader, split, name)
         return loader
 
     def _instrument(self, loader: Any, split: str, name: str | None) -> None:
@@ -224,12 +212,12 @@ class _TrainerRun:
             number = sum(known == split for known, _ in self._loaders)
             self._loaders[split, name] = LoaderInstrumentation(sink, split, number)
         if earlier is not self._loaders[split, name]:
-            self._supervisor.callback(instrument_in_place(inner, self._loaders[split, name]))
+            self._run.callback(instrument_in_place(inner, self._loaders[split, name]))
 
     def _training_step(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
         origins = [self._waiting.popleft()] if self._waiting else []
         self._batch, self._latest_split = origins[0].batch if origins else None, "train"
-        self._supervisor.set_step(origins, transformers.logged_step(self.trainer))
+        self._run.set_step(origins, transformers.logged_step(self.trainer))
         self.emit("on_train_step_start")
         given = dict(zip(("model", "inputs", "num_items_in_batch"), args, strict=False)) | kwargs
         self._step, self._factor = (given.get("inputs"), given.get("num_items_in_batch")), None
@@ -244,14 +232,14 @@ class _TrainerRun:
             self._step = None
         loss = divided * (trainer_factor(self.trainer, None, None, None) if self._factor is None else self._factor)
         if origins:
-            self._supervisor.add_loss(origins, loss)
+            self._run.add_loss(origins, loss)
         self.emit("on_train_step_end", loss)
         self._batch = None
         return divided
 
     def _backward(self, method: Method, /, loss: Any, *args: Any, **kwargs: Any) -> Any:
         if self._step is not None:
-            self._supervisor.guarded(self._weigh, loss, *self._step)
+            self._run.guarded(self._weigh, loss, *self._step)
         self.emit("before_backward_pass", loss)
         return method(loss, *args, **kwargs)
 
@@ -262,13 +250,13 @@ class _TrainerRun:
         """Report an exception that the Trainer will not catch, if a step raised it."""
         failure, self._failure = self._failure, None
         if failure is not None and failure[0] == id(error):
-            self._supervisor.step_failed(failure[1], error)
+            self._run.step_failed(failure[1], error)
 
     def _log(self, method: Method, /, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
         split = "train" if "loss" in logs else self._latest_split
         ours: dict[str, float] = {}
         if "loss" in logs or (split == "val" and "train_runtime" not in logs):
-            self._supervisor.guarded(lambda: ours.update(self._metrics(split, _PREFIXES[split])))
+            self._run.guarded(lambda: ours.update(self._metrics(split, _PREFIXES[split])))
         # The same dict is what `evaluate` returns, and the Trainer adds to it here.
         logs.update(ours)
         try:
@@ -279,7 +267,7 @@ class _TrainerRun:
 
     def _save_checkpoint(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
         """Save a checkpoint that is the same as without us."""
-        self._tell_position(self._supervisor.session.add_checkpoint)
+        self._run.add_checkpoint(transformers.logged_step(self.trainer), self.trainer.model)
         ours = tuple(f"{prefix}/{name}" for prefix in _PREFIXES.values() for name in ("wait_share", "share/"))
         with transformers.history_without(self.trainer, lambda name: name.startswith(ours)):
             return method(*args, **kwargs)

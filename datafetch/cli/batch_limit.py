@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from datafetch.hooks.fetcher import BaseDataFetcher
-from datafetch.hooks.names import Event
+from datafetch.training.events import Event
 
 
 class EnoughBatches(SystemExit):

@@ -18,7 +18,6 @@ from datafetch.api.fabric_config import FabricConfig
 from datafetch.cli import errors
 from datafetch.cli.arguments import UsageError, ignored_codes, parser, target_arguments
 from datafetch.cli.json_output import print_json, stdout_to_stderr
-from datafetch.cli.shared_flags import with_targets_flags
 from datafetch.cli.target import load_target, without_our_arguments
 from datafetch.cli.tokenizer import load_tokenizer
 
@@ -29,8 +28,6 @@ Outcome = tuple[list[Any], Any, int]
 def main(arguments: Sequence[str] | None = None) -> int:
     grammar, words = parser(), list(sys.argv[1:] if arguments is None else arguments)
     try:
-        with stdout_to_stderr() if "--json" in words else nullcontext():
-            words = with_targets_flags(words)
         options, others = grammar.parse_known_args(words)
         if others and "target" not in options:
             grammar.error(f"unrecognized arguments: {' '.join(others)}")
@@ -80,7 +77,7 @@ def _deliver(options: argparse.Namespace, results: list[Any], capture: Any) -> N
         capture.save(options.save)
     if getattr(options, "html", None) and capture is None:
         from datafetch.files.atomic import replacing
-        from datafetch.render.page import result_html
+        from datafetch.render.report.page import result_html
 
         with replacing(Path(options.html).expanduser()) as draft:
             draft.write_text(result_html(results[0], whole_page=True), encoding="utf-8")
@@ -107,7 +104,7 @@ def _peek(options: argparse.Namespace) -> Outcome:
 
 
 def _scan(options: argparse.Namespace) -> Outcome:
-    from datafetch.analysis.checking import checked_codes
+    from datafetch.analysis.checks.checking import checked_codes
 
     checked_codes(ignored_codes(options))
     given = {field.name: getattr(options, field.name) for field in dataclasses.fields(FabricConfig)}
@@ -167,7 +164,7 @@ def _show(options: argparse.Namespace) -> Outcome:
 
 
 def _show_step(recorded: Any, options: argparse.Namespace) -> Outcome:
-    from datafetch.records.steps import missing_step
+    from datafetch.records.journal.steps import missing_step
     from datafetch.render.journal import StepBatches
 
     capture = recorded.select(step=options.step, **({"index": options.index} if options.index else {}))

@@ -23,32 +23,31 @@ def run(options: argparse.Namespace) -> int:
     target, *arguments = options.program[1:] if options.program[0] == "--" else options.program
     program = Program(target, arguments, is_module=options.is_module)
     program.enter()
-    from datafetch.analysis.checking import checked_codes
-    from datafetch.analysis.given_roles import checked_roles
+    from datafetch.analysis.checks.checking import checked_codes
+    from datafetch.analysis.checks.given_roles import checked_roles
     from datafetch.api.everywhere import everywhere
     from datafetch.cli.batch_limit import EnoughBatches, LimitedFetcher
     from datafetch.hooks.fetcher import BaseDataFetcher
     from datafetch.hooks.group import CallbackGroup
-    from datafetch.hooks.plain_loop import following
-    from datafetch.hooks.supervisor import Supervisor
     from datafetch.integrations.tokenizers.reading import given_vocabularies
-    from datafetch.recording.session import checked_settings
     from datafetch.render.words import count
+    from datafetch.session.settings import checked_settings
+    from datafetch.training.plain_loop import following
+    from datafetch.training.run import TrainingRun
 
     if options.batches is not None and options.batches < 1:
         raise UsageError(f"--batches {options.batches} must be 1 or more.")
     checked_codes(ignored_codes(options))
     roles = checked_roles(options.roles)
     fetcher, process = LimitedFetcher(options.batches) if options.batches else BaseDataFetcher(), os.getpid()
-    fetcher._session.store.run.roles = tuple(roles.items())
-    fetcher._session.store.run.vocabularies = given_vocabularies(load_tokenizer(options.tokenizer))
+    fetcher._session.store.run.take_hints(roles, given_vocabularies(load_tokenizer(options.tokenizer)))
     output = stdout_to_stderr() if options.json else nullcontext()
-    supervisor = Supervisor(
+    training = TrainingRun(
         fetcher, checked_settings(options.level, to=options.save, lines=options.lines, stall=options.stall)
     )
     html = options.html and Path(options.html).absolute()
     try:
-        with output, supervisor, everywhere(fetcher, options.level), following(supervisor):
+        with output, training, everywhere(fetcher), following(training):
             program.run()
     except EnoughBatches:
         print(f"datafetch: ended the script after {count(options.batches, 'training batch')}.", file=sys.stderr)
@@ -63,12 +62,12 @@ def run(options: argparse.Namespace) -> int:
             with stdout_to_stderr() if options.json else nullcontext():
                 CallbackGroup.get_instance().on_app_end()
             if options.json:
-                supervisor.guarded(_print_json, fetcher.capture, options)
-            if fetcher.capture.records or supervisor.session.store.run.incidents:
-                supervisor.guarded(_report, fetcher.capture, options)
+                training.guarded(_print_json, fetcher.capture, options)
+            if fetcher.capture.records or training.session.store.run.incidents:
+                training.guarded(_report, fetcher.capture, options)
                 if html:
-                    supervisor.guarded(fetcher.capture.export, html)
-            elif supervisor.session.has_iterated:
+                    training.guarded(fetcher.capture.export, html)
+            elif training.session.has_iterated:
                 print("datafetch: the script began to iterate a DataLoader, but got no batch.", file=sys.stderr)
             else:
                 print("datafetch: the script iterated no DataLoader in this process.", file=sys.stderr)
@@ -82,13 +81,10 @@ def _print_json(capture: Capture, options: argparse.Namespace) -> None:
 
 
 def _report(capture: Capture, options: argparse.Namespace) -> None:
-    from datafetch.render.terminal import show
-    from datafetch.render.timeline import TimelineText
+    from datafetch.training import run
 
     if not options.json:
-        show(findings := capture.check(ignore=ignored_codes(options)), stderr=True)
-        show(TimelineText(capture._selection, findings), stderr=True)
-        show(capture.profile(), stderr=True)
+        run.report(capture, ignore=ignored_codes(options), stderr=True)
     try:
         capture._roles(options.roles)
     except ValueError as error:

@@ -13,9 +13,19 @@ import numpy as np
 from datafetch.files.container import digest_of, insert, packed, unpacked
 from datafetch.files.patience import called_within
 from datafetch.files.reader import Reader, signature_of
-from datafetch.records.pages import NONE, PARTS, ROW, InMemory, NoAnswerError, Page, PageHead, PageSource, unzipped
+from datafetch.records.journal.pages import (
+    NONE,
+    PARTS,
+    ROW,
+    InMemory,
+    NoAnswerError,
+    Page,
+    PageHead,
+    PageSource,
+    unzipped,
+)
+from datafetch.records.journal.steps import Steps
 from datafetch.records.stages import SPLITS
-from datafetch.records.steps import Steps
 
 _WAIT_FOR_PAGE = 2.0  # seconds
 

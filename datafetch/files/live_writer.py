@@ -22,8 +22,8 @@ from datafetch.files.journal import JournalWriter
 from datafetch.files.names import numbered_files, rank_file, rank_files
 from datafetch.files.placement import Checkpoint, Stored, claim_beside, file_to_continue, set_aside, stored_in
 from datafetch.files.writing import Writer, checked_target, with_versions
+from datafetch.records.journal.pages import Page
 from datafetch.records.log import BatchLog
-from datafetch.records.pages import Page
 from datafetch.records.run import Run
 from datafetch.records.store import Store
 from datafetch.records.totals import Totals

@@ -17,7 +17,7 @@ from datafetch.files.journal import heads_in
 from datafetch.files.names import numbered_file, numbered_files
 from datafetch.files.reader import Reader
 from datafetch.files.writing import checked_target
-from datafetch.records.pages import NONE
+from datafetch.records.journal.pages import NONE
 from datafetch.records.run import Run
 
 # Of the files that were set aside, a resumed run looks for its journal in the latest few.

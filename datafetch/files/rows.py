@@ -20,7 +20,7 @@ from datafetch.records.stages import SPLITS, STAGES
 from datafetch.records.totals import FieldTotal, LoaderTotal, RowTotal, Totals
 from datafetch.records.verdicts import SEVERITIES, Coverage, Judgement, Verdict
 from datafetch.values.codec import CodecError, Decoder, Encoder
-from datafetch.values.roles import ROLES
+from datafetch.values.fields.roles import ROLES
 from datafetch.values.summary import Field, Summary
 
 _NUMBER = (int, float)

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from datafetch.hooks.callback import FlashCallback
-from datafetch.hooks.names import Event, checked_callbacks, hook_of, without_repeats
+from datafetch.hooks.names import checked_callbacks, hook_of, without_repeats
 from datafetch.records.stages import RunningStage
+from datafetch.training.events import Event
 
 
 class ControlFlow(FlashCallback):

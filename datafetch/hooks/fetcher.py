@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import cached_property
@@ -11,20 +11,22 @@ from typing import Any, Self
 
 from datafetch.capture import Capture
 from datafetch.hooks.callback import FlashCallback
-from datafetch.hooks.plain_loop import watching
+from datafetch.hooks.control_flow import emit
+from datafetch.incidents import watchdog
 from datafetch.ops.graph import OpGraph
-from datafetch.recording import watchdog
 from datafetch.recording.recorder import Recorder
-from datafetch.recording.session import DEFAULT_BUDGET, DEFAULT_STALL, Session, Settings, checked_settings
-from datafetch.recording.sink import FOLLOW_UP
+from datafetch.recording.request import FOLLOW_UP
 from datafetch.records import stages
 from datafetch.records.log import Origin
 from datafetch.records.stages import SPLITS, RunningStage, split_of
+from datafetch.session.arrivals import Training
+from datafetch.session.session import Session
+from datafetch.session.settings import DEFAULT_BUDGET, DEFAULT_STALL, Settings, checked_settings
+from datafetch.training.events import Event
+from datafetch.training.plain_loop import watching
 
 # True while hooks fire for records that the fetchers have already received.
 dispatching: ContextVar[bool] = ContextVar("dispatching", default=False)
-# The name under which version 0.1 pickled a fetcher's settings.
-_Settings = Settings
 
 
 class BaseDataFetcher(FlashCallback):
@@ -66,19 +68,29 @@ class BaseDataFetcher(FlashCallback):
         return self._enabled(checked_settings(level, budget=budget, every=every, to=to, lines=lines, stall=stall))
 
     @contextmanager
-    def _enabled(self, settings: Settings) -> Iterator[Self]:
-        was_enabled = self.enabled
-        if was_enabled and settings.lines is None and self._session.settings.lines is False:
-            settings = settings._replace(lines=False)
-        with self._session.configured(settings):
+    def _enabled(self, settings: Settings | None, run: Training | None = None) -> Iterator[Self]:
+        """Record inside a block. With no `settings`, that is as now if the fetcher is enabled, and else at `light`."""
+        settings = settings or (self._session.settings if self.enabled else Settings("light"))
+        # For each open block, what `enabled` goes back to. If an outer one ends first, the next takes that over.
+        blocks: dict[int, bool] = vars(self).setdefault("_was_enabled", {})
+        blocks[key := max(blocks, default=0) + 1] = self.enabled
+        with self._session.configured(settings, run):
             try:
                 self.enabled = True
+                watchdog.wake()
                 yield self
             finally:
                 try:
                     watchdog.settle()
                 finally:
-                    self.enabled = was_enabled
+                    if later := [one for one in blocks if one > key]:
+                        blocks[later[0]] = blocks.pop(key)
+                    else:
+                        self.enabled = blocks.pop(key)
+
+    def _emit(self, event: Event, listeners: Sequence[Any]) -> None:
+        """Give an event to this fetcher, to the callbacks of the sources that it records, and to `listeners`."""
+        emit([self, *self._session.sinks, *listeners], event)
 
     def watch(self, model: Any = None, criterion: Any = None, optimizer: Any = None) -> AbstractContextManager[Self]:
         """Follow a plain training loop inside a `with` block, at level "light" unless the fetcher is enabled.
@@ -86,7 +98,7 @@ class BaseDataFetcher(FlashCallback):
         It ties each loss to its batch, warns at once of a batch that is not finite, and reports at the end. Each
         argument is optional, and gets the loop's events if it has their hooks.
         """
-        return watching(self, None if self.enabled else Settings("light"), model, criterion, optimizer)
+        return watching(self, model, criterion, optimizer)
 
     @property
     def capture(self) -> Capture:
@@ -113,9 +125,11 @@ class BaseDataFetcher(FlashCallback):
     @cached_property
     def _session(self) -> Session:
         """Made on first use, since a subclass need not call our constructor."""
-        # A fetcher that version 0.1 pickled holds its settings and its store itself.
-        session = Session(vars(self).pop("_settings", None))
-        session.store = vars(self).pop("_store", session.store)
+        session = Session()
+        if "_store" in vars(self):  # A fetcher that version 0.1 pickled holds its settings and its store itself.
+            session.__setstate__(
+                {"settings": vars(self).pop("_settings", Settings()), "store": vars(self).pop("_store")}
+            )
         return session
 
     def _record(self, stage: str, value: Any, running_stage: RunningStage) -> None:
@@ -124,7 +138,7 @@ class BaseDataFetcher(FlashCallback):
             recorder = Recorder(self._session.request(FOLLOW_UP), OpGraph())
             recorder.repeat(stage, None, value)
             origin = Origin(split_of(running_stage), sanity=running_stage == RunningStage.SANITY_CHECKING)
-            self._session.receive(recorder.finish(origin=origin, follows=stage != stages.COLLATE))
+            self._session.policy.receive(recorder.finish(origin=origin, follows=stage != stages.COLLATE))
 
     def on_load_sample(self, sample: Any, running_stage: RunningStage) -> None:
         self._record(stages.LOAD, sample, running_stage)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import multiprocessing
 import os
 from collections.abc import Iterable, Iterator
@@ -13,10 +12,12 @@ from typing import Any, ClassVar
 
 from torch.utils.data import get_worker_info
 
+from datafetch import patches
 from datafetch.hooks.control_flow import ControlFlow, emit, flattened
 from datafetch.hooks.fetcher import BaseDataFetcher
-from datafetch.hooks.names import Event, checked_callbacks, without_repeats
+from datafetch.hooks.names import checked_callbacks, without_repeats
 from datafetch.integrations.lightning.packages import is_callback
+from datafetch.training.events import Event
 
 # The phases under way, each with the time of those inside it.
 _under_way: ContextVar[tuple[tuple[str, list[float]], ...]] = ContextVar("phases", default=())
@@ -44,7 +45,7 @@ class CallbackGroup(ControlFlow):
         self._callbacks = without_repeats([*self._callbacks, *checked_callbacks([callback])])
         if self._process is None:
             self._process = os.getpid()
-            atexit.register(self.on_app_end)
+            patches.at_exit(self.on_app_end)
 
     def unregister(self, callback: Any) -> None:
         """Remove a callback."""
@@ -87,5 +88,5 @@ def phase(name: str, subject: object, callbacks: Iterable[Any]) -> Iterator[None
             outer[-1][1][0] += seconds
         for callback in callbacks:
             if isinstance(callback, BaseDataFetcher) and callback.enabled:
-                callback._session.time_phase(name, seconds - inside[0])
+                callback._session.store.run.time(name, seconds - inside[0])
         emit(callbacks, Event(f"on_{name}_end", subject=subject, seconds=seconds))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -13,17 +13,14 @@ from datafetch.hooks.fetcher import BaseDataFetcher, dispatching
 from datafetch.hooks.group import CallbackGroup, phase
 from datafetch.hooks.names import STAGE_HOOKS, hook_of, without_repeats
 from datafetch.interrupts import faults
-from datafetch.recording.arrivals import Arrival
-from datafetch.recording.flight import NOT_FINITE
 from datafetch.recording.request import RecordRequest
-from datafetch.recording.session import Session
 from datafetch.records.alerts import reason_for, warn
 from datafetch.records.entry import Entry
 from datafetch.records.log import BatchLog, Origin
-from datafetch.records.pages import JournalEntry
 from datafetch.records.stages import COLLATE, PER_SAMPLE_ON_DEVICE, STAGES, running_stage_of
-from datafetch.records.vocabulary import Vocabulary
-from datafetch.values.frozen import Uncopied
+from datafetch.session.session import Session
+from datafetch.session.sink import Delivery
+from datafetch.values.frozen import Frozen, Uncopied
 
 _OUR_HOOKS = {vars(cls)[name] for cls in (FlashCallback, BaseDataFetcher, ControlFlow) for name in STAGE_HOOKS}
 
@@ -43,7 +40,7 @@ class Observers(ControlFlow):
         return self._fetcher
 
     @property
-    def sessions(self) -> list[Any]:
+    def sessions(self) -> list[Session]:
         return [fetcher._session for fetcher in self._fetchers if fetcher.enabled]
 
     def joined_by(self, fetcher: BaseDataFetcher | None, callbacks: Iterable[Any]) -> Observers:
@@ -78,7 +75,7 @@ class Observers(ControlFlow):
         everyone = without_repeats(flattened(self._callbacks))
         self._fetchers = [one for one in everyone if isinstance(one, BaseDataFetcher)]
         for fetcher in self._fetchers:
-            fetcher._session.sinks.add(self)
+            fetcher._session.attach(self)
         hooks = frozenset(
             stage for name, stage in STAGE_HOOKS.items() if any(_has_own_hook(one, name) for one in everyone)
         )
@@ -90,85 +87,43 @@ class Observers(ControlFlow):
         request = self._for_hooks
         for fetcher in self._fetchers:
             if fetcher.enabled:
-                session = fetcher._session
-                wanted = session.request(batch) if session.is_sampled(batch, workers) else RecordRequest()
+                wanted = fetcher._session.request(batch, workers)
                 request = wanted if request is None else request.merged(wanted)
         return None if self._failed else request
 
-    def deliver(self, log: BatchLog) -> None:
-        values, log.for_hooks = log.values | log.for_hooks if log.for_hooks else log.values, None
+    def deliver(self, delivery: Delivery) -> None:
+        origin, log, facts, entry, batch, dataset = delivery
+        values = {} if log is None else log.take_values_for_hooks()
         try:
-            for fetcher in self._fetchers:
-                if fetcher.enabled and log.depth and not self._failed:
-                    fetcher._session.receive(log)
-            outputs = _outputs(log, self._for_hooks.hooks) if self._for_hooks else []
+            for at, session in enumerate(() if self._failed else self.sessions):
+                if facts is not None:
+                    session.learn(origin, facts)
+                if entry is not None:
+                    session.policy.add_entry(copy.copy(entry) if at else entry, batch, dataset)
+                if log is not None and log.depth:
+                    session.policy.receive(log)
+                if entry is not None and entry.finite is False:
+                    session.policy.not_finite(origin, batch)
+            outputs = _outputs(log, self._for_hooks.hooks) if log and self._for_hooks else []
         except faults() as error:
             self.fail(reason_for(error))
             return
+        if outputs:
+            self._call_hooks(origin, outputs, values)
+
+    def _call_hooks(self, origin: Origin, outputs: list[Entry], values: dict[int, Frozen]) -> None:
         token = dispatching.set(True)
         try:
             for entry in outputs:
                 frozen = values.get(entry.slot) if entry.slot is not None else None
                 value = frozen.thaw() if frozen else Uncopied("value", entry.note or "not copied")
-                self.run_for_all_callbacks(value, running_stage_of(log.origin.split), method_name=f"on_{entry.stage}")
+                self.run_for_all_callbacks(value, running_stage_of(origin.split), method_name=f"on_{entry.stage}")
         finally:
             dispatching.reset(token)
-
-    def wants_detail(self, origin: Origin, batch: int, workers: int, *, is_first: bool) -> bool:
-        answers = [one.wants_detail(origin, batch, workers, is_first=is_first) for one in self._journalling()]
-        return any(answers)
-
-    def journal(self, entry: JournalEntry, batch: Any, dataset: Any) -> None:
-        try:
-            for at, session in enumerate(self._journalling()):
-                session.add_entry(copy.copy(entry) if at else entry, batch, dataset)
-        except faults() as error:
-            self.fail(reason_for(error))
-
-    def keep(self, origin: Origin, batch: Any, stage: str = "") -> None:
-        try:
-            for session in self._journalling():
-                session.keep(origin, batch, NOT_FINITE, stage)
-        except faults() as error:
-            self.fail(reason_for(error))
-
-    def add_states(self, origin: Origin, states: dict[str, bytes]) -> None:
-        for session in self._journalling():
-            session.add_states(origin, states)
-
-    def _journalling(self) -> list[Session]:
-        sessions = [one._session for one in self._fetchers if one.enabled and one._session.is_journalling]
-        return [] if self._failed else sessions
-
-    def learn(self, origin: Origin, facts: dict[str, Any]) -> None:
-        for fetcher in self._fetchers:
-            # A peek or replay of a wrapped source must not overwrite what its fetcher knows of the run.
-            if fetcher.enabled or not facts.get("rehearsal"):
-                fetcher._session.learn(origin, facts)
-
-    def learn_vocabularies(self, origin: Origin, vocabularies: Sequence[Vocabulary]) -> None:
-        for fetcher in self._fetchers:
-            fetcher._session.store.run.add_vocabularies((origin[:2], one) for one in vocabularies)
 
     def phase(self, name: str, subject: object) -> AbstractContextManager[None]:
         self.refresh()
         return phase(name, subject, self._callbacks)
-
-    @property
-    def is_followed(self) -> bool:
-        return any(fetcher._session.loop is not None for fetcher in self._fetchers)
-
-    def arrived(self, arrival: Arrival) -> None:
-        for fetcher in self._fetchers:
-            if fetcher._session.loop is not None:
-                fetcher._session.loop.arrived(arrival)
-
-    def ended(self, origin: Origin, *, is_ahead: bool) -> None:
-        for fetcher in self._fetchers:
-            if fetcher.enabled:
-                fetcher._session.end_epoch(origin)
-            if fetcher._session.loop is not None:
-                fetcher._session.loop.ended(origin, is_ahead=is_ahead)
 
     def note(self, note: str) -> None:
         for fetcher in self._fetchers:

@@ -15,7 +15,7 @@ import torch
 
 from datafetch.frames import local_value, local_values
 from datafetch.integrations.frames import calling_frames, module_of
-from datafetch.recording.loss_scaling import saved_operand
+from datafetch.interrupts import faults
 
 _TRAINER, _DEEPSPEED = "transformers.trainer", "deepspeed.runtime.engine"
 _IGNORED_LABEL = -100
@@ -60,6 +60,17 @@ def _is_divided_by(loss: Any, items: Any, trainer: Any) -> bool:
     # The graph of a compiled, fused or gathered loss does not show it, so there the Trainer's belief holds.
     is_hidden = isinstance(node, torch.autograd.function.BackwardCFunction) or trainer.args.n_gpu > 1
     return bool(is_hidden and (trainer.model_accepts_loss_kwargs or trainer.compute_loss_func))
+
+
+def saved_operand(node: Any) -> torch.Tensor | None:
+    """What a node of a graph multiplies or divides by, if that is a constant which can still be read."""
+    # Reading a tensor that checkpointing has packed would run the forward pass again.
+    if node.next_functions[1][0] is not None or getattr(node._raw_saved_other, "unpack_hook", None):
+        return None
+    try:
+        return node._saved_other  # type: ignore[no-any-return]
+    except faults(RuntimeError):  # an earlier backward pass has freed it
+        return None
 
 
 def _is_same(divisor: torch.Tensor, items: Any) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 import importlib.util
 import inspect
@@ -13,6 +12,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from datafetch import patches
 from datafetch.integrations.lightning.packages import PACKAGES
 from datafetch.integrations.torch.iteration import LoaderInstrumentation
 from datafetch.integrations.torch.iterator import YieldRecorder, instrumented_iterator, is_instrumented
@@ -74,7 +74,8 @@ def patch_lightning(stack: ExitStack, phase: Phase, on_trainer: Callable[[Any], 
     """Until `stack` closes, time the start-up of datamodules, and call `on_trainer` with each new Trainer."""
 
     def patch_class(cls: type) -> None:
-        _replace(stack, cls, "__init__", functools.partial(_timed_constructor, phase))
+        if inspect.isfunction(plain := vars(cls).get("__init__")):
+            stack.callback(patches.replace(cls, "__init__", patches.disguised(_timed_constructor(phase, plain), plain)))
         for name in ("prepare_data", "setup"):
             _patch(stack, cls, name, _in_phase(phase, name))
 
@@ -120,40 +121,11 @@ def _timed_constructor(phase: Phase, plain: Around) -> Around:
 
 
 def _patch(stack: ExitStack, cls: type, name: str, around: Around) -> None:
-    def wrap(plain: Around) -> Around:
-        def patched(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return around(plain, self, *args, **kwargs)
-
-        return patched
-
-    _replace(stack, cls, name, wrap)
-
-
-def _replace(stack: ExitStack, cls: type, name: str, wrap: Callable[[Around], Around]) -> None:
-    """Replace a method that the class itself defines by `wrap(method)`, until `stack` closes."""
-    plain = vars(cls).get(name)
-    if inspect.isfunction(plain):
-        patched: Any = functools.wraps(plain)(wrap(plain))
-        # getfullargspec does not follow __wrapped__, and load_from_checkpoint picks the arguments to pass by it.
-        patched.__signature__ = inspect.signature(plain)
-        setattr(cls, name, patched)
-        stack.callback(setattr, cls, name, plain)
+    """Wrap a method that the class itself defines, until `stack` closes."""
+    if inspect.isfunction(vars(cls).get(name)):
+        stack.callback(patches.wrap(cls, name, around))
 
 
 def _patch_family(stack: ExitStack, base: Any, patch_class: Callable[[type], None]) -> None:
     """Patch a class, its subclasses, and those that the program has yet to define, but none of our own."""
-    waiting, seen = [base], set()
-    while waiting:
-        if (cls := waiting.pop()) not in seen:
-            seen.add(cls)
-            if base_of(cls) is cls:
-                patch_class(cls)
-            waiting += type.__subclasses__(cls)
-
-    def on_subclass(cls: Any, /, **kwargs: Any) -> None:
-        super(base, cls).__init_subclass__(**kwargs)
-        if base_of(cls) is cls:
-            patch_class(cls)
-
-    base.__init_subclass__ = classmethod(on_subclass)
-    stack.callback(delattr, base, "__init_subclass__")
+    stack.callback(patches.for_each_subclass(base, lambda cls: patch_class(cls) if base_of(cls) is cls else None))

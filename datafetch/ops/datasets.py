@@ -77,3 +77,11 @@ def loads_in_batches(dataset: Any) -> bool:
     while isinstance(dataset, Subset) and type(dataset).__getitems__ is Subset.__getitems__:
         dataset = dataset.dataset
     return callable(getattr(dataset, "__getitems__", None))
+
+
+def datasets_in(dataset: Any, most: int) -> list[Any]:
+    """A dataset and those inside it, the outer ones first."""
+    found = [dataset]
+    for one in found:
+        found += [inner for _, inner in inner_datasets(one)[: max(0, most - len(found))]]
+    return found

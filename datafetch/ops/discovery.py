@@ -25,9 +25,9 @@ from datafetch.ops.libraries.torch import is_bookkeeping, submodules_of
 from datafetch.ops.marking import mark_of
 from datafetch.ops.proxy import ItemSwap, Proxy, can_proxy, unproxied
 from datafetch.ops.subclass import base_of
+from datafetch.values.fields.roles import words_of
 from datafetch.values.packages import is_from, package_of
 from datafetch.values.reach import attributes_of, class_state, names_in, referenced
-from datafetch.values.roles import words_of
 
 # A callable under such a name produces the sample or reports on it: it is part of load_sample, not its first op.
 _LOADING_WORDS = {"load", "loader", "read", "reader", "open", "opener", "imread", "logger", "log", "print"}

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol, TypeVar
 
+from datafetch import patches
 from datafetch.ops.active import CallRecorder, active_recorder
 
 T = TypeVar("T")
@@ -58,8 +58,7 @@ class _Installed:
 
 
 installed = _Installed()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=installed.after_fork)
+patches.after_fork(installed.after_fork)
 
 
 def run_intercepted(recorder: CallRecorder, swaps: Iterable[Swap], function: Callable[..., T], *args: Any) -> T:

@@ -1,1 +1,1 @@
-"""Make the records of a batch, and keep the state of a run."""
+"""Make the records of one batch, in the process that makes the batch."""

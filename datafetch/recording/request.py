@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from datafetch.records.log import OFF
 
+# Stands for the number of a batch whose loading was already recorded, when its transfer hooks ask for a request.
+FOLLOW_UP = -1
 # True while a loader pickles things for its workers, which callbacks and fetchers must stay out of.
 starting_workers: ContextVar[bool] = ContextVar("starting_workers", default=False)
 

@@ -11,7 +11,7 @@ from datafetch.ops.datasets import locate
 from datafetch.recording.opened_files import OpenedFiles
 from datafetch.recording.probes import StoredRows
 from datafetch.recording.sources import FileLists, named_file, shard_of
-from datafetch.records.pages import plain_index
+from datafetch.records.journal.pages import plain_index
 from datafetch.values.fingerprints import strided_fingerprint
 from datafetch.values.secrets import data_without_secrets
 

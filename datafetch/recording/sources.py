@@ -12,8 +12,8 @@ import numpy as np
 from datafetch.ops.datasets import inner_datasets, locate
 from datafetch.ops.libraries import library_of
 from datafetch.values.arrays import is_image, is_tensor
+from datafetch.values.fields.roles import has_word
 from datafetch.values.reach import attributes_of
-from datafetch.values.roles import has_word
 from datafetch.values.secrets import data_without_secrets
 from datafetch.values.walk import leaves
 

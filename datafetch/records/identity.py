@@ -9,7 +9,7 @@ from typing import Any
 
 from datafetch.records.entry import Entry
 from datafetch.records.log import BatchLog
-from datafetch.values.roles import is_bookkeeping
+from datafetch.values.fields.roles import is_bookkeeping
 from datafetch.values.statistics import text_fingerprint
 from datafetch.values.summary import Field
 

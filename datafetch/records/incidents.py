@@ -12,6 +12,9 @@ STALL, WORKER_DEATH, WORKER_MEMORY, STEP_FAILURE = "stall", "worker-death", "wor
 # Of each code. A run that goes wrong in every epoch must not grow without end.
 MOST_INCIDENTS = 100
 
+# The index and the file of each sample. That of a stream may lack the index.
+Samples = tuple[tuple[Any, str | None], ...]
+
 
 class Incident(NamedTuple):
     """A stall, a dead or growing worker, or a failed step. Its batch may have no records."""
@@ -19,7 +22,7 @@ class Incident(NamedTuple):
     code: str
     origin: Origin
     message: str
-    samples: tuple[tuple[Any, str | None], ...] = ()  # the index and the file of each; a stream's may lack the index
+    samples: Samples = ()
     line: Line | None = None
     step: int | None = None
     cause: str = ""  # incidents of one code and loader that agree in this make one finding

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -53,6 +53,10 @@ class Run:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"sketches": Sketches()} | state)
+
+    def take_hints(self, roles: Mapping[str, str], vocabularies: tuple[Held, ...]) -> None:
+        """Keep what the user has said of the fields and of the tokenizer."""
+        self.roles, self.vocabularies = tuple(roles.items()), vocabularies
 
     def vocabularies_of(self, loader: tuple[str, int | None]) -> list[Vocabulary]:
         """The one that the user gave, or else those that were found in a loader, or in all of a split's."""

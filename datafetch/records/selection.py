@@ -15,12 +15,12 @@ from datafetch.records.entry import Entry
 from datafetch.records.filters import Filters, is_any, is_any_index
 from datafetch.records.identity import Ledger
 from datafetch.records.incidents import Incident
+from datafetch.records.journal.steps import Steps
 from datafetch.records.log import BatchLog, Origin
 from datafetch.records.record import Record
 from datafetch.records.run import Run, Spike
 from datafetch.records.sketches import Sketches
 from datafetch.records.stages import SPLITS, checked_stage, split_of
-from datafetch.records.steps import Steps
 from datafetch.records.store import Store
 from datafetch.records.totals import Totals
 from datafetch.records.verdicts import Coverage, Judgement, Verdict

@@ -12,7 +12,7 @@ from functools import cached_property
 
 from datafetch.records.buffer import unpack
 from datafetch.records.identity import Ledger
-from datafetch.records.journal import Journal
+from datafetch.records.journal.journal import Journal
 from datafetch.records.log import BatchLog, Origin
 from datafetch.records.run import Run
 from datafetch.records.statement_room import StatementRoom

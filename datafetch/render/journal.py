@@ -8,7 +8,7 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.padding import Padding
 from rich.text import Text
 
-from datafetch.records.steps import Steps
+from datafetch.records.journal.steps import Steps
 from datafetch.render import words
 from datafetch.render.terminal import encodable
 from datafetch.values.plain import jsonable

@@ -7,7 +7,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from datafetch.render.page import in_notebook
+from datafetch.render.report.page import in_notebook
 
 
 def progress(name: str, total: int | None, *, shown: bool) -> Any:

@@ -14,10 +14,10 @@ from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
-from datafetch.analysis.diff import Diff
-from datafetch.analysis.findings import Finding, Findings
-from datafetch.analysis.profile import Profile
-from datafetch.analysis.wording import sample_name
+from datafetch.analysis.checks.findings import Finding, Findings
+from datafetch.analysis.checks.wording import sample_name
+from datafetch.analysis.diff.diff import Diff
+from datafetch.analysis.profile.profile import Profile
 from datafetch.render import words
 from datafetch.render.terminal import encodable
 

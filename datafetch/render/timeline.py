@@ -9,8 +9,8 @@ import numpy as np
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
-from datafetch.analysis.findings import Finding
-from datafetch.analysis.timeline import Timeline, timeline_of
+from datafetch.analysis.checks.findings import Finding
+from datafetch.analysis.profile.timeline import Timeline, timeline_of
 from datafetch.records.selection import Selection
 from datafetch.render import words
 
@@ -22,16 +22,16 @@ _MOST_MARKS = 12
 _WIDEST_LINEAR = 20
 
 
-class Mark(NamedTuple):
+class PlotMark(NamedTuple):
     step: int
     code: str
 
 
-def _marks(selection: Selection, findings: Iterable[Finding], timeline: Timeline) -> list[Mark]:
+def _marks(selection: Selection, findings: Iterable[Finding], timeline: Timeline) -> list[PlotMark]:
     """The first step of each alarm, and then the later spikes, which have no finding of their own."""
-    marks = [Mark(one.step, one.code) for one in findings if one.step is not None and one.severity != "info"]
+    marks = [PlotMark(one.step, one.code) for one in findings if one.step is not None and one.severity != "info"]
     if any(mark.code == "loss-spike" for mark in marks):
-        marks += [Mark(spike.step, "loss-spike") for spike in selection.spikes() if spike.step is not None]
+        marks += [PlotMark(spike.step, "loss-spike") for spike in selection.spikes() if spike.step is not None]
     return sorted([one for one in dict.fromkeys(marks) if timeline.first <= one.step <= timeline.last][:_MOST_MARKS])
 
 
@@ -106,7 +106,7 @@ class TimelineCharts(NamedTuple):
     first: int
     last: int
     charts: list[Chart]
-    marks: list[tuple[float, Mark]]  # each with its place on the axis
+    marks: list[tuple[float, PlotMark]]  # each with its place on the axis
 
 
 def timeline_charts(selection: Selection, findings: Iterable[Finding]) -> TimelineCharts | None:

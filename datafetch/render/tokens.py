@@ -12,15 +12,15 @@ from rich.cells import chop_cells
 from rich.text import Text
 
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, batches_of
-from datafetch.analysis.signals.lengths import LengthProfile
-from datafetch.analysis.signals.sequences import Sequences, Task, sequences_of
-from datafetch.analysis.signals.token_history import sample_of
+from datafetch.analysis.signals.text.lengths import LengthProfile
+from datafetch.analysis.signals.text.sequences import Sequences, Task, sequences_of
+from datafetch.analysis.signals.text.token_history import sample_of
 from datafetch.records.selection import Selection
 from datafetch.records.vocabulary import Vocabulary
 from datafetch.render import words
-from datafetch.render.field_lines import Line
-from datafetch.render.steps import Sheet
-from datafetch.values.roles import has_word
+from datafetch.render.table.content import Sheet
+from datafetch.render.table.field_lines import FieldLine
+from datafetch.values.fields.roles import has_word
 from datafetch.values.walk import name_of
 
 _ROWS_SHOWN, _MOST_FIELDS, _MOST_COUNTED = 3, 4, 512
@@ -158,7 +158,7 @@ def with_shares(sheet: Sheet, view: TokenView) -> Sheet:
     """The sheet with lengths and shares in the place of the mean and spread of token ids."""
     stages = [at for at, step in enumerate(sheet.steps) if step.is_stage and step.lines]
 
-    def changed(line: Line, is_last: bool) -> Line:
+    def changed(line: FieldLine, is_last: bool) -> FieldLine:
         is_whole = "int" in line.cells["dtype"] and line.cells["shape"] not in ("", "scalar")
         if not (line.name in view.fields or has_word(line.name, _TOKEN_WORDS)) or not is_whole:
             return line

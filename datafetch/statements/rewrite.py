@@ -21,7 +21,7 @@ from datafetch.records.entry import Line
 from datafetch.statements.probes import FunctionProbe, LoopProbe, StatementProbe
 from datafetch.statements.source import Definition, compile_as, definition_of, original_of
 from datafetch.statements.variables import Effects, Scope, combined
-from datafetch.values.roles import words_of
+from datafetch.values.fields.roles import words_of
 
 # These run no code worth timing.
 _SILENT = (

@@ -18,7 +18,7 @@ from datafetch.interrupts import faults
 from datafetch.values.arrays import is_array
 from datafetch.values.packages import is_user_code as is_user_code
 from datafetch.values.packages import package_of
-from datafetch.values.saved_caches import CACHED_FUNCTION
+from datafetch.values.state.caches import CACHED_FUNCTION
 
 # Enough for any pipeline's ops, yet a dataset of a million rows costs milliseconds.
 MOST_OBJECTS = 20_000

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
+from datafetch.values.fields.roles import is_additive_mask
 from datafetch.values.plain import jsonable
-from datafetch.values.roles import is_additive_mask
 from datafetch.values.walk import Path, name_of
 
 

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import datafetch
-from datafetch.analysis.checking import CODES, RULES
+from datafetch.analysis.checks.checking import CODES, RULES
 from tests.analysis import cases, material
 from tests.analysis.cases.registry import LINED, SOURCES
 from tests.support import Items, Numbers, printed

@@ -15,7 +15,7 @@ from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
 
 import datafetch
-from datafetch.analysis.forecast import Pace, verdict_of
+from datafetch.analysis.profile.forecast import Pace, verdict_of
 from datafetch.recording.clocks import queued_time
 from datafetch.records.log import BatchLog, Origin, Timing
 from tests.support import Chain, Numbers, printed

@@ -4,7 +4,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import datafetch
-from datafetch.analysis.signals.neighbours import NeighbourIndex
+from datafetch.analysis.signals.similarity.neighbours import NeighbourIndex
 from tests.analysis.cases import tables
 from tests.training import module_of
 

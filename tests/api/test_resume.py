@@ -16,9 +16,9 @@ from torch.utils.data import DataLoader
 
 import datafetch
 from datafetch.api.everywhere import everywhere
-from datafetch.hooks.plain_loop import following
-from datafetch.hooks.supervisor import Supervisor
-from datafetch.recording.session import checked_settings
+from datafetch.session.settings import checked_settings
+from datafetch.training.plain_loop import following
+from datafetch.training.run import TrainingRun
 from tests.recording.test_journal import Files
 from tests.support import same, seed
 from tests.training import trainer
@@ -181,8 +181,8 @@ def test_an_unchanged_transformers_script_has_the_trainers_steps_across_a_resume
     pytest.importorskip("transformers.trainer")
     for checkpoint in (None, str(tmp_path / f"checkpoint-{SAVED}")):
         fetcher = datafetch.BaseDataFetcher()
-        supervisor = Supervisor(fetcher, checked_settings("auto", to=tmp_path / "run.db"))
-        with supervisor, everywhere(fetcher, "auto"), following(supervisor):
+        training = TrainingRun(fetcher, checked_settings("auto", to=tmp_path / "run.db"))
+        with training, everywhere(fetcher), following(training):
             transformers_trainer(tmp_path).train(resume_from_checkpoint=checkpoint)
         expected = [step for step in range(1, STEPS + 1) for _ in range(ACCUMULATED)]
         for capture in (fetcher.capture, datafetch.load(tmp_path / "run.db")):

@@ -20,7 +20,8 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset
 
 import datafetch
 from datafetch.api import rewind
-from datafetch.values import saved_arrays, saved_contents
+from datafetch.values.state import arrays as saved_arrays
+from datafetch.values.state import contents as saved_contents
 from tests.support import outputs
 
 

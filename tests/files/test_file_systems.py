@@ -65,7 +65,7 @@ def test_a_server_that_is_down_from_the_start_holds_up_nothing_and_loses_nothing
         for _ in range(2):
             with loader.data_fetcher.enable("light", to=path):
                 list(loader)
-                loader.data_fetcher._session.add_incident(Incident(STALL, Origin(), "It stalled."))
+                loader.data_fetcher._session.archive.add_incident(Incident(STALL, Origin(), "It stalled."))
     server.comes_back()
     assert {one.name: batches_in(one) for one in tmp_path.iterdir()} == {"run.db": 200, "run.1.db": 3}
     assert [one.code for one in datafetch.load(path).check(ignore="fixed-order").alarms] == [STALL]
@@ -82,7 +82,7 @@ class Noise:
 @pytest.mark.filterwarnings("ignore:.*(is incomplete|is not taking data)")
 @pytest.mark.parametrize("room", [100_000, 20_000])
 def test_what_waits_is_bounded_and_detail_goes_before_the_journal(tmp_path, server, monkeypatch, room):
-    monkeypatch.setattr("datafetch.records.journal._LEAST_ROOM", room)
+    monkeypatch.setattr("datafetch.records.journal.journal._LEAST_ROOM", room)
     monkeypatch.setattr(live, "_LEAST_ROOM", 1)
     server.serves(sqlite3, "connect", tmp_path)
     server.is_up.clear()
@@ -112,12 +112,12 @@ def test_values_larger_than_the_bound_push_no_records_out(tmp_path, monkeypatch)
 
 
 def test_pages_in_a_silent_file_are_left_out_and_said(tmp_path, server, monkeypatch):
-    monkeypatch.setattr("datafetch.records.journal._CACHED_BYTES", 0)
+    monkeypatch.setattr("datafetch.records.journal.journal._CACHED_BYTES", 0)
     monkeypatch.setattr("datafetch.files.journal._WAIT_FOR_PAGE", 0.1)
     loader, path = counting(700), tmp_path / "run.db"
     with loader.data_fetcher.enable("auto", to=path):
         for at, _ in enumerate(loader):
-            assert at != 500 or loader.data_fetcher._session._file(path)._writer.hurry().wait(60)
+            assert at != 500 or loader.data_fetcher._session.archive.file_at(path)._writer.hurry().wait(60)
         server.serves(sqlite3, "connect", tmp_path)
         server.is_up.clear()
         capture = loader.data_fetcher.capture
@@ -135,7 +135,7 @@ def test_commits_are_not_synced_but_the_end_is(tmp_path, monkeypatch):
     monkeypatch.setattr(live_writer, "_SYNC_EVERY", 3600)
     with loader.data_fetcher.enable("light", to=path):
         for at, _ in enumerate(loader, 1):
-            assert loader.data_fetcher._session._file(path)._writer.hurry().wait(60)
+            assert loader.data_fetcher._session.archive.file_at(path)._writer.hurry().wait(60)
             assert (batches_in(path), synced) == (at, [])
     assert len(synced) == 1
     with closing(writing.Writer(path)) as writer:
@@ -156,7 +156,7 @@ def test_without_locks_two_runs_still_keep_apart(tmp_path, no_locks):
     with loader.data_fetcher.enable("light", to=tmp_path / "run.db"):
         for at, _ in enumerate(loader):
             if at == 2:
-                assert loader.data_fetcher._session._file(tmp_path / "run.db")._writer.opened.wait(60)
+                assert loader.data_fetcher._session.archive.file_at(tmp_path / "run.db")._writer.opened.wait(60)
                 assert (tmp_path / ".run.db.lease").exists()
                 record(tmp_path / "run.db", 3)
     assert {path.name: batches_in(path) for path in tmp_path.iterdir()} == {"run.db": 10, "run.1.db": 3}

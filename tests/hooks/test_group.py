@@ -32,7 +32,7 @@ def test_its_callbacks_join_a_wrapped_source(events):
 def test_hooked_classes_emit_once_each_and_are_restored(events):
     before = [dict(vars(cls)) for cls in (DataLoader, pl.LightningDataModule, pl.Trainer, Data)]
     fetcher = datafetch.BaseDataFetcher(enabled=True)
-    with everywhere(fetcher, "light"):
+    with everywhere(fetcher):
 
         class Parent(pl.LightningDataModule):
             def __init__(self):

@@ -10,12 +10,13 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import datafetch
 from datafetch.api.everywhere import everywhere
-from datafetch.hooks.plain_loop import following
-from datafetch.hooks.supervisor import Supervisor
-from datafetch.recording import losses
-from datafetch.recording.losses import LossTracker
-from datafetch.recording.session import Session, Settings
 from datafetch.records.log import Origin
+from datafetch.session.session import Session
+from datafetch.session.settings import Settings
+from datafetch.training import losses
+from datafetch.training.losses import LossTracker
+from datafetch.training.plain_loop import following
+from datafetch.training.run import TrainingRun
 
 
 @contextlib.contextmanager
@@ -133,9 +134,9 @@ class Failed:
 def test_a_device_that_hangs_or_has_failed_does_not_hide_the_runs_error(event, monkeypatch):
     monkeypatch.setattr("datafetch.recording.devices._LAST_WAIT", 1e9)
     fetcher = datafetch.BaseDataFetcher()
-    supervisor = Supervisor(fetcher, Settings("light"))
-    supervisor._losses._pending.append(losses._Pending([Origin()], torch.zeros(()), event))
-    with pytest.raises(ZeroDivisionError), supervisor:
+    training = TrainingRun(fetcher, Settings("light"))
+    training._losses._pending.append(losses._Pending([Origin()], torch.zeros(()), event))
+    with pytest.raises(ZeroDivisionError), training:
         raise ZeroDivisionError
     assert "were not read" in fetcher.capture.notes[0]
 
@@ -194,9 +195,9 @@ def test_each_batch_of_a_language_model_is_on_the_scale_of_the_log(tmp_path, has
     trainer = language_trainer(tmp_path, [monitor] * has_monitor, has_own_loss=has_own_loss, learning_rate=0)
     with contextlib.ExitStack() as stack:
         if not has_monitor:
-            supervisor = stack.enter_context(Supervisor(monitor.data_fetcher, Settings("auto")))
-            stack.enter_context(everywhere(monitor.data_fetcher, "auto"))
-            stack.enter_context(following(supervisor))
+            training = stack.enter_context(TrainingRun(monitor.data_fetcher, Settings("auto")))
+            stack.enter_context(everywhere(monitor.data_fetcher))
+            stack.enter_context(following(training))
         trainer.train()
     # A new model gives each token about the same loss, so each batch has that of its step.
     logged = {one["step"]: one["loss"] for one in trainer.state.log_history if "loss" in one}

@@ -7,9 +7,9 @@ from torch.utils.data import DataLoader
 
 import datafetch
 from datafetch.api.everywhere import everywhere
-from datafetch.hooks.plain_loop import following
-from datafetch.hooks.supervisor import Supervisor
-from datafetch.recording.session import Settings
+from datafetch.session.settings import Settings
+from datafetch.training.plain_loop import following
+from datafetch.training.run import TrainingRun
 from tests.api.test_replay import Epochs
 from tests.support import Numbers, Stream, noisy, outputs, same, seed
 from tests.training import Costs, Paying, spikes
@@ -45,7 +45,7 @@ def run_rank(rank, folder):
         options = accelerate.DataLoaderConfiguration(dispatch_batches=is_dispatched)
         accelerator, fetcher = accelerate.Accelerator(cpu=True, dataloader_config=options), datafetch.BaseDataFetcher()
         assert accelerator.num_processes == 2
-        with Supervisor(fetcher, Settings("light")) as supervisor, everywhere(fetcher, "light"), following(supervisor):
+        with TrainingRun(fetcher, Settings("light")) as training, everywhere(fetcher), following(training):
             shuffled = DataLoader(Costs(), 2, shuffle=True, generator=torch.Generator().manual_seed(1))
             train, val = accelerator.prepare(shuffled, DataLoader(Costs(bad=None), 20))
             for batch in train:

@@ -18,7 +18,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, default_collate
 
 import datafetch
-from datafetch.recording import watchdog
+from datafetch.incidents import watchdog
 from tests.support import python
 
 STALL = 0.3

@@ -4,7 +4,8 @@ import pytest
 from torch.utils.data import DataLoader, dataloader
 
 import datafetch
-from datafetch.recording.session import Session, Settings
+from datafetch.session.session import Session
+from datafetch.session.settings import Settings
 from tests.support import Numbers
 
 

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from datafetch.recording import cgroups
+from datafetch.incidents import cgroups
 
 VERSION_1 = {"job/cpu.cfs_quota_us": "250000", "job/cpu.cfs_period_us": "100000", "job/memory.limit_in_bytes": "4096"}
 VERSION_1 |= {"job/step/cpu.cfs_quota_us": "-1", "job/step/cpu.cfs_period_us": "100000"}

@@ -16,10 +16,10 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Tenso
 
 import datafetch
 from datafetch.cli.main import main
-from datafetch.recording import pacing
-from datafetch.recording.pacing import Pacer
-from datafetch.records.journal import Journal
+from datafetch.records.journal.journal import Journal
 from datafetch.records.log import Origin
+from datafetch.session import pacing
+from datafetch.session.pacing import Pacer
 from tests.support import generator_states, same, seed
 
 
@@ -199,7 +199,7 @@ def test_a_long_run_keeps_all_in_its_file_and_otherwise_the_latest(tmp_path):
 
 
 def test_pages_leave_the_memory_once_the_file_has_them(tmp_path, monkeypatch):
-    monkeypatch.setattr("datafetch.records.journal._CACHED_BYTES", 0)
+    monkeypatch.setattr("datafetch.records.journal.journal._CACHED_BYTES", 0)
     monkeypatch.setattr("datafetch.files.live_writer._COMMIT_EVERY", 0.01)
     hold = Journal._hold
     # So the file's thread commits between a batch's entry and the page that it fills.
@@ -240,7 +240,7 @@ def test_a_long_pass_before_the_first_optimizer_step_is_all_of_step_zero(tmp_pat
     with fetcher.enable("auto", to=tmp_path / "run.db"), fetcher.watch():
         list(loader)
         for _ in range(2):
-            assert fetcher._session._file(tmp_path / "run.db")._writer.hurry().wait(60)
+            assert fetcher._session.archive.file_at(tmp_path / "run.db")._writer.hurry().wait(60)
         for _, batch in zip(range(5), loader, strict=False):
             (1 + 0 * weight * batch.sum()).backward()
             optimizer.step()

@@ -4,10 +4,10 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 import datafetch
-from datafetch.render.box_formats import settled_formats, with_formats
-from datafetch.render.parts import parts_of
-from datafetch.render.pictures import BOX_COLOUR, picture_of
-from datafetch.values.roles import Kind
+from datafetch.render.report.box_formats import settled_formats, with_formats
+from datafetch.render.report.parts import parts_of
+from datafetch.render.report.pictures import BOX_COLOUR, picture_of
+from datafetch.values.fields.roles import Kind
 from tests.analysis.cases import detection
 from tests.support import printed
 

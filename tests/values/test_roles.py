@@ -6,7 +6,7 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 import datafetch
-from datafetch.values.roles import has_word, words_of
+from datafetch.values.fields.roles import has_word, words_of
 from tests.support import Items, printed
 
 

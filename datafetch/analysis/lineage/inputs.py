@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from datafetch.analysis.lineage.versions import FieldVersion
-from datafetch.values.roles import is_planar
+from datafetch.values.fields.roles import is_planar
 from datafetch.values.summary import Field
 from datafetch.values.walk import Path
 
@@ -16,7 +16,7 @@ _LARGEST_PARAMETER = 4
 _SHORTEST_SIGNAL = 256
 
 
-class Input(NamedTuple):
+class ReadValue(NamedTuple):
     """A field of a variable that a statement read. Its `path` begins with the variable's name."""
 
     path: Path
@@ -26,7 +26,7 @@ class Input(NamedTuple):
 
 
 def main_input(
-    path: Path, version: FieldVersion, inputs: Sequence[Input], taken: Collection[FieldVersion]
+    path: Path, version: FieldVersion, inputs: Sequence[ReadValue], taken: Collection[FieldVersion]
 ) -> FieldVersion | None:
     """The parent of the field that was bound at `path`. `taken` are those of the statement's other results."""
     new = version.field
@@ -39,7 +39,7 @@ def main_input(
     return max(fitting, key=lambda one: _likelihood(one, path, new, one.version in taken)).version
 
 
-def _may_become(one: Input, path: Path, version: FieldVersion) -> bool:
+def _may_become(one: ReadValue, path: Path, version: FieldVersion) -> bool:
     old, new = one.version.field, version.field
     # A blank canvas gives nothing to what is drawn on it.
     if old.size <= 1 or (old.std == 0 and new.std and not (old.nan or old.inf or new.nan or new.inf)):
@@ -53,7 +53,7 @@ def _may_become(one: Input, path: Path, version: FieldVersion) -> bool:
     return not one.is_index and (old.size > _LARGEST_PARAMETER or new.size <= _LARGEST_PARAMETER**2)
 
 
-def _likelihood(one: Input, path: Path, new: Field, is_taken: bool) -> tuple[float, ...]:
+def _likelihood(one: ReadValue, path: Path, new: Field, is_taken: bool) -> tuple[float, ...]:
     """Signs that `new` was made from an input, the surest first."""
     old, is_same_variable = one.version.field, one.path == path
     name = _last_name(path)

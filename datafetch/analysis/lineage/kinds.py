@@ -1,4 +1,4 @@
-"""Ask `values.roles` what the fields of a value are, telling it what their lineage shows.
+"""Ask `values.fields.roles` what the fields of a value are, telling it what their lineage shows.
 
 A mask that was interpolated no longer looks like one, so a field is judged by its values as they were loaded.
 """
@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 from datafetch.analysis.lineage.tracer import Fields
 from datafetch.analysis.lineage.versions import FieldVersion
-from datafetch.values.roles import (
+from datafetch.values.fields.roles import (
     Reading,
     Traits,
     Values,

@@ -7,10 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from datafetch.analysis.lineage.inputs import Input, main_input
+from datafetch.analysis.lineage.inputs import ReadValue, main_input
 from datafetch.analysis.lineage.syntax import syntax_of
-from datafetch.analysis.lineage.tracer import Fields, Logged, Tracer, content_of
-from datafetch.analysis.lineage.versions import FieldVersion, KeptValue, Step
+from datafetch.analysis.lineage.tracer import Fields, FieldTracer, Logged, content_of
+from datafetch.analysis.lineage.versions import FieldVersion, KeptValue, Maker
 from datafetch.records.entry import Entry
 from datafetch.records.log import PROBE, BatchLog
 from datafetch.values.summary import Field
@@ -38,12 +38,12 @@ class _Running(NamedTuple):
 
     entry: Entry
     began: int  # the turn
-    read: list[Input]  # from its variables
+    read: list[ReadValue]  # from its variables
     results: list[FieldVersion]  # of the ops and the user's functions that it has called
     roots: list[FieldVersion]  # the arrays that it made from no other
 
     @property
-    def inputs(self) -> list[Input]:
+    def inputs(self) -> list[ReadValue]:
         """A call's result goes by the name of the variable that it was made from, as in `x = flip(x) / 255`."""
         paths = {one.version: one.path for one in self.read}
         found, replaced = [], set[FieldVersion]()
@@ -51,20 +51,22 @@ class _Running(NamedTuple):
             if result not in replaced and result not in paths:
                 earlier = list(result.lineage())
                 replaced.update(earlier)
-                found.append(Input(next((paths[one] for one in earlier if one in paths), ()), result, is_result=True))
+                found.append(
+                    ReadValue(next((paths[one] for one in earlier if one in paths), ()), result, is_result=True)
+                )
         return [*found[::-1], *self.read]
 
 
 class StatementTracer:
     """Builds a second set of field versions, with a step for each statement that changed a field.
 
-    It has the attributes of the `Tracer` that it refines. Each of that one's versions is the `by_op` of one here.
+    It has the attributes of the `FieldTracer` that it refines. Each of that one's versions is the `by_op` of one here.
     For the batch stages, `pools` maps that tracer's pooled samples to ours.
     """
 
     def __init__(
         self,
-        ops: Tracer,
+        ops: FieldTracer,
         entries: Logged,
         statements: Logged,
         pools: dict[FieldVersion, FieldVersion] | None = None,
@@ -149,7 +151,7 @@ class StatementTracer:
                 self._merge(version, whole, parent, op_began)
             elif caller is not None and version is None:
                 # The statement that is running has computed it for the op, as in `transform(image / 255)`.
-                step = Step(whole.step.stage, caller.entry.op, caller.entry.line, True)
+                step = Maker(whole.step.stage, caller.entry.op, caller.entry.line, True)
                 version = self._add(dataclasses.replace(whole, step=step, parent=None, turn=self._turn))
                 self._link(version, (_UNBOUND, *field.path), caller, caller.inputs, taken, may_be_row=False)
                 whole.step = whole.step._replace(line=step.line)
@@ -208,8 +210,8 @@ class StatementTracer:
         """Those that a statement read itself. It lists its inputs' if it read none."""
         return tuple(file for file in (entry.statement.files if entry.statement else ()) if file not in self._files)
 
-    def _inputs(self, entry: Entry, caller: _Running | None) -> list[Input]:
-        found: list[Input] = []
+    def _inputs(self, entry: Entry, caller: _Running | None) -> list[ReadValue]:
+        found: list[ReadValue] = []
         if entry.given is None:
             return found
         syntax = syntax_of(entry.line)
@@ -225,11 +227,11 @@ class StatementTracer:
                 version = self._numbers.get((field.path, content))
             if version is None and field.size > 1 and caller is not None and caller.entry.line:
                 # The caller has computed it for this function. It has no copy.
-                version = self._add(FieldVersion(field, Step.of(caller.entry), None, None, self._turn, self._is_batch))
+                version = self._add(FieldVersion(field, Maker.of(caller.entry), None, None, self._turn, self._is_batch))
                 self._link(version, (_UNBOUND,), caller, caller.inputs, set())
                 self._remember(version, field.path)
             if version is not None:
-                found.append(Input(field.path, version, field.path[0] in syntax.as_index))
+                found.append(ReadValue(field.path, version, field.path[0] in syntax.as_index))
         return found
 
     def _known(self, content: object) -> FieldVersion | None:
@@ -257,7 +259,7 @@ class StatementTracer:
         assert entry.statement is not None
         assert entry.summary is not None
         self._turn += 1
-        names, step = entry.statement.names, Step.of(entry)
+        names, step = entry.statement.names, Maker.of(entry)
         prefix = () if len(names) > 1 else (names or ("",))
         value = KeptValue(log.values[entry.slot]) if entry.slot in log.values else None
         numbers = {content_of(one.version.field): one.version for one in running.read if one.version.field.size <= 1}
@@ -308,7 +310,7 @@ class StatementTracer:
         version: FieldVersion,
         path: Path,
         running: _Running,
-        inputs: list[Input],
+        inputs: list[ReadValue],
         taken: set[FieldVersion],
         *,
         may_be_row: bool = True,
@@ -364,7 +366,7 @@ def _position(path: Path) -> object:
     return next((key for key in path if isinstance(key, int)), None)
 
 
-def _by_position(inputs: list[Input]) -> dict[object, list[Input]]:
+def _by_position(inputs: list[ReadValue]) -> dict[object, list[ReadValue]]:
     """The inputs by their place in a list, if they are the items of one."""
     found = defaultdict(list)
     for one in inputs:

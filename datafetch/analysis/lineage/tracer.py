@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from datafetch.analysis.lineage.versions import FieldVersion, KeptValue, Step
+from datafetch.analysis.lineage.versions import FieldVersion, KeptValue, Maker
 from datafetch.records.entry import Entry
 from datafetch.records.log import PROBE, BatchLog
 from datafetch.values.summary import Field, Summary
@@ -24,7 +24,7 @@ class _Call(NamedTuple):
     inside: list[_Call]
 
 
-class Tracer:
+class FieldTracer:
     """Builds the field versions of one sample, or of the batch stages, from their entries.
 
     A field is recognised by its content, wherever it turns up, so a step need not report the whole sample.
@@ -51,21 +51,21 @@ class Tracer:
     def changes(self) -> list[FieldVersion]:
         return self.made
 
-    def _follow(self, call: _Call, outer: Step | None) -> None:
+    def _follow(self, call: _Call, outer: Maker | None) -> None:
         log, entry = call.log, call.entry
         self._is_batch |= entry.sample is None
-        given = self._see(log, entry.given, entry.given_slot, outer or Step(entry.stage, None), None)
+        given = self._see(log, entry.given, entry.given_slot, outer or Maker(entry.stage, None), None)
         self.inputs[call.position] = given
         for inner in call.inside:
-            self._follow(inner, Step.of(entry))
+            self._follow(inner, Maker.of(entry))
         inputs = given if entry.op and not call.inside else None
-        output = self.outputs[call.position] = self._see(log, entry.summary, entry.slot, Step.of(entry), inputs)
+        output = self.outputs[call.position] = self._see(log, entry.summary, entry.slot, Maker.of(entry), inputs)
         if entry.op is None and entry.summary:
             self.final = self.stages[entry.stage] = output
             self._unused = list(output.values())
 
     def _see(
-        self, log: BatchLog, summary: Summary | None, slot: int | None, step: Step, inputs: Fields | None
+        self, log: BatchLog, summary: Summary | None, slot: int | None, step: Maker, inputs: Fields | None
     ) -> Fields:
         """The version of each field of a value, made where it is new.
 

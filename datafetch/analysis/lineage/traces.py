@@ -9,13 +9,13 @@ from typing import Any
 
 from datafetch.analysis.lineage.kinds import mark_given_roles, read_fields
 from datafetch.analysis.lineage.statements import StatementTracer
-from datafetch.analysis.lineage.tracer import Fields, Logged, Tracer
+from datafetch.analysis.lineage.tracer import Fields, FieldTracer, Logged
 from datafetch.analysis.lineage.versions import FieldVersion, pooled
 from datafetch.records.entry import Entry
 from datafetch.records.log import STATS, BatchLog
 from datafetch.records.selection import Records
 from datafetch.records.stages import STAGES
-from datafetch.values.roles import Kind, Reading, is_planar
+from datafetch.values.fields.roles import Kind, Reading, is_planar
 from datafetch.values.summary import Field
 from datafetch.values.walk import Path
 
@@ -62,11 +62,11 @@ class SampleTrace:
         return [entry for _, entry in self.logged_statements]
 
     @cached_property
-    def _traced(self) -> Tracer | StatementTracer:
+    def _traced(self) -> FieldTracer | StatementTracer:
         done = [sample.final for sample in self.batch.samples if sample.output] if self.sample is None else []
         pools = pooled([{path: version.by_op for path, version in final.items()} for final in done])
-        ops = Tracer(self.logged, pools)
-        tracer: Tracer | StatementTracer = ops
+        ops = FieldTracer(self.logged, pools)
+        tracer: FieldTracer | StatementTracer = ops
         # Without fingerprints, no value can be recognised from one statement to the next.
         if self.batch.depth >= STATS and (self.batch.statements or self.batch.loaded_together):
             if self.sample is None:
@@ -201,7 +201,7 @@ class BatchTrace:
         logged = [(log, entry) for entry in log.statements if entry.sample is None and entry.stage in _SAMPLE_STAGES]
         if not logged:
             return None
-        tracer = StatementTracer(Tracer([]), [], logged)
+        tracer = StatementTracer(FieldTracer([]), [], logged)
         self.versions += tracer.versions
         return tracer
 

@@ -14,14 +14,14 @@ from datafetch.interrupts import faults
 from datafetch.records.entry import Entry, Line, OpInfo
 from datafetch.records.totals import FieldTotal
 from datafetch.values.arrays import numbers_of
+from datafetch.values.fields.roles import is_planar
 from datafetch.values.frozen import Frozen
-from datafetch.values.roles import is_planar
 from datafetch.values.statistics import FEW, tally
 from datafetch.values.summary import Field
 from datafetch.values.walk import Path, leaves
 
 
-class Step(NamedTuple):
+class Maker(NamedTuple):
     """The code that made a value: a statement of the user's, an op, or else the code of a stage that is in neither.
 
     Rules only compare steps by `key` and print them by `name`, so they work with any kind of step.
@@ -33,7 +33,7 @@ class Step(NamedTuple):
     is_statement: bool = False
 
     @classmethod
-    def of(cls, entry: Entry) -> Step:
+    def of(cls, entry: Entry) -> Maker:
         return cls(entry.stage, entry.op, entry.line, entry.statement is not None)
 
     @property
@@ -105,7 +105,7 @@ class FieldVersion:
     """One state of one field. A field that a step hands on unchanged stays the same version."""
 
     field: Field
-    step: Step
+    step: Maker
     parent: FieldVersion | None = None
     value: KeptValue | None = None
     turn: int = 0  # counts up through a sample; the versions that one call made share it

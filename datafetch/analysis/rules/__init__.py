@@ -10,7 +10,7 @@ import importlib
 import pkgutil
 from functools import cache
 
-from datafetch.analysis.rule import Rule
+from datafetch.analysis.checks.rule import Rule
 
 
 @cache

@@ -21,17 +21,25 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from datafetch.analysis.context import CheckContext
-from datafetch.analysis.evidence import Evidence
+from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.evidence import Evidence
+from datafetch.analysis.checks.rule import NEEDS_VALUES, Rule, Topic
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
-from datafetch.analysis.lineage.versions import FieldVersion, Step
-from datafetch.analysis.rule import NEEDS_VALUES, Rule, Topic
-from datafetch.analysis.signals import boxes as formats
-from datafetch.analysis.signals.boxes import CORNER_AND_SIZE, CORNERS, BoxFormat, FormatVotes, Size, box_rows, is_filler
-from datafetch.analysis.signals.detections import Boxes, boxes_of, image_of, may_hold_boxes, size_of
+from datafetch.analysis.lineage.versions import FieldVersion, Maker
+from datafetch.analysis.signals.images import boxes as formats
+from datafetch.analysis.signals.images.boxes import (
+    CORNER_AND_SIZE,
+    CORNERS,
+    BoxFormat,
+    FormatVotes,
+    Size,
+    box_rows,
+    is_filler,
+)
+from datafetch.analysis.signals.images.detections import Boxes, boxes_of, image_of, may_hold_boxes, size_of
 from datafetch.records.log import STATS
 from datafetch.records.verdicts import SAMPLES, Verdict
-from datafetch.values.roles import Kind
+from datafetch.values.fields.roles import Kind
 
 # A format that fits this share of the samples is the one that the boxes are really in.
 _NEARLY_ALL = 0.95
@@ -262,7 +270,7 @@ def _adds_up_to(before: np.ndarray, after: np.ndarray, size: Size) -> bool:
     return bool(gaps.max() <= 1 < np.abs(before[:, 2:].astype(np.float64) - after[:, 2:]).max())
 
 
-def _first_flawed(final: FieldVersion, form: BoxFormat, flaw: str, size: Size) -> Step:
+def _first_flawed(final: FieldVersion, form: BoxFormat, flaw: str, size: Size) -> Maker:
     """The step since which the boxes have had a flaw."""
     step = final.step
     for version in final.history()[-2::-1]:
@@ -275,14 +283,14 @@ def _first_flawed(final: FieldVersion, form: BoxFormat, flaw: str, size: Size) -
     return step
 
 
-def _assembling_step(sample: SampleTrace, final: FieldVersion) -> Step:
+def _assembling_step(sample: SampleTrace, final: FieldVersion) -> Maker:
     """The last statement before the `return` that gave the boxes' numbers, or else the step that made them."""
     own = final.field
     for entry in reversed(sample.statements):
         if entry.summary and entry.statement and not entry.statement.result:
             fields = entry.summary.fields
             if len(fields) == 1 and (fields[0].size, fields[0].min, fields[0].max) == (own.size, own.min, own.max):
-                return Step.of(entry)
+                return Maker.of(entry)
     return final.step
 
 

@@ -21,13 +21,13 @@ from itertools import pairwise, product
 
 import numpy as np
 
-from datafetch.analysis.context import CheckContext
-from datafetch.analysis.evidence import Evidence, first_of_each_loader
+from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.evidence import Evidence, first_of_each_loader
+from datafetch.analysis.checks.rule import Rule, Topic
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey
-from datafetch.analysis.rule import Rule, Topic
-from datafetch.analysis.signals.channel_orders import AGREEING, FEWEST_AGREEING, ChannelOrders, Order
-from datafetch.analysis.signals.norms import norm_of
-from datafetch.analysis.signals.relations import fit, side_by_side
+from datafetch.analysis.signals.images.channel_orders import AGREEING, FEWEST_AGREEING, ChannelOrders, Order
+from datafetch.analysis.signals.images.norms import norm_of
+from datafetch.analysis.signals.images.relations import fit, side_by_side
 from datafetch.records.log import STATS
 from datafetch.records.verdicts import Verdict
 

@@ -16,11 +16,11 @@ import os
 from collections.abc import Iterator
 from itertools import product
 
-from datafetch.analysis.context import CheckContext
-from datafetch.analysis.evidence import Evidence
+from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.evidence import Evidence
+from datafetch.analysis.checks.rule import NEEDS_SPLITS, Rule, Topic
 from datafetch.analysis.lineage.kinds import read_fields
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
-from datafetch.analysis.rule import NEEDS_SPLITS, Rule, Topic
 from datafetch.analysis.signals.labels import label_of
 from datafetch.analysis.signals.splits import train_and_held_out
 from datafetch.records.log import STATS

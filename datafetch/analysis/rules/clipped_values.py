@@ -20,18 +20,18 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from datafetch.analysis.context import CheckContext
-from datafetch.analysis.evidence import EvidenceTable, first_of_each_loader
+from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.evidence import EvidenceTable, first_of_each_loader
+from datafetch.analysis.checks.rule import NEEDS_VALUES, Rule, Topic
+from datafetch.analysis.checks.wording import span
 from datafetch.analysis.lineage.syntax import syntax_of
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion
-from datafetch.analysis.rule import NEEDS_VALUES, Rule, Topic
-from datafetch.analysis.signals.relations import fit_summaries, side_by_side
-from datafetch.analysis.signals.stored_pixels import file_of, stored_pixels
-from datafetch.analysis.wording import span
+from datafetch.analysis.signals.images.relations import fit_summaries, side_by_side
+from datafetch.analysis.signals.images.stored_pixels import file_of, stored_pixels
 from datafetch.records.log import STATS
 from datafetch.records.verdicts import SAMPLES, Verdict
-from datafetch.values.roles import Kind
+from datafetch.values.fields.roles import Kind
 from datafetch.values.statistics import FEW
 
 _LIMITS = (1, 255, 32767)

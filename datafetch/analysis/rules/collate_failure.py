@@ -15,12 +15,12 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
-from datafetch.analysis.context import CheckContext
+from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.rule import Rule, Topic
+from datafetch.analysis.checks.wording import field_name
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
-from datafetch.analysis.lineage.versions import FieldVersion, Step
-from datafetch.analysis.rule import Rule, Topic
+from datafetch.analysis.lineage.versions import FieldVersion, Maker
 from datafetch.analysis.signals.forms import error_of, form_of, type_of
-from datafetch.analysis.wording import field_name
 from datafetch.records.entry import Entry
 from datafetch.records.incidents import tells_of_shared_memory
 from datafetch.records.verdicts import SAMPLES, Verdict
@@ -64,7 +64,7 @@ class CollateFailure(Rule):
     def _survey(self, batch: BatchTrace) -> None:
         self._surveyed[batch.loader] += len(batch.samples) or 1
         outputs = Counter(
-            (Step.of(entry).key, tuple(field[:4] for field in entry.summary.fields))
+            (Maker.of(entry).key, tuple(field[:4] for field in entry.summary.fields))
             for sample in batch.samples
             for entry in sample.entries
             if entry.summary
@@ -105,14 +105,14 @@ class CollateFailure(Rule):
         if ragged is not None:
             shapes = ", ".join(list(forms[ragged, 0])[:_SHAPES_IN_A_MESSAGE])
             why = f"The shape of {field_name(ragged)} varies: {shapes}. Resize or pad it, or give a collate_fn."
-        step = Step.of(entry)
+        step = Maker.of(entry)
         if ragged is not None and step.line is None and done and ragged in done[0].final:
             step = step._replace(line=done[0].final[ragged].step.line)
         self.evidence.of(batch.loader, step, detail=(entry, why)).add(done)
 
     def _oddity(self, sample: SampleTrace, entry: Entry, aspect: int) -> tuple[Path, str, str] | None:
         """A field in which an entry differs from the usual: its path, its own form and the usual one."""
-        step = (sample.batch.loader, Step.of(entry).key)
+        step = (sample.batch.loader, Maker.of(entry).key)
         mine = {field.path: _ASPECTS[aspect](field) for field in (entry.summary.fields if entry.summary else ())}
         for (path, of), seen in self._forms[step].items():
             (usual, count), lacking = seen.most_common(1)[0], self._calls[step] - seen.total()
@@ -122,7 +122,7 @@ class CollateFailure(Rule):
                 return path, mine.get(path, "missing"), "none" if usual == "missing" else usual
         return None
 
-    def _first_odd_step(self, sample: SampleTrace) -> Step:
+    def _first_odd_step(self, sample: SampleTrace) -> Maker:
         """The start of the last run of steps at which the sample stood out, or at which all samples differed."""
         first = sample.entries[-1]
         for entry in reversed(sample.entries):
@@ -130,7 +130,7 @@ class CollateFailure(Rule):
                 first = entry
             elif first.op or first.stage != sample.entries[-1].stage or entry.op is None:
                 break
-        return Step.of(first)
+        return Maker.of(first)
 
 
 def _first_odd_version(version: FieldVersion, peers: list[FieldVersion], aspect: int) -> FieldVersion:

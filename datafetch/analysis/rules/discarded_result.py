@@ -18,16 +18,16 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from datafetch.analysis.context import CheckContext
+from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.rule import Rule, Topic
 from datafetch.analysis.lineage.syntax import syntax_of
 from datafetch.analysis.lineage.tracer import content_of
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
-from datafetch.analysis.lineage.versions import Step
-from datafetch.analysis.rule import Rule, Topic
+from datafetch.analysis.lineage.versions import Maker
 from datafetch.records.entry import Entry
 from datafetch.records.log import STATS
 from datafetch.records.verdicts import SAMPLES, Verdict
-from datafetch.values.roles import has_word
+from datafetch.values.fields.roles import has_word
 from datafetch.values.summary import Field, Summary
 
 # A name that is never read is so in every sample, so only the first ones are searched for it.
@@ -66,7 +66,7 @@ class DiscardedResult(Rule):
                     self._hit(trace, entry, what, "warning" if is_sure else "info")
 
     def _hit(self, trace: SampleTrace, entry: Entry, what: str, severity: str) -> None:
-        self.evidence.hit(trace, Step.of(entry), (what, severity))
+        self.evidence.hit(trace, Maker.of(entry), (what, severity))
 
     def conclude(self) -> Iterator[Verdict]:
         for evidence in self.evidence:

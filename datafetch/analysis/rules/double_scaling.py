@@ -20,13 +20,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from datafetch.analysis.context import CheckContext
-from datafetch.analysis.evidence import NO_STEP, Evidence
+from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.evidence import NO_STEP, Evidence
+from datafetch.analysis.checks.rule import NEEDS_STATS, Rule, Topic
+from datafetch.analysis.checks.wording import span
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey
-from datafetch.analysis.rule import NEEDS_STATS, Rule, Topic
-from datafetch.analysis.signals.image_ranges import ONE_LEVEL, ImageRanges
-from datafetch.analysis.signals.scalings import Change, Scale, Scaling, Scalings, standardising
-from datafetch.analysis.wording import span
+from datafetch.analysis.signals.images.ranges import ONE_LEVEL, ImageRanges
+from datafetch.analysis.signals.images.scalings import Change, Scale, Scaling, Scalings, standardising
 from datafetch.records.log import STATS
 from datafetch.records.totals import FieldTotal
 from datafetch.records.verdicts import SAMPLES, Verdict

@@ -19,11 +19,11 @@ from functools import partial
 
 import numpy as np
 
-from datafetch.analysis.signals.sequences import Row, Sequences, Task
-from datafetch.analysis.signals.token_history import step_of_ids
-from datafetch.analysis.token_rule import TokenRule
+from datafetch.analysis.checks.token_rule import TokenRule
+from datafetch.analysis.signals.text.sequences import Sequences, Task, TokenRow
+from datafetch.analysis.signals.text.token_history import step_of_ids
 from datafetch.records.verdicts import SAMPLES, Verdict
-from datafetch.values.token_fields import key_of
+from datafetch.values.fields.tokens import key_of
 
 # A known special token is doubled by no chance, but empty documents in a stream of text give a few pairs.
 _SOME, _NEARLY_ALL = 0.1, 0.9
@@ -52,7 +52,7 @@ class DoubledToken(TokenRule):
                     detail = token, sequences.vocabulary.name_of(token), sequences.name, is_known
                     self.hit(sequences, kind, row.number, partial(step_of_ids, sequences, row), detail)
 
-    def _doubled(self, sequences: Sequences, row: Row) -> Iterator[tuple[str, int]]:
+    def _doubled(self, sequences: Sequences, row: TokenRow) -> Iterator[tuple[str, int]]:
         vocabulary, ids, model = sequences.vocabulary, row.ids, self.context.run.model
         first, last = int(ids[0]), int(ids[-1])
         # A mask that covers the padding too makes a run of it look real.
@@ -86,7 +86,7 @@ class DoubledToken(TokenRule):
                 yield self.verdict(evidence, "warning", f"{evidence.step.name} {fault} in {SAMPLES}. {fix}")
 
 
-def _is_sure_end(sequences: Sequences, row: Row) -> bool:
+def _is_sure_end(sequences: Sequences, row: TokenRow) -> bool:
     """Whether a row's last token is no padding that its mask has missed, as it may be in a full row."""
     if row.ids[-1] != sequences.vocabulary.pad or len(row.ids) < sequences.ids.shape[1]:
         return True
@@ -94,7 +94,7 @@ def _is_sure_end(sequences: Sequences, row: Row) -> bool:
     return bool((runs == 2).all())
 
 
-def _pairs(row: Row) -> Iterator[tuple[str, int]]:
+def _pairs(row: TokenRow) -> Iterator[tuple[str, int]]:
     """A pair of equal tokens at either end, of a token that the row has nowhere else."""
     for kind, ids in (("start", row.ids), ("end", row.ids[::-1])):
         if ids[0] == ids[1] and (ids == ids[0]).sum() == 2:

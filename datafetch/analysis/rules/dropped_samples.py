@@ -21,12 +21,12 @@ from typing import Any
 
 import numpy as np
 
-from datafetch.analysis.context import CheckContext
-from datafetch.analysis.evidence import Evidence
+from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.evidence import Evidence
+from datafetch.analysis.checks.rule import Rule, Topic
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey
-from datafetch.analysis.rule import Rule, Topic
 from datafetch.records.verdicts import SAMPLES, Verdict
-from datafetch.values.marks import marks_of
+from datafetch.values.fields.marks import marks_of
 
 # Losing less than this share of the training data, or of the scored data, is only worth a note.
 _MUCH_OF_TRAIN, _MUCH_OF_SCORED = 0.1, 0.01

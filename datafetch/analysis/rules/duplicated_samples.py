@@ -25,11 +25,11 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from datafetch.analysis.context import CheckContext
-from datafetch.analysis.evidence import Evidence
+from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.evidence import Evidence
+from datafetch.analysis.checks.rule import Rule, Topic
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey
-from datafetch.analysis.rule import Rule, Topic
-from datafetch.analysis.signals.repeats import Repeats, Served
+from datafetch.analysis.signals.similarity.repeats import Repeats, Served
 from datafetch.records.identity import UNKNOWN
 from datafetch.records.verdicts import SAMPLES, Verdict
 

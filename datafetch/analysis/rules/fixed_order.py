@@ -17,10 +17,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice
 
-from datafetch.analysis.context import CheckContext
-from datafetch.analysis.evidence import Evidence
+from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.evidence import Evidence
+from datafetch.analysis.checks.rule import Rule, Topic
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
-from datafetch.analysis.rule import Rule, Topic
 from datafetch.records.identity import UNKNOWN, content_of
 from datafetch.records.log import STATS
 from datafetch.records.verdicts import Verdict

@@ -24,19 +24,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from datafetch.analysis.context import CheckContext
-from datafetch.analysis.evidence import Evidence
+from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.evidence import Evidence
+from datafetch.analysis.checks.rule import NEEDS_SPLITS, Rule, Topic
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
-from datafetch.analysis.rule import NEEDS_SPLITS, Rule, Topic
 from datafetch.analysis.signals.labels import label_of
-from datafetch.analysis.signals.sketching import sketches_of
+from datafetch.analysis.signals.similarity.sketching import sketches_of
+from datafetch.analysis.signals.similarity.twins import Twins, overlapping_windows, picture_twins, row_twins
 from datafetch.analysis.signals.splits import HELD_OUT, train_and_held_out
-from datafetch.analysis.signals.twins import Twins, overlapping_windows, picture_twins, row_twins
 from datafetch.records.log import STATS
 from datafetch.records.sketches import NO_LABEL, Sketches
 from datafetch.records.verdicts import SAMPLES, Verdict
+from datafetch.values.fields.subjects import GROUPS, NOUNS, PERSONS, subject_in_path, subject_noun, subject_number
 from datafetch.values.statistics import text_fingerprint
-from datafetch.values.subjects import GROUPS, NOUNS, PERSONS, subject_in_path, subject_noun, subject_number
 
 # The share of the held-out samples for a warning. Twins below the second share, or so many, are not worth a word.
 _MOST, _SOME, _FEWEST = 0.5, 0.1, 4

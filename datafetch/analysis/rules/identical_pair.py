@@ -18,13 +18,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from datafetch.analysis.evidence import first_of_each_loader
+from datafetch.analysis.checks.evidence import first_of_each_loader
+from datafetch.analysis.checks.rule import NEEDS_STATS, Rule, Topic
 from datafetch.analysis.lineage.traces import BatchTrace, SampleTrace
-from datafetch.analysis.lineage.versions import Step
-from datafetch.analysis.rule import NEEDS_STATS, Rule, Topic
+from datafetch.analysis.lineage.versions import Maker
 from datafetch.analysis.signals.pairs import NOISE, PREFERENCE, UNNAMED, Pair, equal_twins, named_pairs
-from datafetch.analysis.signals.sequences import Sequences, TokenSequences
-from datafetch.analysis.signals.token_history import sample_of, step_of_ids
+from datafetch.analysis.signals.text.sequences import Sequences, TokenSequences
+from datafetch.analysis.signals.text.token_history import sample_of, step_of_ids
 from datafetch.records.log import STATS
 from datafetch.records.verdicts import SAMPLES, Verdict
 from datafetch.values.walk import name_of
@@ -54,10 +54,10 @@ class IdenticalPair(Rule):
                 step, pair = in_rows[sample]
                 self.evidence.hit(sample, step, pair, pair.kind)
 
-    def _equal_rows(self, batch: BatchTrace) -> dict[SampleTrace, tuple[Step, Pair]]:
+    def _equal_rows(self, batch: BatchTrace) -> dict[SampleTrace, tuple[Maker, Pair]]:
         """The samples whose two sides became equal only in the batch, as when the collator cuts them."""
         end = batch.collated
-        found: dict[SampleTrace, tuple[Step, Pair]] = {}
+        found: dict[SampleTrace, tuple[Maker, Pair]] = {}
         if end is None or not end.output:
             return {}
         by_path = {one.fields.ids: one for one in self.context.signal(TokenSequences).of(batch, self.context.run)}
@@ -108,7 +108,7 @@ def _is_told_apart_later(batch: BatchTrace, pair: Pair) -> bool:
 
 def _equal_sequences(
     first: Sequences, second: Sequences, offset: int, pair: Pair
-) -> dict[SampleTrace, tuple[Step, Pair]]:
+) -> dict[SampleTrace, tuple[Maker, Pair]]:
     others = {row.number - offset: row for row in second.rows}
     return {
         sample_of(first, row.number): (step_of_ids(first, row), pair)

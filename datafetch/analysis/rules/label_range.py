@@ -21,11 +21,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from statistics import median
 
-from datafetch.analysis.context import CheckContext
-from datafetch.analysis.evidence import Evidence
+from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.evidence import Evidence
+from datafetch.analysis.checks.rule import NEEDS_STATS, Rule, Topic
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
-from datafetch.analysis.lineage.versions import FieldVersion, Step
-from datafetch.analysis.rule import NEEDS_STATS, Rule, Topic
+from datafetch.analysis.lineage.versions import FieldVersion, Maker
 from datafetch.analysis.signals.class_ids import BOX_LABELS, LABELS, MASK_IDS, class_ids, id_fields
 from datafetch.records.log import STATS
 from datafetch.records.verdicts import SAMPLES, Verdict
@@ -49,12 +49,12 @@ class _Ids:
     sort: str
     name: str
     dtype: str
-    step: Step
+    step: Maker
     samples: int = 0
     counts: Counter[int] = field(default_factory=Counter)  # in how many samples each is
     examples: dict[int, list[tuple[object, str | None]]] = field(default_factory=dict)
     extremes: Counter[tuple[int, int]] = field(default_factory=Counter)  # samples, by their lowest and highest id
-    shift: Step | None = None  # a step that took 1 from every label
+    shift: Maker | None = None  # a step that took 1 from every label
 
     def add(self, ids: list[int], sample: SampleTrace, version: FieldVersion) -> None:
         self.samples += 1
@@ -208,7 +208,7 @@ def _strays(known: _Ids, ids: list[int], counts: Counter[int], declared: set[int
     return [one for one in ids if one not in rest and known.counts[one]] if are_classes else []
 
 
-def _shift_in(final: FieldVersion) -> Step | None:
+def _shift_in(final: FieldVersion) -> Maker | None:
     """The step that made a -1 by taking 1 from all labels."""
     for version in final.history():
         before, after = (version.parent or version).field, version.field

@@ -14,9 +14,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from datafetch.analysis.checks.rule import Rule, Topic
 from datafetch.analysis.lineage.traces import BatchTrace
-from datafetch.analysis.lineage.versions import Step
-from datafetch.analysis.rule import Rule, Topic
+from datafetch.analysis.lineage.versions import Maker
 from datafetch.analysis.signals.forms import error_of, form_of
 from datafetch.records.verdicts import SAMPLES, Verdict
 
@@ -31,7 +31,7 @@ class LoadFailure(Rule):
             trace = next((trace for trace in batch.traces if trace.sample == entry.sample), None)
             if trace and entry.stage != "collate":
                 exception = (entry.error or "").partition(":")[0]
-                self.evidence.hit(trace, Step.of(entry), entry, kind=(exception, entry.line))
+                self.evidence.hit(trace, Maker.of(entry), entry, kind=(exception, entry.line))
 
     def conclude(self) -> Iterator[Verdict]:
         for evidence in self.evidence:

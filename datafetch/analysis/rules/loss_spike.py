@@ -16,11 +16,11 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
-from datafetch.analysis.context import CheckContext
-from datafetch.analysis.evidence import NO_STEP
+from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.evidence import NO_STEP
+from datafetch.analysis.checks.rule import Rule, Topic
+from datafetch.analysis.checks.wording import sample_name
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey
-from datafetch.analysis.rule import Rule, Topic
-from datafetch.analysis.wording import sample_name
 from datafetch.records.verdicts import SAMPLES, Verdict
 
 _SUSPECTS_IN_A_MESSAGE = 3

@@ -20,16 +20,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from datafetch.analysis.context import CheckContext
-from datafetch.analysis.evidence import Evidence, EvidenceTable, first_of_each_loader
+from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.evidence import Evidence, EvidenceTable, first_of_each_loader
+from datafetch.analysis.checks.rule import NEEDS_VALUES, Rule, Topic
 from datafetch.analysis.lineage.syntax import syntax_of
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion
-from datafetch.analysis.rule import NEEDS_VALUES, Rule, Topic
-from datafetch.analysis.signals.masks import mask_histories
+from datafetch.analysis.signals.images.masks import mask_histories
 from datafetch.records.log import PROBE, STATS
 from datafetch.records.verdicts import SAMPLES, Verdict
-from datafetch.values.roles import are_ids, has_word
+from datafetch.values.fields.roles import are_ids, has_word
 from datafetch.values.statistics import FEW
 from datafetch.values.walk import Path
 

@@ -20,9 +20,9 @@ from functools import partial
 
 import numpy as np
 
-from datafetch.analysis.signals.sequences import Row, Sequences, Task
-from datafetch.analysis.signals.token_history import earlier_rows, step_of_ids, step_of_labels
-from datafetch.analysis.token_rule import TokenRule
+from datafetch.analysis.checks.token_rule import TokenRule
+from datafetch.analysis.signals.text.sequences import Sequences, Task, TokenRow
+from datafetch.analysis.signals.text.token_history import earlier_rows, step_of_ids, step_of_labels
 from datafetch.records.verdicts import SAMPLES, Verdict
 
 _LEAST_SHARE = 0.5
@@ -87,7 +87,7 @@ class MaskedEnd(TokenRule):
                 yield self.verdict(tally.evidence, "info", message)
 
 
-def _trains_an_end(sequences: Sequences, row: Row, is_end: np.ndarray, ends: tuple[int, ...]) -> bool:
+def _trains_an_end(sequences: Sequences, row: TokenRow, is_end: np.ndarray, ends: tuple[int, ...]) -> bool:
     """Whether an end token is trained after trained text. One that closes a prompt or opens the row is no such."""
     if (is_end[1:] & row.trained[1:] & ~is_end[:-1] & row.trained[:-1]).any() or (is_end & row.trained)[-1]:
         return True
@@ -98,7 +98,7 @@ def _trains_an_end(sequences: Sequences, row: Row, is_end: np.ndarray, ends: tup
     return bool(sequences.scored[row.number, after] and sequences.labels[row.number, after] in ends)
 
 
-def _masked_end(sequences: Sequences, row: Row, is_end: np.ndarray, ends: tuple[int, ...]) -> int | None:
+def _masked_end(sequences: Sequences, row: TokenRow, is_end: np.ndarray, ends: tuple[int, ...]) -> int | None:
     """The end token that follows trained text and is ignored, if there is one."""
     closes = is_end[1:] & ~row.trained[1:] & row.trained[:-1]
     if sequences.positions is not None:

@@ -20,17 +20,17 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from datafetch.analysis.context import CheckContext
-from datafetch.analysis.evidence import NO_STEP, Evidence
+from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.evidence import NO_STEP, Evidence
+from datafetch.analysis.checks.rule import Rule, Topic
+from datafetch.analysis.checks.wording import short_path
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
-from datafetch.analysis.lineage.versions import Step
-from datafetch.analysis.rule import Rule, Topic
+from datafetch.analysis.lineage.versions import Maker
 from datafetch.analysis.signals.file_keys import Key, keys_of
-from datafetch.analysis.signals.registration import Plane, association
-from datafetch.analysis.signals.stored_pixels import stored_pixels
-from datafetch.analysis.wording import short_path
+from datafetch.analysis.signals.images.registration import Plane, association
+from datafetch.analysis.signals.images.stored_pixels import stored_pixels
 from datafetch.records.verdicts import SAMPLES, Verdict
-from datafetch.values.roles import has_word
+from datafetch.values.fields.roles import has_word
 
 # A sample of more files than this is a clip or a mosaic. So many samples of a loader are remembered.
 _MOST_FILES, _MOST_SAMPLES = 6, 100_000
@@ -58,7 +58,7 @@ class MispairedFiles(Rule):
     def __init__(self, context: CheckContext) -> None:
         super().__init__(context)
         self._samples: dict[LoaderKey, list[_Sample]] = defaultdict(list)
-        self._readers: dict[tuple[LoaderKey, int], Step] = {}  # by the position of a file among its sample's
+        self._readers: dict[tuple[LoaderKey, int], Maker] = {}  # by the position of a file among its sample's
 
     def see(self, batch: BatchTrace) -> None:
         samples = self._samples[batch.loader]
@@ -136,9 +136,9 @@ class MispairedFiles(Rule):
         return "info" if not is_partly_right and _is_renumbered(triples) else "warning"
 
 
-def _reader(sample: SampleTrace, file: str) -> Step:
+def _reader(sample: SampleTrace, file: str) -> Maker:
     reading = (entry for entry in sample.statements if entry.statement and file in entry.statement.files)
-    return next(map(Step.of, reading), NO_STEP)
+    return next(map(Maker.of, reading), NO_STEP)
 
 
 def _is_named_a_target(other: str, file: str) -> bool:

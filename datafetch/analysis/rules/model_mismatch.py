@@ -20,17 +20,17 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from datafetch.analysis.context import CheckContext
-from datafetch.analysis.evidence import Evidence
+from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.evidence import Evidence
+from datafetch.analysis.checks.rule import Rule, Topic
+from datafetch.analysis.checks.wording import field_name, shape_text, span
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion
-from datafetch.analysis.rule import Rule, Topic
-from datafetch.analysis.signals.sequences import vocabulary_for
-from datafetch.analysis.wording import field_name, shape_text, span
+from datafetch.analysis.signals.text.sequences import vocabulary_for
 from datafetch.records.model import ModelFacts
 from datafetch.records.verdicts import SAMPLES, Verdict
-from datafetch.values.roles import Kind
-from datafetch.values.token_fields import TokenFields, key_of, token_fields
+from datafetch.values.fields.roles import Kind
+from datafetch.values.fields.tokens import TokenFields, key_of, token_fields
 
 # Embeddings are padded to a round size, and tokenizers get a few more tokens, by less than this share.
 _SPARE_ROWS = 0.04

@@ -14,11 +14,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from datafetch.analysis.context import CheckContext
-from datafetch.analysis.evidence import NO_STEP, first_of_each_loader
+from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.evidence import NO_STEP, first_of_each_loader
+from datafetch.analysis.checks.rule import Rule, Topic
 from datafetch.analysis.lineage.traces import BatchTrace, SampleTrace
-from datafetch.analysis.lineage.versions import FieldVersion, Step
-from datafetch.analysis.rule import Rule, Topic
+from datafetch.analysis.lineage.versions import FieldVersion, Maker
 from datafetch.analysis.signals.culprits import narrowed
 from datafetch.records.log import PROBE
 from datafetch.records.verdicts import SAMPLES, Verdict
@@ -33,7 +33,7 @@ class MutatedDataset(Rule):
 
     def __init__(self, context: CheckContext) -> None:
         super().__init__(context)
-        self._written: dict[object, tuple[Step, set[int | None]]] = {}  # by sample, the writer and its fingerprints
+        self._written: dict[object, tuple[Maker, set[int | None]]] = {}  # by sample, the writer and its fingerprints
 
     def see(self, batch: BatchTrace) -> None:
         self.ran = True
@@ -59,7 +59,7 @@ class MutatedDataset(Rule):
             elif len(self._written) < _MOST_REMEMBERED:
                 self._written[key] = step, {made.field.fingerprint} - {loaded.field.fingerprint}
 
-    def _compare_with_earlier(self, sample: SampleTrace, writer: Step) -> None:
+    def _compare_with_earlier(self, sample: SampleTrace, writer: Maker) -> None:
         loader = sample.batch.loader
         key = (loader, None if self.context.fact(loader, "stream") else repr(sample.index))
         loaded = {version.field.fingerprint for version in sample.at("load_sample").values() if version.field.std}
@@ -91,6 +91,6 @@ def _writes_into_loaded(sample: SampleTrace) -> Iterator[tuple[FieldVersion, Fie
             yield target, after
 
 
-def _inline_writer(sample: SampleTrace) -> Step:
+def _inline_writer(sample: SampleTrace) -> Maker:
     steps = [after.step for _, after in _writes_into_loaded(sample)]
-    return next(iter(steps or [Step.of(entry) for entry in sample.statements if entry.wrote]), NO_STEP)
+    return next(iter(steps or [Maker.of(entry) for entry in sample.statements if entry.wrote]), NO_STEP)

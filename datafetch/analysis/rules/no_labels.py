@@ -17,16 +17,16 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from datafetch.analysis.context import CheckContext
-from datafetch.analysis.evidence import EvidenceTable
+from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.evidence import EvidenceTable
+from datafetch.analysis.checks.rule import NEEDS_STATS, Rule, Topic
+from datafetch.analysis.checks.wording import field_name
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion
-from datafetch.analysis.rule import NEEDS_STATS, Rule, Topic
-from datafetch.analysis.signals.sequences import Task, TokenSequences
-from datafetch.analysis.wording import field_name
+from datafetch.analysis.signals.text.sequences import Task, TokenSequences
 from datafetch.records.log import STATS
 from datafetch.records.verdicts import SAMPLES, Verdict
-from datafetch.values.roles import Kind
+from datafetch.values.fields.roles import Kind
 from datafetch.values.walk import Path
 
 # Masked language modelling leaves many short samples with no label, but not nearly all.

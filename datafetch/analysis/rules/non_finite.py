@@ -19,14 +19,14 @@ import ast
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from datafetch.analysis.checks.rule import Rule, Topic
+from datafetch.analysis.checks.wording import span
 from datafetch.analysis.lineage.syntax import syntax_of
 from datafetch.analysis.lineage.traces import BatchTrace, SampleTrace
-from datafetch.analysis.lineage.versions import FieldVersion, Step
-from datafetch.analysis.rule import Rule, Topic
-from datafetch.analysis.wording import span
+from datafetch.analysis.lineage.versions import FieldVersion, Maker
 from datafetch.records.log import STATS
 from datafetch.records.verdicts import SAMPLES, Verdict
-from datafetch.values.roles import Kind
+from datafetch.values.fields.roles import Kind
 from datafetch.values.summary import Field
 from datafetch.values.walk import Path
 
@@ -102,7 +102,7 @@ class NonFinite(Rule):
             is_metadata,
             batch.depth >= STATS,
         )
-        step = origin.step if origin else Step("collate", None)
+        step = origin.step if origin else Maker("collate", None)
         self.evidence.of(batch.loader, step, is_metadata, cause).add(samples, origin)
 
     def conclude(self) -> Iterator[Verdict]:
@@ -153,7 +153,7 @@ def _sources(version: FieldVersion) -> Iterator[FieldVersion]:
     yield from (one for one in version.inputs if one not in samples and one.is_batch == version.is_batch)
 
 
-def _computes(step: Step) -> bool:
+def _computes(step: Maker) -> bool:
     """Whether a statement does arithmetic that can make NaN or inf of sound numbers."""
     syntax = syntax_of(step.line if step.is_statement else None)
     called = {call.rpartition(".")[2].rstrip("_") for call in syntax.calls}

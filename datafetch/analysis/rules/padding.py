@@ -19,14 +19,14 @@ from itertools import product
 
 import numpy as np
 
-from datafetch.analysis.context import CheckContext
-from datafetch.analysis.evidence import EvidenceTable, first_of_each_loader
+from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.evidence import EvidenceTable, first_of_each_loader
+from datafetch.analysis.checks.rule import NEEDS_VALUES, Rule, Topic
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey
 from datafetch.analysis.lineage.versions import FieldVersion
-from datafetch.analysis.rule import NEEDS_VALUES, Rule, Topic
 from datafetch.records.log import PROBE, STATS
 from datafetch.records.verdicts import Verdict
-from datafetch.values.roles import Kind
+from datafetch.values.fields.roles import Kind
 
 # Padding to the longest of a batch commonly wastes up to half.
 _MOSTLY_PADDING = 0.6

@@ -16,11 +16,11 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from datafetch.analysis.context import CheckContext
-from datafetch.analysis.evidence import first_of_each_loader
+from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.evidence import first_of_each_loader
+from datafetch.analysis.checks.rule import NEEDS_STATS, Rule, Topic
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
-from datafetch.analysis.lineage.versions import Step
-from datafetch.analysis.rule import NEEDS_STATS, Rule, Topic
+from datafetch.analysis.lineage.versions import Maker
 from datafetch.analysis.signals.culprits import narrowed
 from datafetch.analysis.signals.splits import HELD_OUT
 from datafetch.records.entry import Entry
@@ -69,7 +69,7 @@ class RandomEval(Rule):
         if trace.sample is None:
             before = tuple(_fingerprints(sample.entries[-1].summary) for sample in trace.samples) or None
         for entry in trace.entries:
-            step, made = Step.of(entry).key, _made_by(entry)
+            step, made = Maker.of(entry).key, _made_by(entry)
             given = _fingerprints(entry.given) if entry.op else before
             calls[step] += 1
             key = (loader, step, repr(trace.index), calls[step], given)
@@ -97,7 +97,7 @@ class RandomEval(Rule):
             yield self.verdict(evidence, "info" if is_masking else "warning", message, judged=0)
 
 
-def _culprit(trace: SampleTrace, entry: Entry, changed: Entry | None) -> Step:
+def _culprit(trace: SampleTrace, entry: Entry, changed: Entry | None) -> Maker:
     """The statement that drew or, if its generator is not seen, the first whose result differs."""
     step = narrowed(trace, entry, lambda one: one.draws and entry.draws and one.draws.keys() & entry.draws.keys())
     return step if step.is_statement else narrowed(trace, entry, lambda one: one is changed)

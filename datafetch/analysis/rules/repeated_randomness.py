@@ -20,12 +20,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from datafetch.analysis.context import CheckContext
-from datafetch.analysis.evidence import NO_STEP, Evidence
+from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.evidence import NO_STEP, Evidence
+from datafetch.analysis.checks.rule import Rule, Topic
 from datafetch.analysis.lineage.syntax import syntax_of
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
-from datafetch.analysis.lineage.versions import Step
-from datafetch.analysis.rule import Rule, Topic
+from datafetch.analysis.lineage.versions import Maker
 from datafetch.analysis.signals.culprits import narrowed
 from datafetch.records.entry import Entry
 from datafetch.records.log import PROBE
@@ -51,7 +51,7 @@ class _Generator:
     """What one generator of one loader did."""
 
     repeated: Evidence
-    step: Step | None = None  # the first that drew from it and changed the data
+    step: Maker | None = None  # the first that drew from it and changed the data
     first_seen: dict[int, tuple[_Reader, object]] = dataclasses.field(default_factory=dict)  # by state
     draws: Counter[_Reader] = dataclasses.field(default_factory=Counter)
     repeats: Counter[tuple[_Reader, str]] = dataclasses.field(default_factory=Counter)  # also by what differs
@@ -156,15 +156,15 @@ class RepeatedRandomness(Rule):
             yield self.verdict(generator.repeated, "info" if is_usual else "warning", message, judged=0)
 
 
-def _first_to_draw(trace: SampleTrace, entry: Entry, generator: str) -> Step:
+def _first_to_draw(trace: SampleTrace, entry: Entry, generator: str) -> Maker:
     """The statement that seeds a generator or, failing that, the first that draws from this one."""
     step = narrowed(trace, entry, lambda one: any(call.endswith("seed") for call in syntax_of(one.line).calls))
     return step if step.is_statement else narrowed(trace, entry, lambda one: generator in (one.draws or ()))
 
 
-def _owner(generator: str, sample: SampleTrace) -> Step:
+def _owner(generator: str, sample: SampleTrace) -> Maker:
     """The op whose place is the longest start of the generator's path."""
     path = generator.replace(".transforms.", ".").replace("._modules.", ".") + "."
     entries = [entry for entry in sample.entries if entry.op and f".{entry.op.place}." in path]
     entry = max(entries, key=lambda entry: len(entry.op.place if entry.op else ""), default=None)
-    return Step.of(entry) if entry else NO_STEP
+    return Maker.of(entry) if entry else NO_STEP

@@ -21,16 +21,16 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from statistics import median
 
-from datafetch.analysis.context import CheckContext
-from datafetch.analysis.evidence import Evidence
+from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.evidence import Evidence
+from datafetch.analysis.checks.rule import NEEDS_VALUES, Rule, Topic
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion
-from datafetch.analysis.rule import NEEDS_VALUES, Rule, Topic
-from datafetch.analysis.signals.resampling import channels_of, is_excerpt, is_wave, rate_ratio
-from datafetch.analysis.signals.sound_files import is_sound, read_sound
+from datafetch.analysis.signals.audio.resampling import channels_of, is_excerpt, is_wave, rate_ratio
+from datafetch.analysis.signals.audio.sound_files import is_sound, read_sound
 from datafetch.records.log import STATS
 from datafetch.records.verdicts import SAMPLES, Verdict
-from datafetch.values.roles import is_sample_rate
+from datafetch.values.fields.roles import is_sample_rate
 from datafetch.values.summary import Field
 
 # So many clips of each rate are followed, over at most so many frames.

@@ -18,13 +18,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from datafetch.analysis.context import CheckContext
-from datafetch.analysis.evidence import Evidence, first_of_each_loader
+from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.evidence import Evidence, first_of_each_loader
+from datafetch.analysis.checks.rule import NEEDS_STATS, Rule, Topic
+from datafetch.analysis.checks.wording import shape_text
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion
-from datafetch.analysis.rule import NEEDS_STATS, Rule, Topic
-from datafetch.analysis.signals.relations import fit
-from datafetch.analysis.wording import shape_text
+from datafetch.analysis.signals.images.relations import fit
 from datafetch.records.log import STATS
 from datafetch.records.verdicts import SAMPLES, Verdict
 

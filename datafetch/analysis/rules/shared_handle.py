@@ -18,14 +18,14 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from datafetch.analysis.context import CheckContext
-from datafetch.analysis.evidence import NO_STEP, Evidence
+from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.evidence import NO_STEP, Evidence
+from datafetch.analysis.checks.rule import Rule, Topic
 from datafetch.analysis.lineage.syntax import syntax_of
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey
-from datafetch.analysis.lineage.versions import Step
-from datafetch.analysis.rule import Rule, Topic
+from datafetch.analysis.lineage.versions import Maker
 from datafetch.records.verdicts import Verdict
-from datafetch.values.open_files import file_name, read_positions
+from datafetch.values.state.open_files import file_name, read_positions
 
 # After so many batches of a loader, the positions are read for one in so many.
 _FIRST_BATCHES, _INTERVAL = 64, 16
@@ -39,7 +39,7 @@ class SharedHandle(Rule):
     def __init__(self, context: CheckContext) -> None:
         super().__init__(context)
         self._moved: dict[LoaderKey, dict[int, tuple[int, str | None]]] = defaultdict(dict)  # by descriptor
-        self._steps: dict[LoaderKey, Step] = {}
+        self._steps: dict[LoaderKey, Maker] = {}
 
     def see(self, batch: BatchTrace) -> None:
         before = self.context.fact(batch.loader, "open_files")
@@ -69,9 +69,9 @@ class SharedHandle(Rule):
             yield self.verdict(Evidence(loader, self._steps[loader]), "info" if doubt else "error", message + doubt)
 
 
-def _reader(batch: BatchTrace) -> Step:
+def _reader(batch: BatchTrace) -> Maker:
     """The first statement that seeks or reads."""
     for entry in (entry for sample in batch.samples[:1] for entry in sample.statements):
         if any(call.endswith(_READING_CALLS) for call in syntax_of(entry.line).calls):
-            return Step.of(entry)
+            return Maker.of(entry)
     return NO_STEP

@@ -18,12 +18,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
-from datafetch.analysis.signals.sequences import Sequences, Task
-from datafetch.analysis.signals.token_history import step_of_labels
-from datafetch.analysis.token_rule import TokenRule
+from datafetch.analysis.checks.token_rule import TokenRule
+from datafetch.analysis.signals.text.sequences import Sequences, Task
+from datafetch.analysis.signals.text.token_history import step_of_labels
 from datafetch.records.verdicts import SAMPLES, Verdict
-from datafetch.values.roles import has_word
-from datafetch.values.token_fields import key_of
+from datafetch.values.fields.roles import has_word
+from datafetch.values.fields.tokens import key_of
 
 # A shift holds for all rows. A few agree by chance, and so many labels must show it.
 _LEAST_SHARE, _FEWEST_LABELS = 0.5, 8

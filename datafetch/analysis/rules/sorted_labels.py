@@ -22,10 +22,10 @@ from typing import Any
 
 import numpy as np
 
-from datafetch.analysis.context import CheckContext
-from datafetch.analysis.evidence import Evidence
+from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.evidence import Evidence
+from datafetch.analysis.checks.rule import Rule, Topic
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey
-from datafetch.analysis.rule import Rule, Topic
 from datafetch.analysis.signals.labels import label_of
 from datafetch.records.log import STATS
 from datafetch.records.verdicts import Verdict

@@ -20,10 +20,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from datafetch.analysis.context import CheckContext
-from datafetch.analysis.evidence import Evidence
+from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.evidence import Evidence
+from datafetch.analysis.checks.rule import NEEDS_SPLITS, Rule, Topic
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey
-from datafetch.analysis.rule import NEEDS_SPLITS, Rule, Topic
 from datafetch.analysis.signals.splits import train_and_held_out
 from datafetch.records.identity import UNKNOWN, identifying_fields, is_file, is_plain
 from datafetch.records.log import PROBE

@@ -21,21 +21,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from datafetch.analysis.context import CheckContext
-from datafetch.analysis.evidence import NO_STEP, Evidence
+from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.evidence import NO_STEP, Evidence
+from datafetch.analysis.checks.rule import NEEDS_SPLITS, Rule, Topic
+from datafetch.analysis.checks.wording import shape_text, span
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
-from datafetch.analysis.lineage.versions import FieldVersion, Step
-from datafetch.analysis.rule import NEEDS_SPLITS, Rule, Topic
-from datafetch.analysis.signals.channel_orders import ChannelOrders
+from datafetch.analysis.lineage.versions import FieldVersion, Maker
+from datafetch.analysis.signals.images.channel_orders import ChannelOrders
+from datafetch.analysis.signals.images.relations import channel_axis
+from datafetch.analysis.signals.images.scalings import NEGLIGIBLE, Scaling, Scalings
 from datafetch.analysis.signals.own_scalers import Columns, scaled_apart
-from datafetch.analysis.signals.relations import channel_axis
-from datafetch.analysis.signals.scalings import NEGLIGIBLE, Scaling, Scalings
 from datafetch.analysis.signals.splits import train_and_held_out
-from datafetch.analysis.wording import shape_text, span
 from datafetch.records.log import STATS
 from datafetch.records.totals import FieldTotal
 from datafetch.records.verdicts import Verdict
-from datafetch.values.roles import Kind
+from datafetch.values.fields.roles import Kind
 
 # Two splits' fixed steps differ from this ratio of their slopes, or this gap of their shifts in standard deviations.
 # The same ratio of the data's spreads, or gap of its means, then confirms it.
@@ -245,7 +245,7 @@ def _is_one_drifting_series(ours: _Input, theirs: _Input) -> bool:
     return our_step < _SMOOTH * ours.total.std and _ratio(our_step, their_step) < _SAME_STEPS
 
 
-def _unshared(candidates: list[list[Scaling]], splits: tuple[str, str]) -> tuple[Step, str]:
+def _unshared(candidates: list[list[Scaling]], splits: tuple[str, str]) -> tuple[Maker, str]:
     """The first step that only one split has, and a sentence about it."""
 
     def form(scaling: Scaling) -> object:

@@ -11,7 +11,7 @@ When it can be wrong: The batch is only slow, as is the first from a stream that
 Fix: Open the named file by hand, and give the named call a timeout. For a loader that is slow by nature, raise `stall`.
 """
 
-from datafetch.analysis.incident_rule import IncidentRule
+from datafetch.analysis.checks.incident_rule import IncidentRule
 from datafetch.records.incidents import STALL
 
 

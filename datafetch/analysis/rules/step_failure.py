@@ -10,7 +10,7 @@ When it can be wrong: A sample that stands out may be there by chance. On a GPU,
 Fix: Repair the label, or truncate the sample. For a last batch of one sample, pass `drop_last=True`.
 """
 
-from datafetch.analysis.incident_rule import IncidentRule
+from datafetch.analysis.checks.incident_rule import IncidentRule
 from datafetch.records.incidents import STEP_FAILURE
 
 

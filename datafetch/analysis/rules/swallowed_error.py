@@ -19,12 +19,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from datafetch.analysis.context import CheckContext
-from datafetch.analysis.evidence import Evidence
+from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.evidence import Evidence
+from datafetch.analysis.checks.rule import Rule, Topic
 from datafetch.analysis.lineage.syntax import syntax_of
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
-from datafetch.analysis.lineage.versions import Step
-from datafetch.analysis.rule import Rule, Topic
+from datafetch.analysis.lineage.versions import Maker
 from datafetch.analysis.signals.forms import error_of
 from datafetch.records.entry import Entry
 from datafetch.records.identity import content_of
@@ -48,7 +48,7 @@ class _Caught(NamedTuple):
 
     index: Any
     failed: Entry
-    handler: Step
+    handler: Maker
     identity: int | None
 
 
@@ -111,7 +111,7 @@ class SwallowedError(Rule):
         failed, outcome = evidence.detail
         is_few = outcome == _NOTHING and evidence.hits < _MANY * self.context.size_of(evidence.loader)
         message = (
-            f"{evidence.step.name} {outcome} after an exception, in {SAMPLES}. {Step.of(failed).place} raised "
+            f"{evidence.step.name} {outcome} after an exception, in {SAMPLES}. {Maker.of(failed).place} raised "
             f"{error_of(failed)} Repair or remove that data, and let other errors through."
         )
         return self.verdict(evidence, "info" if is_few else "warning", message)
@@ -125,15 +125,15 @@ def _identity(sample: SampleTrace) -> int:
     return content_of(entry for entry in sample.entries if entry.op is None)
 
 
-def _handler(sample: SampleTrace, failed: Entry) -> Step:
+def _handler(sample: SampleTrace, failed: Entry) -> Maker:
     """The first statement after the exception that gives a value, or else the one that raised."""
     later = (one for one in sample.statements if one.start >= failed.stop and one.depth == failed.depth and one.line)
     used = (one for one in later if one.statement and one.statement.result != "discarded")
     giving = [one for one in used if one.summary or (one.line and one.line.text.startswith("return"))]
-    return Step.of(min(giving, key=lambda one: one.start, default=failed))
+    return Maker.of(min(giving, key=lambda one: one.start, default=failed))
 
 
-def _is_after(sample: SampleTrace, step: Step, failed: Entry) -> bool:
+def _is_after(sample: SampleTrace, step: Maker, failed: Entry) -> bool:
     """Whether a statement ran in the place of the one that raised, and so never before it."""
     runs = [one for one in sample.statements if one.line == step.line]
     names = {name for one in runs if one.statement for name in one.statement.names}

@@ -19,16 +19,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from datafetch.analysis.context import CheckContext
-from datafetch.analysis.evidence import Evidence
+from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.evidence import Evidence
+from datafetch.analysis.checks.rule import NEEDS_VALUES, Rule, Topic
+from datafetch.analysis.checks.wording import field_name
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion
-from datafetch.analysis.rule import NEEDS_VALUES, Rule, Topic
 from datafetch.analysis.signals.columns import column_names
-from datafetch.analysis.wording import field_name
 from datafetch.records.log import STATS
 from datafetch.records.verdicts import Verdict
-from datafetch.values.roles import Kind, has_word
+from datafetch.values.fields.roles import Kind, has_word
 from datafetch.values.walk import Path
 
 _FEWEST_ROWS, _MOST_ROWS = 24, 512

@@ -15,13 +15,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from datafetch.analysis.evidence import first_of_each_loader
+from datafetch.analysis.checks.evidence import first_of_each_loader
+from datafetch.analysis.checks.rule import Rule, Topic
+from datafetch.analysis.checks.wording import field_name
 from datafetch.analysis.lineage.traces import BatchTrace, SampleTrace
-from datafetch.analysis.lineage.versions import Step
-from datafetch.analysis.rule import Rule, Topic
-from datafetch.analysis.wording import field_name
+from datafetch.analysis.lineage.versions import Maker
 from datafetch.records.verdicts import Verdict
-from datafetch.values.roles import Kind
+from datafetch.values.fields.roles import Kind
 from datafetch.values.summary import Field
 from datafetch.values.walk import MAX_ITEMS
 
@@ -43,7 +43,7 @@ class TransposedList(Rule):
             if field.type in ("list", "tuple") and field.dtype and field.shape:
                 lists = [one for sample in done for one in sample.fields if one.path == field.path]
                 if _is_transposed(lists, collated.fields) and not _is_expected(field, done[0]):
-                    step = Step("collate", None, done[0].final[field.path].step.line)
+                    step = Maker("collate", None, done[0].final[field.path].step.line)
                     self.evidence.hit(collated, step, (field, len(done)), kind=field.path)
 
     def conclude(self) -> Iterator[Verdict]:

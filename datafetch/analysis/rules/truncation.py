@@ -21,11 +21,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 
-from datafetch.analysis.context import CheckContext
-from datafetch.analysis.signals.lengths import Cut, LengthProfile
-from datafetch.analysis.signals.sequences import Sequences
-from datafetch.analysis.signals.token_history import step_of_ids
-from datafetch.analysis.token_rule import Tally, TokenRule
+from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.token_rule import Tally, TokenRule
+from datafetch.analysis.signals.text.lengths import LengthProfile, Shortening
+from datafetch.analysis.signals.text.sequences import Sequences
+from datafetch.analysis.signals.text.token_history import step_of_ids
 from datafetch.records.verdicts import SAMPLES, Verdict
 
 _MOST = 0.5
@@ -44,11 +44,15 @@ class Truncation(TokenRule):
         profile = self._profiles[self.tally(sequences, "rows")]
         limit, longest = profile.limit, profile.add(sequences)
         if profile.limit > limit:
-            self.tally(sequences, Cut.SEEN).clear()
-            self.tally(sequences, Cut.POSSIBLE).clear()
+            self.tally(sequences, Shortening.SEEN).clear()
+            self.tally(sequences, Shortening.POSSIBLE).clear()
         for row, cut in longest:
             # The second tally holds the rows of the first too.
-            for kind in {Cut.SEEN: (Cut.SEEN, Cut.POSSIBLE), Cut.POSSIBLE: (Cut.POSSIBLE,), Cut.WHOLE: ()}[cut]:
+            for kind in {
+                Shortening.SEEN: (Shortening.SEEN, Shortening.POSSIBLE),
+                Shortening.POSSIBLE: (Shortening.POSSIBLE,),
+                Shortening.WHOLE: (),
+            }[cut]:
                 self.hit(sequences, kind, row.number, partial(step_of_ids, sequences, row), sequences.name)
 
     def conclude(self) -> Iterator[Verdict]:

@@ -14,10 +14,10 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from datafetch.analysis.context import CheckContext
-from datafetch.analysis.evidence import Evidence
+from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.evidence import Evidence
+from datafetch.analysis.checks.rule import Rule, Topic
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey
-from datafetch.analysis.rule import Rule, Topic
 from datafetch.records.verdicts import Verdict
 
 

@@ -22,14 +22,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from datafetch.analysis.context import CheckContext
-from datafetch.analysis.evidence import EvidenceTable, first_of_each_loader
+from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.evidence import EvidenceTable, first_of_each_loader
+from datafetch.analysis.checks.rule import NEEDS_VALUES, Rule, Topic
 from datafetch.analysis.lineage.syntax import syntax_of
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
-from datafetch.analysis.lineage.versions import FieldVersion, Step
-from datafetch.analysis.rule import NEEDS_VALUES, Rule, Topic
-from datafetch.analysis.signals.masks import mask_histories, without_void
-from datafetch.analysis.signals.registration import (
+from datafetch.analysis.lineage.versions import FieldVersion, Maker
+from datafetch.analysis.signals.images.masks import mask_histories, without_void
+from datafetch.analysis.signals.images.registration import (
     FLIPS,
     IDENTITY,
     Plane,
@@ -41,7 +41,7 @@ from datafetch.analysis.signals.registration import (
 )
 from datafetch.records.log import STATS
 from datafetch.records.verdicts import SAMPLES, Verdict
-from datafetch.values.roles import Kind
+from datafetch.values.fields.roles import Kind
 
 # So many samples in a row are compared at the start, and after each hit until the hits are enough for any finding.
 _IN_A_ROW, _ENOUGH_HITS = 24, 48
@@ -157,7 +157,7 @@ class UnpairedTransform(Rule):
 
 def _parting(
     image: FieldVersion, mask: list[FieldVersion], points: FieldVersion | None, row: int | None
-) -> tuple[Step, str] | None:
+) -> tuple[Maker, str] | None:
     """The step at which a target parted from the image, and what that target is."""
     images = _states(image.history(), row)
     if not images or (row is not None and len(images) == 1):
@@ -192,7 +192,7 @@ def _states(history: list[FieldVersion], row: int | None, *, is_mask: bool = Fal
     return list(map(_State, pictures, map(Plane, without_void(arrays) if is_mask else arrays)))
 
 
-def _step_that_parts_mask(images: list[_State], masks: list[_State]) -> Step | None:
+def _step_that_parts_mask(images: list[_State], masks: list[_State]) -> Maker | None:
     """The step at which an image and its mask were moved apart, if they were."""
     first, last = (association(images[at].plane.small, masks[at].plane.small) for at in (0, -1))
     if last >= max(_TELLING, _STILL_ALIGNED * first):
@@ -215,7 +215,7 @@ def _step_that_parts_mask(images: list[_State], masks: list[_State]) -> Step | N
     if is_inline and first < _TELLING and images[0].plane.full.size != masks[0].plane.full.size:
         return None
     mask_moves = {after.version.turn: (before.plane, after.plane) for before, after in pairwise(masks)}
-    alone: list[tuple[Step, np.ndarray]] = []
+    alone: list[tuple[Maker, np.ndarray]] = []
     for before, after in pairwise(images):
         mask = mask_moves.pop(after.version.turn, None)
         if mask and association(after.plane.small, mask[1].small) >= max(
@@ -283,7 +283,7 @@ def _differ(image: Plane, moved: Plane, warp: np.ndarray | None, mask: Plane, mo
     return sure and displacement(warp, own) > _APART
 
 
-def _step_that_parts_points(images: list[_State], version: FieldVersion, row: int | None) -> Step | None:
+def _step_that_parts_points(images: list[_State], version: FieldVersion, row: int | None) -> Maker | None:
     """The step at which boxes or keypoints were left behind, if they were."""
     first, last = version.history()[0], version
     # Boxes that first show after the image's ops may have been moved by code that we did not see.

@@ -18,16 +18,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from datafetch.analysis.context import CheckContext
-from datafetch.analysis.evidence import Evidence, EvidenceTable
+from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.evidence import Evidence, EvidenceTable
+from datafetch.analysis.checks.rule import NEEDS_STATS, Rule, Topic
+from datafetch.analysis.checks.wording import span
 from datafetch.analysis.lineage.syntax import syntax_of
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey
 from datafetch.analysis.lineage.versions import FieldVersion
-from datafetch.analysis.rule import NEEDS_STATS, Rule, Topic
-from datafetch.analysis.signals.image_ranges import NORMALISED_BYTES, ImageRanges
-from datafetch.analysis.signals.relations import side_by_side
-from datafetch.analysis.signals.scalings import LEAST_BYTES, Scale, Scalings, standardising
-from datafetch.analysis.wording import span
+from datafetch.analysis.signals.images.ranges import NORMALISED_BYTES, ImageRanges
+from datafetch.analysis.signals.images.relations import side_by_side
+from datafetch.analysis.signals.images.scalings import LEAST_BYTES, Scale, Scalings, standardising
 from datafetch.records.log import STATS
 from datafetch.records.verdicts import SAMPLES, Verdict
 from datafetch.values.summary import Field

@@ -11,7 +11,7 @@ took. The sample was then only in hand at that moment.
 Fix: Repair or remove the file. For full shared memory, make `/dev/shm` larger or prefetch less.
 """
 
-from datafetch.analysis.incident_rule import IncidentRule
+from datafetch.analysis.checks.incident_rule import IncidentRule
 from datafetch.records.incidents import WORKER_DEATH
 
 

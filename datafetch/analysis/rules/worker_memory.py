@@ -12,7 +12,7 @@ When it can be wrong: The dataset is meant to be cached whole, and fits in memor
 Fix: Keep large lists of Python objects in an array, a tensor or an Arrow table. Bound caches, and close decoders.
 """
 
-from datafetch.analysis.incident_rule import IncidentRule
+from datafetch.analysis.checks.incident_rule import IncidentRule
 from datafetch.records.incidents import WORKER_MEMORY
 
 

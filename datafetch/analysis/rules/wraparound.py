@@ -22,18 +22,18 @@ from itertools import permutations
 
 import numpy as np
 
-from datafetch.analysis.context import CheckContext
-from datafetch.analysis.evidence import Evidence, EvidenceTable, first_of_each_loader
+from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.evidence import Evidence, EvidenceTable, first_of_each_loader
+from datafetch.analysis.checks.rule import NEEDS_VALUES, Rule, Topic
+from datafetch.analysis.checks.wording import span
 from datafetch.analysis.lineage.syntax import syntax_of
 from datafetch.analysis.lineage.traces import BatchTrace, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion
-from datafetch.analysis.rule import NEEDS_VALUES, Rule, Topic
-from datafetch.analysis.signals.relations import Pair, fit_summaries, paired, side_by_side
-from datafetch.analysis.signals.wrapped_ids import wrapped_ids
-from datafetch.analysis.wording import span
+from datafetch.analysis.signals.images.relations import Pair, fit_summaries, paired, side_by_side
+from datafetch.analysis.signals.text.wrapped_ids import wrapped_ids
 from datafetch.records.log import STATS
 from datafetch.records.verdicts import SAMPLES, Verdict
-from datafetch.values.roles import has_word
+from datafetch.values.fields.roles import has_word
 from datafetch.values.summary import Field
 
 _NARROW_DTYPES = ("uint8", "int8", "uint16", "int16", "int32")

@@ -24,13 +24,13 @@ from functools import partial
 
 import numpy as np
 
-from datafetch.analysis.context import CheckContext
-from datafetch.analysis.signals.prompt_masks import mask_splits_a_text, meant_to_be_trained
-from datafetch.analysis.signals.sequences import Sequences, Task, TokenSequences, count_token
-from datafetch.analysis.signals.token_history import step_of_labels
-from datafetch.analysis.token_rule import Tally, TokenRule
+from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.token_rule import Tally, TokenRule
+from datafetch.analysis.signals.text.prompt_masks import mask_splits_a_text, meant_to_be_trained
+from datafetch.analysis.signals.text.sequences import Sequences, Task, TokenSequences, count_token
+from datafetch.analysis.signals.text.token_history import step_of_labels
 from datafetch.records.verdicts import SAMPLES, Verdict
-from datafetch.values.token_fields import IGNORED, key_of
+from datafetch.values.fields.tokens import IGNORED, key_of
 
 # For each kind of fault: the share of the rows that must show it, the severity, and what the step does.
 _FAULTS = {

@@ -8,9 +8,9 @@ import numpy as np
 
 from datafetch.analysis.lineage.traces import BatchTrace, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion
-from datafetch.analysis.signals.detections import may_hold_boxes
+from datafetch.analysis.signals.images.detections import may_hold_boxes
 from datafetch.analysis.signals.labels import label_of
-from datafetch.values.roles import Kind, are_ids, has_word
+from datafetch.values.fields.roles import Kind, are_ids, has_word
 
 LABELS, BOX_LABELS, MASK_IDS = "labels", "detection labels", "mask ids"
 

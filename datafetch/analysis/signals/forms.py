@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from datafetch.analysis.wording import shape_text
+from datafetch.analysis.checks.wording import shape_text
 from datafetch.records.entry import Entry
 from datafetch.values.summary import Field
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from datafetch.analysis.lineage.tracer import Fields
-from datafetch.values.roles import Reading
+from datafetch.values.fields.roles import Reading
 
 
 class Label(NamedTuple):

@@ -8,11 +8,11 @@ from itertools import combinations
 from typing import NamedTuple
 
 from datafetch.analysis.lineage.traces import SampleTrace
-from datafetch.analysis.lineage.versions import Step
+from datafetch.analysis.lineage.versions import Maker
 from datafetch.records.entry import Entry
-from datafetch.values.roles import has_word, words_of
+from datafetch.values.fields.roles import has_word, words_of
+from datafetch.values.fields.tokens import is_whole, key_of
 from datafetch.values.summary import Field
-from datafetch.values.token_fields import is_whole, key_of
 from datafetch.values.walk import Path, name_of
 
 PREFERENCE, NOISE, UNNAMED = "preference", "noise", "unnamed"
@@ -36,7 +36,7 @@ class Pair(NamedTuple):
     kind: str
     paths: tuple[Path, Path]
     names: tuple[str, ...] = ()  # of the variables that held them, where the fields have none
-    step: Step | None = None  # the one that made them equal, where that is known
+    step: Maker | None = None  # the one that made them equal, where that is known
 
 
 def named_pairs(fields: Sequence[Field]) -> list[Pair]:
@@ -90,12 +90,12 @@ def equal_twins(sample: SampleTrace) -> Pair | None:
     contents = {field.path: _content(field) for field in variables}
     for pair in _pairs_of(tuple(contents)):
         if len(arrays) == 2 or all(contents[path] == _content(one) for path in pair.paths):
-            return Pair(pair.kind, paths, tuple(map(name_of, pair.paths)), write and Step.of(write))
+            return Pair(pair.kind, paths, tuple(map(name_of, pair.paths)), write and Maker.of(write))
     is_target = other.path == (1,) or has_word(key_of(other.path), {"target", "label", "y", "gt", "output"})
     if not is_target or one.size < _FEWEST_NUMBERS or (is_whole(one) and len(one.shape or ()) < 2):
         return None
     if write is not None and any(entry.draws for entry in before):
-        return Pair(NOISE, paths, step=Step.of(write))
+        return Pair(NOISE, paths, step=Maker.of(write))
     return Pair(UNNAMED, paths)
 
 

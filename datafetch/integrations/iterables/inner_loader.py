@@ -13,9 +13,9 @@ from datafetch.ops.active import active_recorder
 from datafetch.ops.subclass import base_of, lookalike, reduced_as, same
 from datafetch.recording.loading import NoBatch
 from datafetch.recording.request import RecordRequest
-from datafetch.recording.sink import Sink
-from datafetch.records.log import BatchLog, Origin
-from datafetch.records.pages import JournalEntry
+from datafetch.records.journal.pages import JournalEntry
+from datafetch.records.log import BatchLog
+from datafetch.session.sink import Delivery, Sink
 
 # Is called, in the thread that fetched it, with a batch's loader and number, the batch, and its log.
 OnBatch = Callable[["InnerLoader", int, Any, BatchLog | None], None]
@@ -32,8 +32,6 @@ class InnerLoader:
     `is_ours` says whether the code that is running works for the iterable, as others may use the loader meanwhile.
     """
 
-    is_followed = False
-
     def __init__(
         self, loader: Any, outer: LoaderInstrumentation, sink: Sink, on_batch: OnBatch, is_ours: Callable[[], bool]
     ) -> None:
@@ -46,22 +44,22 @@ class InnerLoader:
         self.facts: dict[str, Any] = {}
         self._before = own_class(loader)
         instrumentation = LoaderInstrumentation(cast(Sink, self), outer.split)
-        instrumentation.stand_in_trainer = outer.stand_in_trainer
-        self._class = self._tapped_class(instrumented_class(base_of(self._before), instrumentation), instrumentation)
+        instrumentation.stand_in_trainer, instrumentation.is_inner = outer.stand_in_trainer, True
+        self._class = self._recording_class(instrumented_class(base_of(self._before), instrumentation), instrumentation)
         object.__setattr__(loader, "__class__", self._class)
 
     def release(self) -> None:
         if type(self._loader) is self._class:
             object.__setattr__(self._loader, "__class__", self._before)
 
-    def _tapped_class(self, instrumented: Any, instrumentation: LoaderInstrumentation) -> type:
+    def _recording_class(self, instrumented: Any, instrumentation: LoaderInstrumentation) -> type:
         before = self._before
         base: Any = base_of(before)
 
         def __iter__(loader: Any) -> Any:
             with self._inside():
                 iterator = instrumented.__iter__(loader)
-            return _Tap(iterator, self) if self._is_ours() else iterator
+            return _InnerIterator(iterator, self) if self._is_ours() else iterator
 
         def __reduce_ex__(loader: Any, protocol: Any) -> Any:
             return reduced_as(base.__reduce_ex__(loader, protocol), type(loader), same, base)
@@ -100,36 +98,28 @@ class InnerLoader:
         request = self._sink.request(batch, workers) if self._is_ours() else None
         return request and request._replace(hook_follows=True)
 
-    def deliver(self, log: BatchLog) -> None:
-        # A subclass's own __iter__ may take several batches for one.
-        if self._log is not None:
-            self.count += 1
-            self._on_batch(self, self.count - 1, NoBatch, self._log)
-        self._log = log
-
-    def journal(self, entry: JournalEntry, batch: Any, dataset: Any) -> None:
-        self.entry, self.dataset = entry, dataset
-
-    def keep(self, origin: Origin, batch: Any, stage: str = "") -> None:
-        """It is the iterable's batch that is kept."""
-
-    def learn(self, origin: Origin, facts: dict[str, Any]) -> None:
-        self.facts = facts
-
-    def ended(self, origin: Origin, *, is_ahead: bool) -> None:
-        """The epoch ends when the iterable does."""
+    def deliver(self, delivery: Delivery) -> None:
+        self.facts = delivery.facts or self.facts
+        if delivery.entry is not None:
+            self.entry, self.dataset = delivery.entry, delivery.dataset
+        if delivery.log is not None:
+            # A subclass's own __iter__ may take several batches for one.
+            if self._log is not None:
+                self.count += 1
+                self._on_batch(self, self.count - 1, NoBatch, self._log)
+            self._log = delivery.log
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_sink"), name)
 
 
-class _Tap:
+class _InnerIterator:
     """Stands for the loader's iterator."""
 
     def __init__(self, iterator: Any, inner: InnerLoader) -> None:
         self._iterator, self._inner = iterator, inner
 
-    def __iter__(self) -> _Tap:
+    def __iter__(self) -> _InnerIterator:
         return self
 
     def __next__(self) -> Any:

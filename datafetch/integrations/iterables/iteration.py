@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from datafetch.integrations.iterables.sample_index import LoadedSample, SampleIndex
 from datafetch.integrations.torch.envelope import Envelope
 from datafetch.integrations.torch.iteration import LoaderInstrumentation, LoaderIteration
 from datafetch.interrupts import faults
 from datafetch.recording.loading import NoBatch
 from datafetch.recording.recorder import Recorder
-from datafetch.recording.rows import Row, RowIndex
 from datafetch.records.alerts import reason_for
 from datafetch.records.log import BatchLog, Origin
 from datafetch.records.stages import PER_BATCH
+from datafetch.session.sink import Delivery
 from datafetch.values.finite import is_finite
 
 # An iterable that raises this often in a row will never recover.
@@ -30,7 +31,7 @@ class IterableIteration(LoaderIteration):
     def __init__(self, instrumentation: LoaderInstrumentation, iterable: Any) -> None:
         super().__init__(instrumentation, iterable)
         self.name = type(iterable).__name__
-        self._iterable, self._rows = iterable, RowIndex()
+        self._iterable, self._rows = iterable, SampleIndex()
         self.iterator: Iterator[Any] = iter(())
         self._latest: tuple[int | None, int] | None = None  # the loader and number of the batch that is being yielded
         self._regroups = False
@@ -69,9 +70,7 @@ class IterableIteration(LoaderIteration):
     def _deliver(self, log: BatchLog, loader: int | None, number: int) -> None:
         """Deliver a log other than the one that is in the envelope."""
         log.origin = super()._origin_of(number)._replace(loader=loader)
-        if not log.follows:
-            self.sink.learn(log.origin, self._facts)
-        self.sink.deliver(log)
+        self.sink.deliver(Delivery(log.origin, log, None if log.follows else self._facts))
 
     def _failed(self, error: Exception, log: BatchLog, *, is_tolerated: bool) -> Envelope:
         """The envelope for an exception that was recorded."""
@@ -89,7 +88,7 @@ class IterableIteration(LoaderIteration):
             recorder.add_statistics(len(recorder.entries) - 1, batch)
         return finite
 
-    def _regrouped(self, rows: list[Row] | None) -> dict[str, Any]:
+    def _regrouped(self, rows: list[LoadedSample] | None) -> dict[str, Any]:
         """Take note that the batch is regrouped, and return what its log can say of its samples."""
         self._regroups, self._latest = True, (None, self.received)
         identities = [row.identity for row in rows or () if row.identity]

@@ -7,17 +7,17 @@ from typing import Any
 
 from datafetch.integrations.iterables.contents import contents_of
 from datafetch.integrations.iterables.iteration import IterableIteration
+from datafetch.integrations.iterables.sample_index import LoadedSample, keys_of_sample, lengths_in
 from datafetch.integrations.torch.envelope import Envelope
 from datafetch.ops.class_swap import loading_swap
 from datafetch.ops.discovery import OpFinder
 from datafetch.ops.graph import OpGraph
 from datafetch.ops.interception import run_intercepted
 from datafetch.recording.clocks import Clocks
+from datafetch.recording.inferred_batch import CallRouter, InferredBatch
 from datafetch.recording.loading import NoBatch
-from datafetch.recording.loose_calls import CallRouter, LooseBatch
 from datafetch.recording.recorder import Recorder
 from datafetch.recording.request import RecordRequest
-from datafetch.recording.rows import Row, keys_of_sample, lengths_in
 from datafetch.recording.worker_state import WorkerState
 from datafetch.records.log import BatchLog
 from datafetch.records.stages import PER_SAMPLE
@@ -53,41 +53,41 @@ class DatasetIteration(IterableIteration):
         self._state = state
         return state
 
-    def _batch_for(self, request: RecordRequest) -> LooseBatch:
+    def _batch_for(self, request: RecordRequest) -> InferredBatch:
         state = self._state if self._state and self._state.graph.refresh() else self._find_ops()
-        return LooseBatch(state, request, self._dataset, self.received * self.batch_size)
+        return InferredBatch(state, request, self._dataset, self.received * self.batch_size)
 
     def _fetch(self, iterator: Iterator[Any]) -> Any:
         request, began = self.request(self.received), Clocks.now()
-        loose = self._guarded(self._batch_for, request) if request and not request.is_empty else None
-        if request is None or loose is None:
+        inferred = self._guarded(self._batch_for, request) if request and not request.is_empty else None
+        if request is None or inferred is None:
             return next(iterator)
-        recorder = loose.recorder
+        recorder = inferred.recorder
         try:
-            batch = run_intercepted(CallRouter(loose.on_call), recorder.graph.swaps.values(), next, iterator)
+            batch = run_intercepted(CallRouter(inferred.on_call), recorder.graph.swaps.values(), next, iterator)
         except Exception as error:
-            log = recorder.guard(loose.finish, NoBatch, None) if recorder.failures else None
+            log = recorder.guard(inferred.finish, NoBatch, None) if recorder.failures else None
             if log is None or isinstance(error, StopIteration):
                 raise
             return self._failed(error, log, is_tolerated=request.tolerant)
         finally:
-            loose.close()
+            inferred.close()
         self._failures = 0
         if not recorder.entries and not recorder.fault:
             return batch
         # An exception that the iterable caught was no failure of the batch.
         recorder.failures.clear()
-        log = None if recorder.fault else self._guarded(self._finish, loose, batch, began)
+        log = None if recorder.fault else self._guarded(self._finish, inferred, batch, began)
         return Envelope(batch, log, fault=recorder.fault)
 
-    def _finish(self, loose: LooseBatch, batch: Any, began: Clocks) -> BatchLog:
-        lengths, recorder, number = lengths_in(batch), loose.recorder, self.received
-        samples = loose.samples(lengths)
+    def _finish(self, inferred: InferredBatch, batch: Any, began: Clocks) -> BatchLog:
+        lengths, recorder, number = lengths_in(batch), inferred.recorder, self.received
+        samples = inferred.samples(lengths)
         self.batch_size = max(self.batch_size, len(samples)) if not number else self.batch_size
         keys = [keys_of_sample(sample) for sample in samples]
-        identities = loose.identities()
+        identities = inferred.identities()
         for position, some in enumerate(keys):
-            self._rows.add(some, Row(number, position, identities[position]))
+            self._rows.add(some, LoadedSample(number, position, identities[position]))
         rows = self._rows.take(batch)
         if rows is not None:
             is_tied = [row[:2] for row in rows] == [(number, position) for position in range(len(samples))]
@@ -101,10 +101,10 @@ class DatasetIteration(IterableIteration):
             )
         if is_tied:
             self._rows.forget(key for some in keys for key in some)
-            loose.add_batch(batch)
+            inferred.add_batch(batch)
         else:
-            loose.leave_batch_out()
-        log = loose.finish(batch if is_tied else NoBatch, None)
+            inferred.leave_batch_out()
+        log = inferred.finish(batch if is_tied else NoBatch, None)
         log.timing = began.timing(ours=recorder.overhead)
         if is_tied:
             return log

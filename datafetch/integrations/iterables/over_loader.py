@@ -13,22 +13,22 @@ from typing import Any
 from datafetch.integrations.iterables.contents import Contents
 from datafetch.integrations.iterables.inner_loader import InnerLoader, own_class
 from datafetch.integrations.iterables.iteration import IterableIteration
+from datafetch.integrations.iterables.sample_index import LoadedSample, keys_of_rows, keys_of_sample, lengths_in
 from datafetch.integrations.torch.envelope import Envelope
 from datafetch.integrations.torch.iteration import LoaderInstrumentation
 from datafetch.ops.discovery import OpFinder
 from datafetch.ops.graph import OpGraph
 from datafetch.ops.interception import run_intercepted
-from datafetch.recording.arrivals import MOST_WAITING, Signature
+from datafetch.recording.inferred_batch import Call, CallRouter, record_op
 from datafetch.recording.loading import NoBatch
-from datafetch.recording.loose_calls import Call, CallRouter, record_op
 from datafetch.recording.probes import Draws
 from datafetch.recording.recorder import Recorder
-from datafetch.recording.request import RecordRequest
-from datafetch.recording.rows import Row, keys_of_rows, keys_of_sample, lengths_in
-from datafetch.recording.sink import FOLLOW_UP
+from datafetch.recording.request import FOLLOW_UP, RecordRequest
+from datafetch.records.journal.pages import JournalEntry
 from datafetch.records.log import PROBE, BatchLog, Origin
-from datafetch.records.pages import JournalEntry
 from datafetch.records.stages import PER_BATCH
+from datafetch.session.arrivals import MOST_WAITING, Signature
+from datafetch.session.sink import Delivery
 from datafetch.values.finite import is_finite
 from datafetch.values.generators import get_states, global_generators, owned_generators, restore_states
 
@@ -176,7 +176,7 @@ class LoaderWrapperIteration(IterableIteration):
             if len(self._waiting) > MOST_WAITING:
                 self._waiting.popleft()
             request = self._follow_up()
-            if request or self._transfers or self.sink.is_followed:
+            if request or self._transfers or self._loops():
                 self._describe(loaded, batch)
             if (loaded.entry or (request and log)) and not self._is_threaded:
                 restore_states(self._generators, request.restore if request else None, _STATES)
@@ -195,11 +195,11 @@ class LoaderWrapperIteration(IterableIteration):
             identities = [(log.indices[at], log.sources[at], log.files_of(at)) for at in kept]
         # Without a batch size, a loader's one item is a sample, or else a whole batch that its dataset made.
         if len(identities) == 1:
-            self._rows.add(keys_of_sample(batch), Row(loaded.serial, 0, identities[0]))
+            self._rows.add(keys_of_sample(batch), LoadedSample(loaded.serial, 0, identities[0]))
             identities *= len(loaded.keys)
         for at, keys in enumerate(loaded.keys):
             self._rows.add(
-                keys, Row(loaded.serial, at, identities[at] if len(identities) == len(loaded.keys) else None)
+                keys, LoadedSample(loaded.serial, at, identities[at] if len(identities) == len(loaded.keys) else None)
             )
 
     def _deliver_loaded(self, loaded: _Loaded) -> None:
@@ -251,7 +251,7 @@ class LoaderWrapperIteration(IterableIteration):
         """Work out what a batch is made of. Returns its first log, and leaves any others in `_follow_ups`."""
         self._lead = self._lead or len(self._waiting)
         request = self._follow_up()
-        signature = Signature(batch) if request or self._transfers or self.sink.is_followed else None
+        signature = Signature(batch) if request or self._transfers or self._loops() else None
         rows = self._rows.take(batch) if signature else None
         loaded = self._recognise(batch, signature, rows)
         if loaded is None:
@@ -282,7 +282,7 @@ class LoaderWrapperIteration(IterableIteration):
         log, loaded.log = loaded.log, None
         return log
 
-    def _recognise(self, batch: Any, signature: Signature | None, rows: list[Row] | None) -> _Loaded | None:
+    def _recognise(self, batch: Any, signature: Signature | None, rows: list[LoadedSample] | None) -> _Loaded | None:
         """The loaded batch whose samples this one holds, all and in order. `None` if there is no such batch."""
         known = [*self._waiting, *reversed(self._passed)]
         if rows is not None:
@@ -333,7 +333,7 @@ class LoaderWrapperIteration(IterableIteration):
         follow_ups, self._follow_ups = self._follow_ups, []
         for follow_up in follow_ups:
             follow_up.origin = origin
-            self.sink.deliver(follow_up)
+            self.sink.deliver(Delivery(origin, follow_up))
         super()._announce(origin, batch, log, entry)
 
 

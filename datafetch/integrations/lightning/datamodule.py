@@ -15,8 +15,8 @@ from datafetch.integrations.torch.loader import instrument_loader
 from datafetch.integrations.wrappers import torch_loader
 from datafetch.ops.subclass import base_of, lookalike, reduced_as, same, twin_namespace, twin_of
 from datafetch.recording.request import starting_workers
-from datafetch.recording.sink import Sink
 from datafetch.records.stages import SPLITS
+from datafetch.session.sink import Sink
 
 _LOADER_HOOKS = {f"{split}_dataloader": split for split in SPLITS}
 _HOOKS = frozenset((*_LOADER_HOOKS, BEFORE, MOVE, AFTER, "prepare_data", "setup", "teardown"))

@@ -18,15 +18,15 @@ from datafetch.ops.declared import Stages
 from datafetch.ops.discovery import OpFinder
 from datafetch.ops.graph import OpGraph
 from datafetch.ops.marking import Mark, marked
-from datafetch.recording.arrivals import MOST_WAITING, Arrival, Signature, best_matches
 from datafetch.recording.device_clock import HOST_TIMED, DeviceClock
 from datafetch.recording.probes import Draws
 from datafetch.recording.recorder import Recorder
-from datafetch.recording.request import RecordRequest
-from datafetch.recording.sink import FOLLOW_UP, Sink
+from datafetch.recording.request import FOLLOW_UP, RecordRequest
 from datafetch.records.alerts import reason_for
 from datafetch.records.log import PROBE, STATS, BatchLog, Origin, Timing
 from datafetch.records.stages import COLLATE, PER_BATCH, PER_BATCH_ON_DEVICE, PER_SAMPLE_ON_DEVICE
+from datafetch.session.arrivals import MOST_WAITING, Arrival, Signature, best_matches
+from datafetch.session.sink import Delivery, Sink
 from datafetch.values.finite import is_finite
 from datafetch.values.generators import (
     device_generators,
@@ -149,7 +149,7 @@ class Transfers:
             self._claimed = []
         stages = declare(split, batch) if declare and split and name == AFTER else None
         own = None if is_default(hook) else lambda value: hook(value, *args, **kwargs)
-        step = _Step(
+        step = _HookCall(
             name, own, stages, bool(declare), type(owner).__name__, moved=self._moved if name == AFTER else 0.0
         )
         seen = claimed and claimed[0].log is not None and (name == AFTER or step.hook)
@@ -166,7 +166,7 @@ class Transfers:
             self.sink.note(HOST_TIMED)
         return self._record(request, graph, claimed, step, batch) if request and graph else step(batch)
 
-    def _run_unrecorded(self, trainer: Any, owner: object, claimed: list[_Claim], step: _Step, batch: Any) -> Any:
+    def _run_unrecorded(self, trainer: Any, owner: object, claimed: list[_Claim], step: _HookCall, batch: Any) -> Any:
         """Run a hook for a batch that has no records. A journal gets the states of the generators that it drew from."""
         request = self.sink.request(0)
         if not (request and request.journal and self._graph(trainer, request, owner, step)):
@@ -176,11 +176,15 @@ class Transfers:
         batch = step(batch)
         after = self._guarded(get_states, step.generators, prefix) or before
         for claim in claimed:
-            if drawn := {name: state for name, state in before.items() if after[name] != state}:
-                self.sink.add_states(claim.origin, drawn)
+            self._add_states(claim, {name: state for name, state in before.items() if after[name] != state})
             if self._guarded(is_finite, part := _part_at(batch, claim.path)) is False:
-                self.sink.keep(claim.origin, part, step.stage)
+                for session in self.sink.sessions:
+                    self._guarded(session.policy.not_finite, claim.origin, part, step.stage)
         return batch
+
+    def _add_states(self, claim: _Claim, states: dict[str, bytes]) -> None:
+        for session in self.sink.sessions if states else ():
+            session.policy.add_states(claim.origin, states)
 
     def _guarded(self, work: Callable[..., Any], *args: Any) -> Any:
         try:
@@ -189,7 +193,7 @@ class Transfers:
             self.sink.fail(reason_for(error))
             return None
 
-    def _graph(self, trainer: Any, request: RecordRequest, owner: object, step: _Step) -> OpGraph | None:
+    def _graph(self, trainer: Any, request: RecordRequest, owner: object, step: _HookCall) -> OpGraph | None:
         name, split, is_close = step.name, running_split(trainer) or "", request.depth >= STATS
         try:
             graph = self._graphs.get((name, split, is_close))
@@ -214,7 +218,9 @@ class Transfers:
             return None
         return graph
 
-    def _record(self, request: RecordRequest, graph: OpGraph, claimed: list[_Claim], step: _Step, batch: Any) -> Any:
+    def _record(
+        self, request: RecordRequest, graph: OpGraph, claimed: list[_Claim], step: _HookCall, batch: Any
+    ) -> Any:
         recorder = Recorder(request, graph)
         recorder.guard(_prepare, recorder, step)
         if step.hook or step.stages:
@@ -229,21 +235,21 @@ class Transfers:
         self._deliver(recorder, claimed, step, batch)
         return batch
 
-    def _deliver(self, recorder: Recorder, claimed: list[_Claim], step: _Step, batch: Any) -> list[BatchLog]:
+    def _deliver(self, recorder: Recorder, claimed: list[_Claim], step: _HookCall, batch: Any) -> list[BatchLog]:
         logs: list[BatchLog] = recorder.guard(_logs, recorder, claimed, step, batch) or []
         if logs and recorder.events:
             recorder.guard(self._clock.read_later, logs[0], recorder.events, recorder.request.depth >= STATS)
         if recorder.fault:
             self.sink.fail(recorder.fault)
         for claim in claimed:
-            self.sink.add_states(claim.origin, step.states)
+            self._add_states(claim, step.states)
         for log in logs:
-            self.sink.deliver(log)
+            self.sink.deliver(Delivery(log.origin, log))
         return logs
 
 
 @dataclasses.dataclass
-class _Step:
+class _HookCall:
     """What one transfer hook does to a batch."""
 
     name: str
@@ -301,7 +307,7 @@ def _generators(graph: OpGraph, owner: object, device: torch.device) -> dict[str
     return global_generators() | device_generators(device) | owned_generators(ops | held)
 
 
-def _prepare(recorder: Recorder, step: _Step) -> None:
+def _prepare(recorder: Recorder, step: _HookCall) -> None:
     generators = step.generators
     restore_states(generators, recorder.request.restore, f"{step.name}:")
     step.states = get_states(generators, f"{step.name}:")
@@ -311,7 +317,7 @@ def _prepare(recorder: Recorder, step: _Step) -> None:
             recorder.statements.draws = Draws(generators)
 
 
-def _logs(recorder: Recorder, claimed: list[_Claim], step: _Step, batch: Any) -> list[BatchLog]:
+def _logs(recorder: Recorder, claimed: list[_Claim], step: _HookCall, batch: Any) -> list[BatchLog]:
     """The outputs of a combined batch go to their own loaders; ops that saw all of it belong to none."""
     parts = [_part_at(batch, arrival.path) for arrival in claimed]
     if not claimed[0].path:
@@ -328,7 +334,7 @@ def _logs(recorder: Recorder, claimed: list[_Claim], step: _Step, batch: Any) ->
     return logs
 
 
-def _log(recorder: Recorder, arrival: _Claim, step: _Step, batch: Any) -> BatchLog:
+def _log(recorder: Recorder, arrival: _Claim, step: _HookCall, batch: Any) -> BatchLog:
     seen = arrival.log or BatchLog(b"", 0)
     changed = batch is not None and (step.hook or step.stages) and recorder.request.depth
     finite = is_finite(batch) if changed else None

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from datafetch.values.fields.roles import has_word
 from datafetch.values.packages import package_of
 from datafetch.values.reach import names_in
-from datafetch.values.roles import has_word
 
 _CONVERSIONS = {"std", "normalize", "normalise", "transform", "interpolate", "resize", "preprocess", "processor"}
 _CONVERSIONS |= {"augment", "augmentation", "aug", "upsample", "pad", "flip"}

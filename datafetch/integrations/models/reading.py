@@ -13,8 +13,8 @@ from datafetch.interrupts import faults
 from datafetch.records.alerts import reason_for
 from datafetch.records.model import ModelFacts
 from datafetch.records.run import Run
+from datafetch.values.fields.roles import has_word
 from datafetch.values.packages import is_from
-from datafetch.values.roles import has_word
 
 _LIBRARIES = (transformers, timm, torchvision)
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)

@@ -10,9 +10,9 @@ from weakref import WeakKeyDictionary
 from datafetch.integrations.tokenizers.reading import is_token_table, library_of, special_name, vocabulary_of
 from datafetch.interrupts import ignoring
 from datafetch.records.vocabulary import Vocabulary
+from datafetch.values.fields.roles import has_word, words_of
+from datafetch.values.fields.tokens import side_of
 from datafetch.values.reach import Reach
-from datafetch.values.roles import has_word, words_of
-from datafetch.values.token_fields import side_of
 
 # A tokenizer is held near the dataset or the collator, so the search ends early.
 _MOST_OBJECTS, _MOST_VOCABULARIES = 1000, 4

@@ -60,7 +60,7 @@ def _spelt(raw: str, mark: str) -> bytes:
     return raw.replace("▁", " ").encode(errors="replace")
 
 
-class Decoding:
+class DecodeSpeller:
     """Spells ids through the `decode(ids)` of a tokenizer whose vocabulary cannot be read."""
 
     def __init__(self, tokenizer: Any) -> None:

@@ -11,9 +11,9 @@ import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
 from datafetch.values.arrays import is_tensor, numbers_of
+from datafetch.values.fields.roles import has_word, is_sample_rate
+from datafetch.values.fields.subjects import GROUPS, subject_noun, subject_number
 from datafetch.values.reach import attributes_of
-from datafetch.values.roles import has_word, is_sample_rate
-from datafetch.values.subjects import GROUPS, subject_noun, subject_number
 
 _MOST_OBJECTS, _MOST_PARTS, _MOST_COLUMNS = 512, 32, 1024
 

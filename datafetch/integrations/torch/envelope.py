@@ -14,8 +14,8 @@ import torch
 from datafetch.interrupts import faults
 from datafetch.recording.request import RecordRequest
 from datafetch.records.alerts import printable
+from datafetch.records.journal.pages import JournalEntry
 from datafetch.records.log import BatchLog
-from datafetch.records.pages import JournalEntry
 from datafetch.values.frozen import Frozen
 
 _PIPE_BYTES = 1 << 15

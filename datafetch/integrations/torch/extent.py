@@ -12,9 +12,9 @@ from torch.utils import data
 from datafetch.ops.datasets import inner_datasets
 from datafetch.values.arrays import is_tensor
 from datafetch.values.describe import describe
-from datafetch.values.marks import marks_of
+from datafetch.values.fields.marks import marks_of
+from datafetch.values.fields.roles import has_word
 from datafetch.values.reach import attributes_of
-from datafetch.values.roles import has_word
 
 # So many rows are marked, for the rule to see whether sample i is made of row i.
 _MOST_MARKED = 32

@@ -12,19 +12,19 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, IterableDataset
 
+from datafetch.incidents.cgroups import usable_cores
 from datafetch.integrations.torch.declarations import box_formats, columns, sample_rates, subjects
 from datafetch.integrations.torch.distributed import world_size
 from datafetch.integrations.torch.extent import extent_of
 from datafetch.integrations.torch.replicas import replicas_of
 from datafetch.interrupts import ignoring
-from datafetch.ops.datasets import inner_datasets
+from datafetch.ops.datasets import datasets_in, inner_datasets
 from datafetch.ops.declared import Stages, keep_apart
 from datafetch.ops.description import name_of
-from datafetch.recording.cgroups import usable_cores
-from datafetch.values.open_files import read_positions
+from datafetch.values.fields.roles import has_word
 from datafetch.values.packages import is_from
 from datafetch.values.reach import attributes_of
-from datafetch.values.roles import has_word
+from datafetch.values.state.open_files import read_positions
 
 _CLASS_WORDS = {"class", "label", "category", "cat", "cls", "tag", "word", "stoi", "vocab", "vocabulary"}
 _COUNT_WORDS = {"count", "counter", "freq", "frequency", "size", "num", "weight"}
@@ -61,7 +61,7 @@ def facts_of(loader: Any, trainer: Any) -> dict[str, Any]:
         facts["class_maps"] = list(_class_maps(dataset))
     with ignoring():
         if facts["world_size"] > 1:
-            facts["replicas"] = replicas_of(loader, _datasets(dataset))
+            facts["replicas"] = replicas_of(loader, datasets_in(dataset, _MOST_DATASETS))
     with ignoring():
         facts["collate"] = _collator_name(loader.collate_fn)
     # These take time that grows with the dataset, which a training run must not pay.
@@ -73,18 +73,10 @@ def facts_of(loader: Any, trainer: Any) -> dict[str, Any]:
         parts, ends = (attributes_of(dataset).get(name, ()) for name in ("datasets", "cumulative_sizes"))
         facts["parts"] = list(map(int, ends)) if len(set(map(id, parts))) == len(parts) <= _MOST_DATASETS else []
     if facts["rehearsal"] and facts["workers"] > 1:
-        locks = (item for one in _datasets(dataset) for item in attributes_of(one).values())
+        locks = (item for one in datasets_in(dataset, _MOST_DATASETS) for item in attributes_of(one).values())
         facts["has_lock"] = any(type(item).__module__ == "multiprocessing.synchronize" for item in locks)
         facts["open_files"] = read_positions()
     return facts
-
-
-def _datasets(dataset: Any) -> list[Any]:
-    """A dataset and those inside it."""
-    found = [dataset]
-    for one in found:
-        found += [inner for _, inner in inner_datasets(one)[: max(0, _MOST_DATASETS - len(found))]]
-    return found
 
 
 def _collator_name(collate: Any) -> str:

@@ -11,7 +11,7 @@ from torch._utils import ExceptionWrapper
 from torch.utils.data import get_worker_info
 
 from datafetch.integrations.torch.envelope import Envelope, for_the_queue
-from datafetch.integrations.torch.journalled import fetch_journalled, forget_journal
+from datafetch.integrations.torch.journal_fetch import fetch_journalled, forget_journal
 from datafetch.interrupts import faults
 from datafetch.recording.clocks import Clocks
 from datafetch.recording.loading import BatchLoader, NoBatch

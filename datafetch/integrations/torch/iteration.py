@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import threading
 import weakref
@@ -20,20 +21,20 @@ from datafetch.integrations.tokenizers.finding import find_vocabularies
 from datafetch.integrations.torch.distributed import global_rank
 from datafetch.integrations.torch.envelope import Envelope, failure_note
 from datafetch.integrations.torch.facts import facts_of
-from datafetch.integrations.torch.watch import LoaderWatch
+from datafetch.integrations.torch.workers.watch import LoaderWatch
 from datafetch.interrupts import faults
 from datafetch.ops.declared import Stages
 from datafetch.ops.graph import OpGraph
-from datafetch.recording.arrivals import Arrival, Signature
 from datafetch.recording.loading import NoBatch
 from datafetch.recording.recorder import Recorder
-from datafetch.recording.request import RecordRequest
-from datafetch.recording.sink import FOLLOW_UP, Sink
+from datafetch.recording.request import FOLLOW_UP, RecordRequest
 from datafetch.records.alerts import reason_for
+from datafetch.records.journal.pages import JournalEntry, pack_indices
 from datafetch.records.log import BatchLog, Origin, Timing
-from datafetch.records.pages import JournalEntry, pack_indices
 from datafetch.records.stages import COLLATE, PER_BATCH
-from datafetch.values.batch_print import batch_print
+from datafetch.session.arrivals import Arrival, Loop, Signature, Training
+from datafetch.session.sink import Delivery, Sink
+from datafetch.values.batch_fingerprint import batch_fingerprint
 from datafetch.values.finite import is_finite
 from datafetch.values.generators import get_states, global_generators
 from datafetch.values.packages import is_from
@@ -60,6 +61,7 @@ class LoaderInstrumentation:
         self.epochs = 0
         self.delivered = 0  # batches, over all epochs
         self.is_automatic = False  # whether `datafetch run` made it, for a loader that nobody wrapped
+        self.is_inner = False  # whether its batches go to an iterable around the loader, and not to a step
         self.ran_out_at: Origin | None = None  # where the latest iteration ended, under a Trainer
         self.offsets: dict[int, list[int]] = {}  # by epoch, the numbers other than 0 at which an iteration began
         # Each epoch from which on Accelerate's count, which it tells the dataset, lags behind ours by so many.
@@ -155,7 +157,9 @@ class LoaderIteration:
         """Whether a batch of the journal is to have records too. A stream asks twice about its first."""
         if self._paced is None or self._paced[0] != batch:
             is_first = self._paced is None
-            self._paced = batch, self.sink.wants_detail(self._origin, batch, self._workers, is_first=is_first)
+            asked = (self._origin, batch, self._workers)
+            answers = [session.policy.wants_detail(*asked, is_first=is_first) for session in self.sink.sessions]
+            self._paced = batch, any(answers)
         return self._paced[1]
 
     def next(self, fetch: Callable[[Any], Any], iterator: Any, unseen: str = PREFETCHED) -> Any:
@@ -165,7 +169,8 @@ class LoaderIteration:
             data = self._first(fetch, iterator) if self._epoch is None else fetch(iterator)
         except StopIteration:
             if not self.received and self._facts.get("extent", {}).get("length"):
-                self.sink.learn(self._origin, self._facts)  # the checks ask why it gave no batch
+                # The checks ask why it gave no batch.
+                self.sink.deliver(Delivery(self._origin, facts=self._facts))
             self._end()
             raise
         number = self.received
@@ -231,21 +236,31 @@ class LoaderIteration:
     def _end(self) -> None:
         self.watch.ended()
         ahead, self._ahead = self._ahead, None
-        if ahead is not None:
-            self.sink.arrived(ahead)
-        self.instrumentation.ran_out_at = self._origin_of(self.received)
-        self.sink.ended(self.instrumentation.ran_out_at, is_ahead=ahead is not None)
+        origin = self.instrumentation.ran_out_at = self._origin_of(self.received)
+        for session in () if self.instrumentation.is_inner else self.sink.sessions:
+            session.store.run.end(origin)
+        for loop in self._loops():
+            if ahead is not None:
+                loop.arrived(ahead)
+            loop.ended(origin, is_ahead=ahead is not None)
+
+    def _runs(self) -> list[Training]:
+        sessions = () if self.instrumentation.is_inner else self.sink.sessions
+        return [session.run for session in sessions if session.run is not None]
+
+    def _loops(self) -> list[Loop]:
+        return [run.loop for run in self._runs() if run.loop is not None]
 
     def _announce(self, origin: Origin, batch: Any, log: BatchLog | None, entry: JournalEntry | None) -> None:
         """Tell those who follow the steps that a batch is on its way to one."""
-        is_followed = self.sink.is_followed and self.received > self._wrapping.discarded
-        if self._transfers is None and not is_followed:
+        loops = self._loops() if self.received > self._wrapping.discarded else []
+        if self._transfers is None and not loops:
             return
         try:
             arrival = Arrival(origin, Signature(batch), is_first=not self._has_announced)
-            self.watch.saw(
-                origin, batch, log.indices if log else entry.indices if entry else (), log.sources if log else ()
-            )
+            indices, sources = (log.indices, log.sources) if log else (entry.indices if entry else [], [])
+            for run in self._runs() if origin.split == "train" else ():
+                run.expect(origin, batch, len(indices), functools.partial(self.watch.listed, indices, sources))
         except faults() as error:
             self.sink.fail(reason_for(error))
             return
@@ -255,19 +270,25 @@ class LoaderIteration:
                 b"", 0, worker=log.worker, indices=log.indices, sources=log.sources, files=log.files
             )
             self._transfers.arrived(arrival)
-        if is_followed:
+        if loops:
             arrival.thread, arrival.caller = threading.current_thread(), iterating_frame()
             arrival.is_for_this_rank = not self._wrapping.is_dispatched
             yielded, self._ahead = (self._ahead, arrival) if self._wrapping.looks_ahead else (arrival, None)
             if yielded is not None:
-                self.sink.arrived(yielded)
+                for loop in loops:
+                    loop.arrived(yielded)
 
     def _open(self, envelope: Envelope, number: int, asked: float) -> Any:
-        got, origin, log = perf_counter(), self._origin_of(number), envelope.log
+        got, origin, log, entry = perf_counter(), self._origin_of(number), envelope.log, envelope.entry
         if envelope.fault:
             self.sink.fail(envelope.fault)
-        if envelope.entry is not None:
-            self._journal(envelope, origin, asked, got)
+        if entry is not None:
+            entry.origin, entry.is_detailed, entry.wait = origin, bool(log and log.depth), got - asked
+            entry.making = entry.making or entry.wait
+            if self.returned is not None:
+                entry.busy = asked - self.returned[0]
+            if entry.is_keyframe:
+                entry.states |= self.start
         if log is not None:
             log.origin = origin
             log.timing = log.timing._replace(asked=asked, wait=got - asked)
@@ -277,38 +298,22 @@ class LoaderIteration:
                 log.timing = log.timing._replace(step=asked - returned, step_cpu=max(0, step_cpu), ours_after=ours)
             if log.generators:
                 log.generators |= self.start
-            self.sink.learn(origin, self._facts)
             if log.depth and self._unsearched:
-                self.sink.learn_vocabularies(origin, find_vocabularies(*self._unsearched))
-                self._unsearched = ()
-            self.sink.deliver(log)
-        if envelope.entry is not None and envelope.entry.finite is False:
-            self.sink.keep(origin, envelope.batch)
+                found, self._unsearched = find_vocabularies(*self._unsearched), ()
+                for session in self.sink.sessions:
+                    session.store.run.add_vocabularies((origin[:2], one) for one in found)
+        if log is not None or entry is not None:
+            self.sink.deliver(Delivery(origin, log, self._facts, entry, envelope.batch, self._dataset))
         if envelope.error is not None:
             try:
                 _raise(envelope, log)
             except RuntimeError as error:
                 self.watch.raised(error)
                 raise
-        self._announce(origin, envelope.batch, log, envelope.entry)
+        self._announce(origin, envelope.batch, log, entry)
         now = perf_counter()
         self.returned = now, process_time(), now - got
         return envelope.batch
-
-    def _journal(self, envelope: Envelope, origin: Origin, asked: float, got: float) -> None:
-        entry, log = envelope.entry, envelope.log
-        assert entry is not None
-        entry.origin, entry.is_detailed = origin, bool(log and log.depth)
-        if self.returned is not None:
-            entry.busy = asked - self.returned[0]
-        entry.wait = got - asked
-        if entry.is_keyframe:
-            entry.states |= self.start
-            self.sink.learn(origin, self._facts)
-        elif not entry.making:
-            entry.making = entry.wait
-            self.sink.learn(origin, self._facts)
-        self.sink.journal(entry, envelope.batch, self._dataset)
 
     def _origin_of(self, batch: int) -> Origin:
         trainer, (split, loader, _, _, sanity, rank) = self._trainer(), self._origin
@@ -336,7 +341,9 @@ def _add_entry(envelope: Envelope) -> None:
     """Make the journal's entry for a batch whose loader has made none."""
     try:
         indices = pack_indices(envelope.log.indices) if envelope.log and envelope.log.indices else b""
-        envelope.entry = JournalEntry(indices, *batch_print(envelope.batch), has_failed=envelope.error is not None)
+        envelope.entry = JournalEntry(
+            indices, *batch_fingerprint(envelope.batch), has_failed=envelope.error is not None
+        )
     except faults() as error:
         envelope.fault = reason_for(error)
 

@@ -14,9 +14,9 @@ from datafetch.integrations import torchdata
 from datafetch.integrations.torch.envelope import RequestedIndices
 from datafetch.integrations.torch.fetch import fetch_recorded
 from datafetch.integrations.torch.iteration import LoaderInstrumentation, LoaderIteration
-from datafetch.integrations.torch.journalled import forget_journal
-from datafetch.integrations.torch.surviving import CUT_SHORT, Survivor
-from datafetch.integrations.torch.worker import WorkerInit
+from datafetch.integrations.torch.journal_fetch import forget_journal
+from datafetch.integrations.torch.workers.restarts import CUT_SHORT, Restarter
+from datafetch.integrations.torch.workers.startup import WorkerInit
 from datafetch.ops.subclass import per_class
 from datafetch.recording.request import RecordRequest, starting_workers
 from datafetch.recording.streams import start_stream
@@ -66,7 +66,7 @@ def instrumented_iterator(loader: Any, instrumentation: LoaderInstrumentation, m
             requests = [request or RecordRequest(journal=True) for request in requests]
         # A stateful loader has its own ideas of where its sampler stands.
         if requests[0] and requests[0].tolerant and not hasattr(loader, "state_dict"):
-            return _surviving_iterator(loader, iteration, requests, make)
+            return _restarting_iterator(loader, iteration, requests, make)
         iterator = _start_workers(loader, iteration, requests, make)
         iterator.__class__ = _class_with_workers(type(iterator))
     else:
@@ -131,7 +131,7 @@ def _start_workers(
         vars(loader)["worker_init_fn"] = own
 
 
-def _surviving_iterator(
+def _restarting_iterator(
     loader: Any, iteration: LoaderIteration, requests: list[RecordRequest | None], make: Callable[[], Any]
 ) -> Any:
     """An iterator with workers that goes on when one of them dies."""
@@ -143,11 +143,11 @@ def _surviving_iterator(
             loader, old._datafetch_iteration, requests, lambda: type(old).__init__(old, loader) or old
         )
 
-    survivor = Survivor(loader, start)
-    iterator = survivor.start()
+    restarter = Restarter(loader, start)
+    iterator = restarter.start()
     iterator.__class__ = _class_with_workers(type(iterator))
-    iterator._datafetch_iteration, iterator._datafetch_survivor = iteration, survivor
-    survivor.prime(iterator)
+    iterator._datafetch_iteration, iterator._datafetch_restarter = iteration, restarter
+    restarter.prime(iterator)
     return iterator
 
 
@@ -200,17 +200,17 @@ def _class_with_workers(base: Any) -> type:
         return base._next_data(self) if iteration is None else iteration.next_for_user(receive, self)
 
     def receive(self: Any) -> Any:
-        watch, survivor = self._datafetch_iteration.watch, self._datafetch_survivor
+        watch, restarter = self._datafetch_iteration.watch, self._datafetch_restarter
         while True:
             try:
-                return base._next_data(self) if survivor is None else survivor.next(self, base._next_data)
+                return base._next_data(self) if restarter is None else restarter.next(self, base._next_data)
             except StopIteration:
                 raise
             except Exception as error:
                 watch.raised(error)
-                if survivor is None or not watch.deaths:
+                if restarter is None or not watch.deaths:
                     raise
-            if not survivor.go_on(self):
+            if not restarter.go_on(self):
                 self._datafetch_iteration.sink.note(CUT_SHORT)
                 raise StopIteration
 
@@ -234,7 +234,7 @@ def _class_with_workers(base: Any) -> type:
         base._reset(self, loader, *args, **kwargs)
 
     methods = {one.__name__: one for one in (_next_index, _next_data, _reset, _shutdown_workers)}
-    return type(base.__name__, (base,), methods | {"_datafetch_survivor": None})
+    return type(base.__name__, (base,), methods | {"_datafetch_restarter": None})
 
 
 class YieldRecorder:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from datafetch.integrations.torch.compiling import uncompiled, wrap_uncompiled
 from datafetch.patches import Undo
-from datafetch.recording.compiling import uncompiled, wrap_uncompiled
 
 # A step may call several modules before one gets the batch. After so many, the batch was changed on its way.
 _MOST_CALLS = 4

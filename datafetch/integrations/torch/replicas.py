@@ -11,8 +11,8 @@ from weakref import WeakKeyDictionary
 from torch import distributed
 
 from datafetch.integrations.torch.distributed import world_size
+from datafetch.values.fields.roles import has_word
 from datafetch.values.reach import attributes_of
-from datafetch.values.roles import has_word
 
 _DATA_PARALLEL_SIZES = ("num_replicas", "dp_world_size", "dp_size", "dp_degree", "data_parallel_size")
 _SIZES = ("world_size", "num_processes")

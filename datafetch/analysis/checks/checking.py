@@ -1,0 +1,148 @@
+"""Turn a capture into findings: run the rules or take a scan's verdicts, and merge those with one cause."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+from datafetch.analysis.checks.checker import Checker
+from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.findings import Finding, Findings
+from datafetch.analysis.checks.rule import Rule
+from datafetch.analysis.checks.unchecked import remedies_for
+from datafetch.analysis.checks.wording import folders_to_name, loader_name, sample_name
+from datafetch.analysis.lineage.traces import BatchTrace, batches_of
+from datafetch.analysis.rules import all_rules
+from datafetch.records.run import Run
+from datafetch.records.selection import Selection
+from datafetch.records.stages import unknown
+from datafetch.records.verdicts import SAMPLES, Coverage, Judgement, Verdict
+
+RULES = {rule.code: rule for rule in all_rules()}
+CODES = tuple(RULES)
+# A training run's report waits for `check()`. Tracing this many samples of each loader takes a few seconds.
+_MOST_SAMPLES = 10_000
+_SAMPLES_IN_A_MESSAGE = 3
+
+
+def checked_codes(codes: str | Iterable[str], also: Iterable[str] = ()) -> set[str]:
+    """The codes as a set. One that is neither a rule's nor in `also` raises."""
+    codes, known = {codes} if isinstance(codes, str) else set(codes), [*CODES, *also]
+    for code in codes - set(known):
+        raise ValueError(unknown("code", code, known))
+    return codes
+
+
+def run_checks(selection: Selection, ignore: set[str], roles: Mapping[str, str] | None = None) -> Findings:
+    """The findings for a selection, without the codes in `ignore`. `roles` add to those that the run has."""
+    run = selection.store.run
+    rules = [rule for rule in RULES.values() if rule.code not in ignore]
+    all_roles = dict(run.roles) | dict(roles or {})
+    stored = selection.judgements() if all_roles == dict(run.roles) else ()
+    notes = selection.gaps(judged_by_scan=bool(stored))
+    if stored:
+        rest = _judge(selection, [rule for rule in rules if rule.compares_ranks], all_roles)
+        judgements, coverage = [*stored, rest], [one for judgement in stored for one in judgement.coverage]
+        # A rule has run if it ran on any rank, but its failure on one rank is always said.
+        skipped = rest.skipped | {
+            code: reason
+            for judgement in stored
+            for code, reason in judgement.skipped.items()
+            if not reason.startswith("needs") or all(code in other.skipped for other in stored)
+        }
+    else:
+        judgement = _judge(selection, rules, all_roles)
+        judgements, coverage, skipped = [judgement], list(judgement.coverage), judgement.skipped
+        if run.judgements:
+            why = "Roles were given after the scan" if selection.judgements() else "This selection is part of a scan"
+            kept, with_values = (sum(getattr(one, name) for one in coverage) for name in ("samples", "with_values"))
+            notes.append(
+                f"{why}, so only the kept samples were judged again: {kept:,}, of which {with_values:,} have values."
+            )
+    verdicts = [verdict for verdict in _merge_ranks(judgements, run) if verdict.code not in ignore]
+    notes += [f"In {loader_name(*one[:2])}, {limit}" for one in coverage for limit in one.limits]
+    skipped = {code: skipped[code] for code in CODES if code in skipped and code not in ignore}
+    return Findings(
+        _one_for_each_cause(verdicts, selection),
+        skipped,
+        dict.fromkeys(notes),
+        judged=_amounts(coverage),
+        roles={loader_name(*one[:2]): one.roles for one in coverage},
+        remedies=remedies_for(skipped, run, coverage),
+    )
+
+
+def _judge(selection: Selection, rules: list[type[Rule]], roles: Mapping[str, str]) -> Judgement:
+    checker = Checker(CheckContext(selection.store.run, selection), rules, _MOST_SAMPLES)
+    for parts in batches_of(selection.records):
+        checker.see(BatchTrace(parts, roles))
+    return checker.conclude()
+
+
+def _amounts(coverage: Sequence[Coverage]) -> dict[str, dict[str, int]]:
+    amounts: dict[str, Counter[str]] = {}
+    for one in coverage:
+        counts = {name: getattr(one, name) for name in ("batches", "samples", "with_statistics", "with_values")}
+        amounts.setdefault(loader_name(*one[:2]), Counter()).update(counts)
+    return {name: dict(counts) for name, counts in amounts.items()}
+
+
+def _merge_ranks(judgements: Sequence[Judgement], run: Run) -> list[Verdict]:
+    """One verdict for each that several ranks reached, in the order of the rules."""
+    merged: dict[object, Verdict] = {}
+    for judgement in judgements:
+        repeats = Counter[object]()
+        for verdict in judgement.verdicts:
+            cause = (*verdict[:5], verdict.line)
+            repeats[cause] += 1
+            key = (cause, repeats[cause])
+            if (first := merged.get(key)) is not None:
+                samples = first.samples + verdict.samples
+                if not run.facts.get((verdict.split, verdict.loader), {}).get("stream"):
+                    samples = tuple({repr(sample): sample for sample in samples}.values())
+                counts = {name: getattr(first, name) + getattr(verdict, name) for name in ("unnamed", "hits", "judged")}
+                verdict = first._replace(samples=samples, **counts)
+            merged[key] = verdict
+    # A file from a later version may hold a code that is unknown here.
+    return sorted(merged.values(), key=lambda one: CODES.index(one.code) if one.code in RULES else len(CODES))
+
+
+def _one_for_each_cause(verdicts: list[Verdict], selection: Selection) -> list[Finding]:
+    """Leave out what another finding explains, and join the splits that one op spoils alike."""
+    explained = {
+        (code, verdict.split, verdict.loader)
+        for verdict in verdicts
+        if verdict.severity != "info"
+        for code in RULES.get(verdict.code, Rule).explains
+    }
+    causes: dict[object, Finding] = {}
+    for at, verdict in enumerate(verdicts):
+        if (verdict.code, verdict.split, verdict.loader) in explained:
+            continue
+        culprit = (verdict.op or "").rpartition(" (")[0] or verdict.line
+        spans_splits = RULES.get(verdict.code, Rule).spans_splits
+        key = (verdict.code, verdict.severity, culprit, verdict.loader or 0) if spans_splits else at
+        first = causes.setdefault(key, _finding_of(verdict, selection))
+        if first.split != verdict.split and (addition := f" The same goes for {verdict.split}.") not in first.message:
+            causes[key] = dataclasses.replace(first, message=first.message + addition)
+    return list(causes.values())
+
+
+def _finding_of(verdict: Verdict, selection: Selection) -> Finding:
+    samples = list(verdict.samples)
+    if all(type(index) is int for index, _ in samples):
+        samples.sort(key=lambda sample: sample[0])
+    if count := len(samples) + verdict.unnamed:
+        total = max(verdict.judged, count)
+        folders = folders_to_name(selection.store.logs, (verdict.split, verdict.loader), (file for _, file in samples))
+        which = f"{count:,}{f' of {total:,}' if verdict.judged else ''} sample{'s' if total > 1 else ''}: "
+        which += ", ".join(sample_name(*sample, folders) for sample in samples[:_SAMPLES_IN_A_MESSAGE])
+        which += f" and {count - _SAMPLES_IN_A_MESSAGE:,} more" if count > _SAMPLES_IN_A_MESSAGE else ""
+    else:
+        which = f"{verdict.hits:,} batch{'es' if verdict.hits > 1 else ''}"
+    message = (f"Loader {verdict.loader}: " if verdict.loader else "") + verdict.message.replace(SAMPLES, which, 1)
+    indices = [index for index, _ in samples if index is not None]
+    sources = list(dict.fromkeys(source for _, source in samples if source))
+    line, text = (verdict.line.place, verdict.line.text) if verdict.line else (None, None)
+    return Finding(*verdict[:3], verdict.op, indices, sources, message, line, line_text=text, step=verdict.step)

@@ -1,0 +1,114 @@
+"""What the rules share during one pass over the data."""
+
+from __future__ import annotations
+
+import shlex
+from collections import Counter
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any, TypeVar
+
+from datafetch.analysis.checks.wording import folders_to_name
+from datafetch.analysis.lineage.traces import LoaderKey, SampleTrace
+from datafetch.records.identity import Ledger
+from datafetch.records.incidents import Incident
+from datafetch.records.run import Run, Spike
+from datafetch.records.selection import Selection
+from datafetch.records.sketches import Sketches
+
+Signal = TypeVar("Signal")
+
+
+class CheckContext:
+    """The facts of the run, and the measurements that several rules read.
+
+    There is no `selection` while a scan is still running.
+    """
+
+    def __init__(self, run: Run, selection: Selection | None = None) -> None:
+        self.run, self._selection = run, selection
+        self.is_streaming = selection is None
+        self.epoch_sizes: Counter[tuple[LoaderKey, int]] = Counter()  # the samples that were seen in each epoch
+        self.examples: list[SampleTrace] = []  # the first cases of each fault, whose values a scan keeps
+        self._signals: dict[type, Any] = {}
+
+    def fact(self, loader: LoaderKey, name: str, default: Any = None) -> Any:
+        """Something that was noted of a loader when it was iterated, such as whether it is a "stream"."""
+        return self.run.facts.get(loader, {}).get(name, default)
+
+    def is_outside_a_group(self, loader: LoaderKey) -> bool:
+        """Whether a loader ran in no process group. A launcher's ranks are then each on their own."""
+        return bool(self.fact(loader, "world_size") == 1)
+
+    def ranks_of_a_replica(self, loader: LoaderKey) -> int:
+        """How many ranks may get the same samples, as those do that hold parts of one copy of the model."""
+        if self.is_outside_a_group(loader):
+            return len({key[3] for key in self.run.lengths}) or 1
+        ranks: int = self.fact(loader, "world_size", 1)
+        return max(1, ranks // (self.fact(loader, "replicas") or ranks))
+
+    @property
+    def spikes(self) -> list[Spike]:
+        return self._selection.spikes() if self._selection else self.run.spikes
+
+    def replay_command(self, loader: LoaderKey, step: int) -> str:
+        """What to type, or without a file what to call, to make the batches of a step again."""
+        file, split = self._selection.store.journal.file if self._selection else None, loader[0]
+        if file is None:
+            return f"replay(source, capture, step={step}{'' if split == 'train' else f', split={split!r}'})"
+        command = f"datafetch replay TARGET {shlex.quote(file)} --step {step}"
+        return command if split == "train" else f"{command} --split {split}"
+
+    def signal(self, kind: type[Signal]) -> Signal:
+        """The one instance of a class in `signals/`, so that all rules read the same measurements."""
+        if kind not in self._signals:
+            self._signals[kind] = kind()
+        found: Signal = self._signals[kind]
+        return found
+
+    @property
+    def incidents(self) -> tuple[Incident, ...]:
+        """What went wrong with the selected batches."""
+        return self.run.incidents if self._selection is None else self._selection.incidents()
+
+    @cached_property
+    def ledger(self) -> Ledger:
+        """Who each selected sample was, also where a scan dropped its records."""
+        ledger = Ledger()
+        if self._selection is None:
+            return ledger
+        for log, _ in self._selection.records.parts:
+            ledger.add(log)
+        for key, columns in self._selection.dropped_samples().items():
+            ledger.extend(key, *columns)
+        return ledger
+
+    @cached_property
+    def loaders(self) -> list[LoaderKey]:
+        """Those of which all was selected, also if they gave no batch."""
+        return [key for key in self.run.facts if self._selection is None or self._selection.holds_all(*key)]
+
+    @cached_property
+    def sketches(self) -> Sketches:
+        """What a scan has kept of every sample of those loaders."""
+        return self.run.sketches if self._selection is None else self._selection.run().sketches
+
+    def sources_of(self, loader: LoaderKey, indices: set[int]) -> dict[int, str | None]:
+        """The files of some samples of a map-style dataset, as far as their records were kept."""
+        is_known = self._selection is not None and not self.fact(loader, "stream")
+        logs = [log for log, _ in self._selection.records.parts] if self._selection and is_known else []
+        samples = (
+            pair for log in logs if log.origin[:2] == loader for pair in zip(log.indices, log.sources, strict=False)
+        )
+        return {index: source for index, source in samples if type(index) is int and index in indices}
+
+    def folders_to_name(self, loader: LoaderKey, files: Iterable[str | None]) -> int:
+        """How many folders a message must name, to tell these files from each other and from the loader's others."""
+        return folders_to_name(self._selection.store.logs if self._selection else (), loader, files)
+
+    def size_of(self, loader: LoaderKey) -> int:
+        """How many samples the loader's fullest epoch had."""
+        sizes = self.epoch_sizes.copy()
+        for key, columns in self._selection.dropped_samples().items() if self._selection else ():
+            sizes[key[:2], key[2]] += len(columns[0])
+        return max((size for (key, _), size in sizes.items() if key == loader), default=0)

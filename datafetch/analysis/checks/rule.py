@@ -1,0 +1,77 @@
+"""The base class of the rules in `rules/`."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable
+from typing import ClassVar
+
+from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.evidence import Evidence, EvidenceTable
+from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey
+from datafetch.records.log import LIGHT
+from datafetch.records.verdicts import Verdict
+
+# What a rule that could not run says that it needs.
+NEEDS_STATS = "statistics"
+NEEDS_VALUES = "values"
+NEEDS_SPLITS = "train and val or test"
+
+
+class Topic(enum.IntEnum):
+    """What a rule is about. Findings of equal severity are listed in this order, and so is the manual."""
+
+    FAILURES = enum.auto()
+    VALUES = enum.auto()
+    TARGETS = enum.auto()
+    ORDER = enum.auto()
+    SPLITS = enum.auto()
+    LOOP = enum.auto()
+
+
+class Rule:
+    """Looks for the fault of one code. It sees the batches one at a time, and then concludes.
+
+    A scan calls `see` as the data goes by and drops the values afterwards. So `see` must be cheap for a healthy sample,
+    and must keep counts and summaries only, in memory that does not grow with the data.
+    """
+
+    code: ClassVar[str]
+    topic: ClassVar[Topic]
+    depth: ClassVar[int] = LIGHT  # how closely a batch must have been recorded for the rule to see it
+    needs: ClassVar[str] = "records"  # said to the user if the rule never sets `ran`
+    every_epoch: ClassVar[bool] = False  # whether it also sees the epochs after a loader's first
+    # A scan's ranks judge apart. A rule that compares them runs afterwards, on the kept records and the ledger.
+    compares_ranks: ClassVar[bool] = False
+    gathers: ClassVar[bool] = False  # whether such a rule also sees a scan's batches, to leave sketches in the run
+    # Whether the same verdict at the same op in another split is the same cause, and so one finding.
+    spans_splits: ClassVar[bool] = True
+    explains: ClassVar[tuple[str, ...]] = ()  # codes that only follow from this fault, and that its alarm hides
+
+    def __init__(self, context: CheckContext) -> None:
+        self.context = context
+        self.evidence = EvidenceTable(context)
+        self.ran = False  # whether it saw what it needs to tell a healthy pipeline from a faulty one
+
+    def see(self, batch: BatchTrace) -> None:
+        raise NotImplementedError
+
+    def conclude(self) -> Iterable[Verdict]:
+        raise NotImplementedError
+
+    def limit(self, loader: LoaderKey) -> str | None:
+        """A sentence for the user, if the rule passed over a part of what it saw of a loader."""
+        return None
+
+    def verdict(self, evidence: Evidence, severity: str, message: str, judged: int | None = None) -> Verdict:
+        """A verdict, in whose message `SAMPLES` becomes "2 of 96 samples: #5, #9".
+
+        The 96 is `judged`, or else what `self.evidence` counted. With `judged=0` the message has no total.
+        """
+        judged = self.evidence.samples_judged(evidence) if judged is None else judged
+        samples = tuple(evidence.samples.values())
+        split, loader = evidence.loader
+        counts = evidence.unnamed, evidence.hits, judged
+        step = evidence.step
+        verdict = Verdict(self.code, severity, split, loader, step.label, message, samples, *counts, step.line)
+        return verdict._replace(step=evidence.first_step)

@@ -1,0 +1,1 @@
+"""Measurements of waveforms and sound files."""

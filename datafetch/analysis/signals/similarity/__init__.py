@@ -1,0 +1,1 @@
+"""Find samples that are equal or nearly so."""

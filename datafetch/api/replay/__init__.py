@@ -1,0 +1,1 @@
+"""Make a recorded sample or step again."""

@@ -1,0 +1,1 @@
+"""Notice a run that stalls, and workers that die or grow, from beside the loop."""

@@ -1,0 +1,99 @@
+"""Read a stack for the user's line, and for the sample and file that it is at."""
+
+from __future__ import annotations
+
+import io
+import linecache
+import os
+import re
+import sysconfig
+import traceback
+from collections.abc import Sequence
+from pathlib import Path, PurePath
+from types import FrameType
+from typing import NamedTuple
+
+from datafetch.frames import local_values
+from datafetch.recording.sources import named_file
+from datafetch.records.entry import Line
+from datafetch.values.secrets import code_without_secrets, data_without_secrets
+
+_OURS = str(Path(__file__).parents[1]) + os.sep
+_NOT_THE_USERS = (_OURS, sysconfig.get_path("stdlib"), "<")
+_DUMPED_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+_ESCAPE = re.compile(r"\\(?:x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
+_FRAMES_SHOWN = 12
+
+
+class StackFrame(NamedTuple):
+    """One call of a stack. Stacks here run from the innermost call outwards."""
+
+    file: str
+    number: int
+    function: str
+
+    @property
+    def is_users(self) -> bool:
+        return not (self.file.startswith(_NOT_THE_USERS) or re.search("(site|dist)-packages", self.file))
+
+
+def frames_from(frame: FrameType | None) -> list[FrameType]:
+    """A running frame and its callers."""
+    frames = []
+    while frame is not None:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames
+
+
+def described(frame: FrameType) -> StackFrame:
+    return StackFrame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)
+
+
+def raised_in(error: BaseException) -> list[StackFrame]:
+    """The stack of an exception, up to where it has got."""
+    calls = [(frame.f_code, number) for frame, number in traceback.walk_tb(error.__traceback__)]
+    return [StackFrame(code.co_filename, number or 0, code.co_name) for code, number in reversed(calls)]
+
+
+def dumped_stacks(text: str) -> list[list[StackFrame]]:
+    """The stack of each thread in what faulthandler wrote. That of the thread which got the signal is first."""
+    text = _ESCAPE.sub(lambda found: chr(int(found[0][2:], 16)), text)
+    threads = sorted(text.split("\n\n"), key=lambda part: "Current thread" not in part)
+    stacks = [[StackFrame(file, int(at), name) for file, at, name in _DUMPED_FRAME.findall(part)] for part in threads]
+    return list(filter(None, stacks))
+
+
+def inside(stack: Sequence[StackFrame], function: str) -> list[StackFrame]:
+    """The calls below a function. A forked worker's stack goes on with its parent's, which are not running."""
+    names = [frame.function for frame in stack]
+    return list(stack[: names.index(function)] if function in names else stack)
+
+
+def users_line(stack: Sequence[StackFrame]) -> Line | None:
+    """The innermost line of the user's own code or, if all of it is installed code, the innermost that is not ours."""
+    others = [frame for frame in stack if not frame.file.startswith(_OURS)]
+    frame = next((one for one in others if one.is_users), next(iter(others), None))
+    return frame and Line(frame.file, frame.number, text_of(frame))
+
+
+def text_of(frame: StackFrame) -> str:
+    return code_without_secrets(linecache.getline(frame.file, frame.number).strip())
+
+
+def shown(stack: Sequence[StackFrame]) -> list[str]:
+    """The lines to print for a stack, in the order of a traceback."""
+    others = [frame for frame in stack if not frame.file.startswith(_OURS)][:_FRAMES_SHOWN]
+    return [f'File "{frame.file}", line {frame.number}, in {frame.function}' for frame in reversed(others)]
+
+
+def file_in_use(frames: Sequence[FrameType]) -> str | None:
+    """A file that a variable of the user's innermost frames names. The disk is not asked, as it may be what hangs."""
+    for frame in frames:
+        if described(frame).is_users and frame.f_code.co_name != "<module>":
+            variables = local_values(frame).items()
+            names = {name: item for name, item in variables if issubclass(type(item), str | PurePath)}
+            names |= {name: item.name for name, item in variables if type(item) is io.BufferedReader}
+            if found := named_file(names):
+                return data_without_secrets(found)
+    return None

@@ -1,0 +1,1 @@
+"""The journal of level `auto`: an entry for every batch of a run."""

@@ -1,0 +1,59 @@
+"""What the stage table says of labels and of rows of features: their class counts and their column names."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from datafetch.analysis.signals.columns import column_names
+from datafetch.records.totals import FieldTotal
+from datafetch.values.fields.roles import Kind, Traits, is_called, read_sample
+from datafetch.values.walk import Path
+
+_MOST_LISTED = 12
+
+
+def class_counts(fields: Mapping[Path, FieldTotal], roles: Mapping[str, str], *, is_batch: bool) -> dict[Path, str]:
+    """A sentence for each field of labels. It is empty where the classes were not counted."""
+    kinds, labels = _kinds(fields, roles, is_batch), {}
+    for path, field in fields.items():
+        if kinds[path] is Kind.LABEL and field.classes is not None and field.finite:
+            labels[path] = _counted(field.classes) if sum(field.classes.values()) == field.finite else ""
+    return labels
+
+
+def _counted(classes: dict[int, int]) -> str:
+    if len(classes) <= _MOST_LISTED:
+        return "classes " + ", ".join(f"{label}: {count:,}" for label, count in sorted(classes.items()))
+    (rarest, least), *_, (commonest, most) = sorted(classes.items(), key=lambda pair: pair[1])
+    return f"{len(classes):,} classes, from {least:,} of class {rarest} to {most:,} of class {commonest}"
+
+
+def named_columns(
+    fields: Mapping[Path, FieldTotal],
+    declared: Mapping[str, Sequence[str]],
+    roles: Mapping[str, str],
+    *,
+    is_batch: bool,
+) -> dict[Path, str]:
+    """A sentence for each row or window that is as wide as a list of column names that the dataset holds."""
+    kinds, found = _kinds(fields, roles, is_batch), {}
+    for path, field in fields.items():
+        shape = _shape(field)[is_batch:]
+        names = column_names(declared, shape[-1]) if shape and kinds[path] in (Kind.OTHER, Kind.TOKENS) else None
+        if names:
+            more = f" and {len(names) - _MOST_LISTED:,} more" if len(names) > _MOST_LISTED else ""
+            found[path] = f"columns {', '.join(map(str, names[:_MOST_LISTED]))}{more}"
+    return found
+
+
+def _shape(field: FieldTotal) -> tuple[int, ...]:
+    return tuple(high for _, high in next(iter(field.shapes.values()), ())) if field.dtypes else ()
+
+
+def _kinds(fields: Mapping[Path, FieldTotal], roles: Mapping[str, str], is_batch: bool) -> dict[Path, Kind]:
+    traits = []
+    for path, field in fields.items():
+        given = next((role for name, role in roles.items() if is_called(path, name)), None)
+        kind, dtype = next(iter(field.types), ""), next(iter(field.dtypes), "")
+        traits.append(Traits(path, kind, _shape(field)[is_batch:], dtype, given=given))
+    return read_sample(tuple(traits)).kinds

@@ -1,0 +1,1 @@
+"""Follow a training run: its steps, its losses, and the batches that they came from."""
