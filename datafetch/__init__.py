@@ -8,6 +8,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from datafetch.pickling import add_old_modules
+
 if TYPE_CHECKING:
     from datafetch.analysis.checks.findings import Finding as Finding
     from datafetch.api.fabric_config import FabricConfig as FabricConfig
@@ -71,6 +73,7 @@ _HOMES = {
     "wrap": "api.wrap",
 }
 __all__ = list(_HOMES)
+add_old_modules()
 
 
 def __getattr__(name: str) -> Any:

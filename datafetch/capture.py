@@ -12,6 +12,7 @@ from datafetch.analysis.checks.findings import Finding, Findings
 from datafetch.analysis.checks.given_roles import checked_roles, require_fields
 from datafetch.files.atomic import checked_destination, replacing
 from datafetch.integrations.tokenizers.reading import given_vocabularies
+from datafetch.pickling import public
 from datafetch.records.filters import Filters
 from datafetch.records.journal.steps import Step
 from datafetch.records.record import Record
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 _ANY: Any = object()
 
 
+@public
 class Capture:
     """The records of a run. `peek` returns one, and so does `fetcher.capture`."""
 

@@ -127,3 +127,10 @@ class Items(Dataset):
 
 def noisy():
     return Chain(Noise(), double_in_place)
+
+
+class Batches:
+    """An iterable of batches that is no `DataLoader`."""
+
+    def __iter__(self):
+        return iter(torch.arange(4).reshape(2, 2))

@@ -118,10 +118,11 @@ def _declared(cls: type, class_doc: str) -> Iterator[Entry]:
 
 
 def _parsed(cls: type) -> tuple[ast.ClassDef, list[str]]:
-    source = textwrap.dedent(inspect.getsource(cls))
-    (definition,) = ast.parse(source).body
-    assert isinstance(definition, ast.ClassDef)
-    return definition, source.splitlines()
+    # An exported class goes by the name of the package, where `inspect` would not find it.
+    module = f"datafetch.{datafetch._HOMES[cls.__name__]}" if cls.__module__ == "datafetch" else cls.__module__
+    source = inspect.getsource(importlib.import_module(module))
+    definitions = (node for node in ast.parse(source).body if isinstance(node, ast.ClassDef))
+    return next(node for node in definitions if node.name == cls.__name__), source.splitlines()
 
 
 def _string(node: ast.stmt | None) -> str:

@@ -10,11 +10,13 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from datafetch.integrations.lightning.fabric import known_precisions
+from datafetch.pickling import public
 from datafetch.records.stages import unknown
 
 _ACCELERATORS = ("auto", "cpu", "gpu", "cuda", "mps", "tpu", "xla")
 
 
+@public
 @dataclass
 class FabricConfig:
     """How `scan` is spread over ranks, as the arguments of Lightning's `Fabric`.

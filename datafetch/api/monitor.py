@@ -14,12 +14,14 @@ from datafetch.integrations.lightning.datamodule import DataModuleInstrumentatio
 from datafetch.integrations.lightning.packages import callback_class
 from datafetch.integrations.lightning.pulling import PulledBatches
 from datafetch.integrations.lightning.trainer import instrumented_trainer
+from datafetch.pickling import public
 from datafetch.session.settings import DEFAULT_BUDGET, DEFAULT_STALL
 from datafetch.training.events import Event
 
 _SPLITS = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
 
+@public
 class DataMonitor(Monitor, FlashCallback):
     """A Lightning callback that records a Trainer's data: `Trainer(callbacks=[DataMonitor()])` is the whole set-up.
 

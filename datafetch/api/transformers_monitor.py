@@ -16,6 +16,7 @@ from datafetch.integrations.torch.iteration import LoaderInstrumentation
 from datafetch.integrations.torch.iterator import instrumentation_of
 from datafetch.integrations.torch.loader import instrument_in_place
 from datafetch.integrations.wrappers import torch_loader
+from datafetch.pickling import public
 from datafetch.records.log import Origin
 from datafetch.session.arrivals import MOST_WAITING, Arrival
 from datafetch.session.settings import DEFAULT_BUDGET, DEFAULT_STALL
@@ -30,6 +31,7 @@ _PREFIXES = {"train": "data", "val": "eval_data"}
 Method = Callable[..., Any]
 
 
+@public
 class TransformersMonitor(Monitor):
     """`DataMonitor` for transformers: `Trainer(..., callbacks=[TransformersMonitor()])` is the whole set-up.
 

@@ -13,6 +13,7 @@ import numpy as np
 from datafetch.files.container import digest_of, insert, packed, unpacked
 from datafetch.files.patience import called_within
 from datafetch.files.reader import Reader, signature_of
+from datafetch.pickling import stored
 from datafetch.records.journal.pages import (
     NONE,
     PARTS,
@@ -96,6 +97,7 @@ def pages_in(connection: sqlite3.Connection, source: PageSource) -> list[Page]:
     ]
 
 
+@stored
 class _Overlay:
     """A page whose parts are in memory, and whose generator states are in a file."""
 
@@ -109,6 +111,7 @@ class _Overlay:
         return self._source.state(digest)
 
 
+@stored
 class PagesInFile:
     """The `PageSource` of a file. It holds on to the latest page, since the ranks' files are read in turns."""
 
@@ -132,6 +135,7 @@ class PagesInFile:
         return self.reader.read(function, *args)
 
 
+@stored
 class PagesOfRun(PagesInFile):
     """Reads back the pages that a live run has let go of. The loop may ask, so it gives up on a silent file."""
 

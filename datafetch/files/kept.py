@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from datafetch.files.rows import summary_from, summary_node
+from datafetch.pickling import stored
 from datafetch.values.arrays import base_tensor, bytes_of, decoded, is_image, is_tensor
 from datafetch.values.codec import CodecError, Decoder, Encoder, checked_shape, is_plain_array
 from datafetch.values.containers import mapping_items, sequence_items
@@ -25,6 +26,7 @@ _VISION = ("Image", "Mask", "Video", "BoundingBoxes")
 _FREE_REPEATS = 4096
 
 
+@stored
 class Unknown(Summary):
     """The summary of an object whose class a file cannot name. `parts` has the fields that could be kept."""
 

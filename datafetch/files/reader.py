@@ -24,6 +24,7 @@ from datafetch.files.container import (
     repair,
 )
 from datafetch.files.names import numbered_files
+from datafetch.pickling import stored
 
 T = TypeVar("T")
 _MOST_OPEN = 16
@@ -37,6 +38,7 @@ def signature_of(connection: sqlite3.Connection) -> bytes | None:
     return found[0] if found else None
 
 
+@stored
 class Reader:
     """A read-only connection to a capture file, which any thread may use.
 

@@ -6,10 +6,12 @@ from typing import Any
 
 from lightning.pytorch import Callback
 
+from datafetch.pickling import public
 from datafetch.recording.request import starting_workers
 from datafetch.records.stages import RunningStage
 
 
+@public
 class FlashCallback(Callback):
     """A Lightning callback that also sees a copy of each stage's output, in the consuming process."""
 

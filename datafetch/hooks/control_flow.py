@@ -7,10 +7,12 @@ from typing import Any
 
 from datafetch.hooks.callback import FlashCallback
 from datafetch.hooks.names import checked_callbacks, hook_of, without_repeats
+from datafetch.pickling import public
 from datafetch.records.stages import RunningStage
 from datafetch.training.events import Event
 
 
+@public
 class ControlFlow(FlashCallback):
     """Calls each of its callbacks in order. A callback is any object with some of the hooks, or a dict of them."""
 

@@ -14,6 +14,7 @@ from datafetch.hooks.callback import FlashCallback
 from datafetch.hooks.control_flow import emit
 from datafetch.incidents import watchdog
 from datafetch.ops.graph import OpGraph
+from datafetch.pickling import old_names, public
 from datafetch.recording.recorder import Recorder
 from datafetch.recording.request import FOLLOW_UP
 from datafetch.records import stages
@@ -29,6 +30,7 @@ from datafetch.training.plain_loop import watching
 dispatching: ContextVar[bool] = ContextVar("dispatching", default=False)
 
 
+@public
 class BaseDataFetcher(FlashCallback):
     """Records each stage and op of its sources while it is enabled, and costs next to nothing while it is not.
 
@@ -164,3 +166,6 @@ def fetcher_for(session: Session) -> BaseDataFetcher:
     fetcher = BaseDataFetcher(enabled=True)
     fetcher._session = session
     return fetcher
+
+
+__getattr__ = old_names(__name__)

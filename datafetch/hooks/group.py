@@ -17,12 +17,14 @@ from datafetch.hooks.control_flow import ControlFlow, emit, flattened
 from datafetch.hooks.fetcher import BaseDataFetcher
 from datafetch.hooks.names import checked_callbacks, without_repeats
 from datafetch.integrations.lightning.packages import is_callback
+from datafetch.pickling import public
 from datafetch.training.events import Event
 
 # The phases under way, each with the time of those inside it.
 _under_way: ContextVar[tuple[tuple[str, list[float]], ...]] = ContextVar("phases", default=())
 
 
+@public
 class CallbackGroup(ControlFlow):
     """The callbacks of the whole process. They observe every wrapped source, from its next iteration on."""
 

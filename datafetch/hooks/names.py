@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from datafetch.pickling import old_names
 from datafetch.records.stages import STAGES, unknown
 
 STAGE_HOOKS = {f"on_{stage}": stage for stage in STAGES}
@@ -52,3 +53,6 @@ def hook_of(callback: Any, name: str) -> Any:
 
 def without_repeats(callbacks: Iterable[Any]) -> list[Any]:
     return list({id(callback): callback for callback in callbacks}.values())
+
+
+__getattr__ = old_names(__name__)

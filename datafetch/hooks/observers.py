@@ -13,6 +13,7 @@ from datafetch.hooks.fetcher import BaseDataFetcher, dispatching
 from datafetch.hooks.group import CallbackGroup, phase
 from datafetch.hooks.names import STAGE_HOOKS, hook_of, without_repeats
 from datafetch.interrupts import faults
+from datafetch.pickling import stored
 from datafetch.recording.request import RecordRequest
 from datafetch.records.alerts import reason_for, warn
 from datafetch.records.entry import Entry
@@ -25,6 +26,7 @@ from datafetch.values.frozen import Frozen, Uncopied
 _OUR_HOOKS = {vars(cls)[name] for cls in (FlashCallback, BaseDataFetcher, ControlFlow) for name in STAGE_HOOKS}
 
 
+@stored
 class Observers(ControlFlow):
     """The `Sink` of a source: it requests what its fetchers and callbacks need, and hands them the records."""
 

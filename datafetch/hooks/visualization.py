@@ -6,12 +6,14 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from datafetch.hooks.fetcher import BaseDataFetcher
+from datafetch.pickling import public
 from datafetch.records.stages import RunningStage, checked_stage
 
 Size = tuple[float, float]
 FIGSIZE = (6.4, 4.8)
 
 
+@public
 class BaseVisualization(BaseDataFetcher):
     """Override `show_<stage>` to draw that stage yourself. `values` lists its outputs: samples or batches."""
 

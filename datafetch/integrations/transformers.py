@@ -15,6 +15,7 @@ from datafetch.integrations.frames import calling_frames, module_of
 from datafetch.integrations.tokenizers.reading import given_vocabularies, library_of
 from datafetch.integrations.wrappers import torch_loader
 from datafetch.ops.subclass import lookalike, per_class, reduced_as
+from datafetch.pickling import stored
 from datafetch.records.run import Run
 from datafetch.values.packages import is_from
 from datafetch.values.reach import attributes_of
@@ -84,14 +85,11 @@ def running_train_loader() -> Any:
     return next((one for one in loaders if one is not None), None)
 
 
-def as_callback(cls: type) -> type:
-    """A subclass that is a `TrainerCallback` too. Only this imports transformers."""
-    # A plain function, for pickle to name.
-    return _as_callback(cls)
-
-
+@stored
 @per_class
-def _as_callback(cls: Any) -> type:
+def as_callback(cls: Any) -> type:
+    """A subclass that is a `TrainerCallback` too. Only this imports transformers."""
+
     def __reduce_ex__(self: Any, protocol: Any) -> Any:
         return reduced_as(super(both, self).__reduce_ex__(protocol), both, as_callback, cls)
 

@@ -10,11 +10,13 @@ from torch import nn
 
 from datafetch.ops.discovery import OpFinder
 from datafetch.ops.graph import OpGraph
+from datafetch.pickling import stored
 from datafetch.records.stages import COLLATE
 
 Step = Callable[[Any], Any]
 
 
+@stored
 @dataclass(eq=False)
 class Stages:
     """Transforms each sample, collates, and transforms the batch. The worker has one, and the device another."""
@@ -43,6 +45,7 @@ class Stages:
         return [node.op for node in graph.nodes if isinstance(node.op, nn.Module)] + graph.networks
 
 
+@stored
 def keep_apart(samples: list[Any]) -> list[Any]:
     """The collate function for a bare dataset, which has no batch stages to record."""
     return samples

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, Generic, TypeVar, cast
 
+from datafetch.pickling import stored
+
 T = TypeVar("T")
 
 _ORIGINALS: dict[int, object] = {}
@@ -108,11 +110,13 @@ def reduced_as(reduction: Any, cls: type, rebuild: Callable[..., Any], *args: An
     return reduction
 
 
+@stored
 def _build(make: Any, rebuild: Callable[..., Any], args: tuple[Any, ...], arguments: tuple[Any, ...]) -> Any:
     cls = rebuild(*args)
     return cls(*arguments) if make is None else make(cls, *arguments)
 
 
+@stored
 def same(value: T) -> T:
     """The identity function, under a name that pickle can write."""
     return value

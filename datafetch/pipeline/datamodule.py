@@ -15,6 +15,7 @@ from datafetch.hooks.fetcher import BaseDataFetcher
 from datafetch.hooks.observers import Observers
 from datafetch.integrations.lightning.datamodule import DataModuleInstrumentation, InstrumentedHooks
 from datafetch.ops.declared import Stages
+from datafetch.pickling import public
 from datafetch.pipeline.showing import ShowsBatches
 from datafetch.pipeline.transform import InputTransform
 from datafetch.records.stages import SPLITS
@@ -22,6 +23,7 @@ from datafetch.values.arrays import is_tensor
 from datafetch.values.walk import leaves
 
 
+@public
 class DataModule(InstrumentedHooks, ShowsBatches, LightningDataModule):
     """A `LightningDataModule` that loads each input through the stages of an `InputTransform`.
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.utils.data import Dataset, IterableDataset
 
+from datafetch.pickling import public
 from datafetch.pipeline.keys import DataKeys
 from datafetch.pipeline.prefixes import add_split_methods, warn_of_misspellings
 from datafetch.records.stages import RunningStage, running_stage_of, split_of
@@ -99,6 +100,7 @@ def _copied(item: dict[Any, Any]) -> dict[Any, Any]:
     return {key: _copied(value) if type(value) is dict else value for key, value in item.items()}
 
 
+@public
 class Input(_InputBase, Dataset[Any]):
     """A dataset that loads its data through two hooks, `load_data` and `load_sample`.
 
@@ -136,6 +138,7 @@ class Input(_InputBase, Dataset[Any]):
         return 0 if self.data is None else len(self.data)
 
 
+@public
 class IterableInput(_InputBase, IterableDataset[Any]):
     """A stream that loads its data through two hooks. It takes the same arguments as `Input`.
 
@@ -153,6 +156,7 @@ class IterableInput(_InputBase, IterableDataset[Any]):
         return map(self._load, () if self.data is None else self.data)
 
 
+@public
 class DatasetInput(Input):
     """An `Input` over an existing dataset.
 

@@ -9,7 +9,10 @@ from typing import Any
 from torch import nn
 from torch.utils.data import default_collate
 
+from datafetch.pickling import public, stored
 
+
+@public
 class DataKeys(StrEnum):
     """The standard keys of a sample. Each equals its lower-case string."""
 
@@ -19,6 +22,7 @@ class DataKeys(StrEnum):
     PREDS = "preds"
 
 
+@public
 class ApplyToKeys(nn.Module):
     """An op that applies other ops to some keys of a sample, and returns a new dict.
 
@@ -63,6 +67,7 @@ class ApplyToKeys(nn.Module):
         return f"keys={list(map(str, self.keys))}"
 
 
+@stored
 def collate_with_metadata(samples: list[Any]) -> Any:
     """Collate as torch does, except that `metadata` stays a list with one item for each sample."""
     key = DataKeys.METADATA.value

@@ -16,6 +16,7 @@ from torch.utils.data import get_worker_info
 from datafetch.integrations.torch import distributed
 from datafetch.ops.active import active_recorder
 from datafetch.ops.marking import Mark, marked
+from datafetch.pickling import public
 from datafetch.pipeline.child import Child
 from datafetch.pipeline.input import IterableInput
 from datafetch.producer import VERSION
@@ -27,6 +28,7 @@ from datafetch.values.codec import CodecError, Decoder, checked_shape
 _next_sample = marked(next, Mark("waiting for the producer", LOAD, is_loading=True))
 
 
+@public
 class ProcessInput(IterableInput):
     """A stream of samples from another program, which sends them with `datafetch.producer.Producer`.
 
@@ -48,6 +50,8 @@ class ProcessInput(IterableInput):
         ValueError: If `command` is empty, or a limit or the rank is not valid.
         RuntimeError: During iteration, if the program fails, passes a limit or breaks the protocol.
     """
+
+    _given_ranks: tuple[int, int] | None = None
 
     def __init__(
         self,

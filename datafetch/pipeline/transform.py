@@ -9,6 +9,7 @@ from typing import Any
 
 from datafetch.hooks.names import checked_callbacks, without_repeats
 from datafetch.ops.declared import Stages
+from datafetch.pickling import public
 from datafetch.pipeline.keys import collate_with_metadata
 from datafetch.pipeline.prefixes import add_split_methods, warn_of_misspellings
 from datafetch.recording.request import starting_workers
@@ -18,6 +19,7 @@ Op = Callable[..., Any] | None
 _DECLARED = STAGES[1:]
 
 
+@public
 class InputTransform:
     """The ops of a pipeline, stage by stage. Subclass it, also as a dataclass, and override the stages that you need.
 

@@ -10,7 +10,7 @@ from typing import Any
 from datafetch.values.arrays import is_lazy
 
 
-class Decoding:
+class DecodeTimer:
     def __init__(self, report: Callable[[float], None]) -> None:
         self._report = report
         self._watched: list[weakref.ref[Any]] = []

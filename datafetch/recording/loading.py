@@ -10,7 +10,7 @@ from datafetch.interrupts import is_from_outside, signal_behind
 from datafetch.ops.datasets import loads_in_batches
 from datafetch.ops.declared import Stages, keep_apart
 from datafetch.recording.attribution import attribute_ops
-from datafetch.recording.decoding import Decoding
+from datafetch.recording.decoding import DecodeTimer
 from datafetch.recording.probes import Draws, StoredRows
 from datafetch.recording.recorder import Recorder
 from datafetch.recording.request import RecordRequest
@@ -70,7 +70,7 @@ class BatchLoader:
         self._begun = 0  # how many samples began to load; the table may list more
         self._loaded: dict[int, Snapshot | None] = {}  # each sample's snapshot before its declared stages
         self._samples: list[Any] = []  # as they went into collation
-        self._decoding = Decoding(self.recorder.decoded)
+        self._decoding = DecodeTimer(self.recorder.decoded)
         if request.restore:
             restore_states(state.all_generators, request.restore)
         self._watched = set(map(id, state.generators.values()))

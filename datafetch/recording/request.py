@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextvars import ContextVar
 from typing import NamedTuple
 
+from datafetch.pickling import stored
 from datafetch.records.log import OFF
 
 # Stands for the number of a batch whose loading was already recorded, when its transfer hooks ask for a request.
@@ -13,6 +14,7 @@ FOLLOW_UP = -1
 starting_workers: ContextVar[bool] = ContextVar("starting_workers", default=False)
 
 
+@stored
 class RecordRequest(NamedTuple):
     """What to record for one batch. It travels with the indices, so that running workers follow `enable()` exactly."""
 

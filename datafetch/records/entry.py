@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from datafetch.pickling import stored
 from datafetch.values.summary import Summary
 
 
@@ -18,6 +19,7 @@ class Snapshot(NamedTuple):
 NO_SNAPSHOT = Snapshot()
 
 
+@stored
 class OpInfo(NamedTuple):
     """An op's name, the path of attributes that leads to it, and its settings."""
 
@@ -30,6 +32,7 @@ class OpInfo(NamedTuple):
         return f"{self.name} ({self.place})"
 
 
+@stored
 class Line(NamedTuple):
     """A statement of the user's code. Of one that spans several lines, `text` has all, and `number` is the first."""
 
@@ -42,6 +45,7 @@ class Line(NamedTuple):
         return f"{self.file}:{self.number}"
 
 
+@stored
 class Statement(NamedTuple):
     """What the entry of a statement has, and that of an op has not."""
 
@@ -51,6 +55,7 @@ class Statement(NamedTuple):
     files: tuple[str, ...] = ()  # those that it read, or else those that its inputs came from
 
 
+@stored
 class Entry(NamedTuple):
     """One record, without what it shares with the rest of its batch. Times are in seconds.
 

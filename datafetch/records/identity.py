@@ -7,6 +7,7 @@ from array import array
 from collections.abc import Iterable
 from typing import Any
 
+from datafetch.pickling import stored
 from datafetch.records.entry import Entry
 from datafetch.records.log import BatchLog
 from datafetch.values.fields.roles import is_bookkeeping
@@ -62,6 +63,7 @@ def is_file(names: Any) -> Any:
     return names % 2 == 1
 
 
+@stored
 class Ledger(dict[tuple[str, int | None, int, int, int | None], tuple["array[int]", ...]]):
     """The index, content and name of each sample, in 24 bytes. The keys are split, loader, epoch, rank and worker."""
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any, NamedTuple
 
+from datafetch.pickling import stored
 from datafetch.records.entry import Line
 from datafetch.records.log import Origin
 
@@ -16,6 +17,7 @@ MOST_INCIDENTS = 100
 Samples = tuple[tuple[Any, str | None], ...]
 
 
+@stored
 class Incident(NamedTuple):
     """A stall, a dead or growing worker, or a failed step. Its batch may have no records."""
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from datafetch.pickling import stored
 from datafetch.records.buffer import EntryBuffer, unpack, upgrade
 from datafetch.records.entry import Entry
 from datafetch.values.frozen import Frozen
@@ -14,6 +15,7 @@ from datafetch.values.frozen import Frozen
 OFF, LIGHT, STATS, PROBE = range(4)
 
 
+@stored
 class Origin(NamedTuple):
     """Where in the run a batch stands."""
 
@@ -25,6 +27,7 @@ class Origin(NamedTuple):
     rank: int = 0
 
 
+@stored
 class Timing(NamedTuple):
     """Seconds. Instants are on the machine's monotonic clock, which its processes share."""
 
@@ -41,6 +44,7 @@ class Timing(NamedTuple):
     queued: float | None = None  # how much of the making was spent waiting for a free core, where that is known
 
 
+@stored
 @dataclass(slots=True, eq=False)
 class BatchLog:
     """The loader's stages of a batch, or one transfer hook's: those arrive later, in a log of their own."""

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from datafetch.pickling import stored
 
+
+@stored
 class ModelFacts(NamedTuple):
     """What a model expects of its batches. Whatever could not be told is None or empty."""
 

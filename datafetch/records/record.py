@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from typing import Any
 
+from datafetch.pickling import public
 from datafetch.records.entry import Entry
 from datafetch.records.log import BatchLog
 from datafetch.values.plain import jsonable
@@ -16,6 +17,7 @@ _PLAIN = (
 )
 
 
+@public
 class Record:
     """What one stage, op or statement did to one sample or batch. `Capture.records` and `Capture.lines` hold these."""
 

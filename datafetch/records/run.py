@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from datafetch.pickling import stored
 from datafetch.records.incidents import Incident
 from datafetch.records.log import BatchLog, Origin
 from datafetch.records.model import ModelFacts
@@ -17,6 +18,7 @@ from datafetch.records.vocabulary import Held, Vocabulary
 _MOST_SPIKES, _MOST_EPOCHS = 1000, 10_000
 
 
+@stored
 class Spike(NamedTuple):
     """A batch whose loss stood out from the `usual` one before it."""
 
@@ -27,6 +29,7 @@ class Spike(NamedTuple):
     attempt: int = 0
 
 
+@stored
 @dataclass
 class Run:
     """The notes, loader facts and verdicts of a run. A capture file holds all of it."""

@@ -10,6 +10,7 @@ from itertools import accumulate
 from numbers import Real
 from typing import Any, overload
 
+from datafetch.pickling import stored
 from datafetch.records import reordering
 from datafetch.records.entry import Entry
 from datafetch.records.filters import Filters, is_any, is_any_index
@@ -28,6 +29,7 @@ from datafetch.records.verdicts import Coverage, Judgement, Verdict
 _OF_BATCH = (*Origin._fields, "step")
 
 
+@stored
 class Records(Sequence[Record]):
     """The selected records. `parts` has each log that holds some, with their positions in it."""
 
@@ -91,6 +93,7 @@ class Statements(Records):
         return _positions(log, self.entries_of, filters)
 
 
+@stored
 class Lines(Statements):
     """Those of them that made or changed a value."""
 
@@ -155,6 +158,7 @@ def _passes(entry: Entry, key: str, wanted: Any) -> bool:
     return entry.sample in (wanted, None)
 
 
+@stored
 class Selection:
     """A store, seen through filters. It follows the store as that grows."""
 

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from datafetch.pickling import stored
+
 THUMBNAIL_SIDE, ROW_WIDTH, STRETCHES = 8, 24, 8
 NO_LABEL = -1
 
@@ -20,6 +22,7 @@ LAYOUTS: dict[str, np.dtype[Any]] = {
 }
 
 
+@stored
 class Sketches(dict[tuple[str, int | None, int, str], bytearray]):
     """The sketches of each split, loader, rank and kind, one after another."""
 

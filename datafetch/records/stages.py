@@ -6,6 +6,8 @@ import difflib
 from collections.abc import Iterable
 from enum import StrEnum
 
+from datafetch.pickling import public
+
 SPLITS = ("train", "val", "test", "predict")
 
 LOAD = "load_sample"
@@ -22,6 +24,7 @@ def function_of(stage: str) -> str:
     return LOAD if stage == PER_SAMPLE else stage
 
 
+@public
 class RunningStage(StrEnum):
     """A split, as Flash and Lightning spell it. Members equal those of Lightning's own enum."""
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections import deque
 
+from datafetch.pickling import stored
 from datafetch.records.log import BatchLog
 from datafetch.values.frozen import Frozen
 
 
+@stored
 class StatementRoom:
     """Counts the bytes of statements, and gives them up when they are needed: values first, and the latest first.
 

@@ -10,6 +10,7 @@ import sys
 from collections import deque
 from functools import cached_property
 
+from datafetch.pickling import stored
 from datafetch.records.buffer import unpack
 from datafetch.records.identity import Ledger
 from datafetch.records.journal.journal import Journal
@@ -53,6 +54,7 @@ def _bytes_of(values: dict[int, Frozen]) -> int:
     return sum(_VALUE_BYTES + len(one.skeleton) + sum(map(len, one.buffers)) for one in values.values())
 
 
+@stored
 class Store:
     """Keeps the earliest batches, and a faulty one in place of an ordinary one. Of the rest it keeps totals."""
 

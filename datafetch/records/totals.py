@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from datafetch.pickling import stored
 from datafetch.records.entry import Entry, OpInfo
 from datafetch.records.log import BatchLog
 from datafetch.values.summary import Field, Summary
@@ -19,6 +20,7 @@ _MOST_FIELDS, _MOST_VARIANTS = 128, 4
 _MOST_CLASSES = 1024
 
 
+@stored
 @dataclass
 class FieldTotal:
     """The summaries of one field in many calls, added up."""
@@ -117,6 +119,7 @@ def _classes_of(one: Field) -> Iterable[tuple[float, int]] | None:
     return [(one.min, one.size)] if one.min is not None and one.min == one.max else one.counts or ()
 
 
+@stored
 @dataclass
 class RowTotal:
     """All calls of one op, or all outputs of one stage. Times are sums, in seconds."""
@@ -187,6 +190,7 @@ def _add_fields(totals: dict[Path, FieldTotal], summary: Summary, times: int) ->
         (totals.get(path) or totals.setdefault(path, FieldTotal())).add(one, times)
 
 
+@stored
 @dataclass
 class LoaderTotal:
     """All batches of one loader."""
@@ -272,6 +276,7 @@ def listed_earlier(one: RowTotal, other: RowTotal) -> bool:
     return False
 
 
+@stored
 class Totals(dict[tuple[str, int | None], LoaderTotal]):
     """The totals of each loader, by its split and number."""
 

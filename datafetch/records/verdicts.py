@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from datafetch.pickling import stored
 from datafetch.records.entry import Line
 
 SEVERITIES = ("error", "warning", "info")
@@ -11,6 +12,7 @@ SEVERITIES = ("error", "warning", "info")
 SAMPLES = "<samples>"
 
 
+@stored
 class Verdict(NamedTuple):
     """One rule's conclusion about one loader. It becomes a `Finding`."""
 
@@ -28,6 +30,7 @@ class Verdict(NamedTuple):
     step: int | None = None  # of the first batch that showed it, at level auto
 
 
+@stored
 class Coverage(NamedTuple):
     """How much of one loader the rules saw, and what they took its fields for."""
 
@@ -41,6 +44,7 @@ class Coverage(NamedTuple):
     limits: tuple[str, ...] = ()  # a sentence for each thing that went unjudged
 
 
+@stored
 class Judgement(NamedTuple):
     """All that one pass of the rules found on one rank."""
 

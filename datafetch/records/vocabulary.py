@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
+from datafetch.pickling import stored
 
+
+@stored
 @dataclass
 class Vocabulary:
     """A tokenizer's facts. A live run can spell every id, and a capture file only those that its values hold."""

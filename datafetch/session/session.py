@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakSet
 
+from datafetch.pickling import stored
 from datafetch.recording.request import RecordRequest
 from datafetch.records.log import LIGHT, Origin
 from datafetch.records.store import Store
@@ -38,6 +39,7 @@ class _Block:
     run: Training | None
 
 
+@stored
 class Session:
     """Lives as long as its fetcher, and so through any number of blocks, which may end in any order.
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from datafetch.files.writing import checked_live_target
+from datafetch.pickling import stored
 from datafetch.records.stages import unknown
 from datafetch.records.store import parse_budget
 
@@ -16,6 +17,7 @@ DEFAULT_STALL = 60.0
 LEVELS = ("light", "stats", "values", "auto")
 
 
+@stored
 class Settings(NamedTuple):
     """The options of `enable`."""
 

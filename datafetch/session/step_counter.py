@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from datafetch.pickling import stored
 
+
+@stored
 class StepCounter:
     """The number of the step that is running.
 

@@ -5,7 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from datafetch.pickling import stored
 
+
+@stored
 @dataclass(frozen=True)
 class Event:
     """The one argument of every hook that is not a stage's. What does not apply is `None`.

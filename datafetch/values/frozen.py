@@ -19,12 +19,14 @@ import numpy as np
 import xxhash
 
 from datafetch.interrupts import faults
+from datafetch.pickling import stored
 from datafetch.values.arrays import base_tensor, bytes_of, decoded, is_image, is_tensor
 from datafetch.values.packages import package_of
 from datafetch.values.pickles import pickle_without_secrets
 from datafetch.values.views import LARGEST_KEPT_VIEW, View, expanded_view, restrided
 
 
+@stored
 @dataclass(frozen=True)
 class Uncopied:
     """Stands in the place of something that could not be copied."""
@@ -33,6 +35,7 @@ class Uncopied:
     reason: str
 
 
+@stored
 class Frozen(NamedTuple):
     skeleton: bytes
     buffers: tuple[bytes, ...]
@@ -111,7 +114,7 @@ class _Pickler(pickle.Pickler):
         except faults() as error:
             gap = Uncopied(type(obj).__name__, str(error) or type(error).__name__)
             self.gaps.append((obj, gap))
-            return Uncopied, (gap.type, gap.reason)
+            return gap.__reduce_ex__(5)
 
     def _reduce(self, obj: Any) -> Any:
         if isinstance(obj, type):
@@ -185,6 +188,7 @@ def _importable(obj: Any) -> bool:
 _LOCAL_CLASSES: dict[int, type] = {}
 
 
+@stored
 def _local_class(address: int, name: str) -> type:
     waiting: list[type] = [] if address in _LOCAL_CLASSES else [object]
     while waiting:
@@ -212,6 +216,7 @@ def _reduce_tensor(tensor: Any, room: float) -> Any:
     return _tensor, (pickle.PickleBuffer(raw.data), dense.dtype, tuple(dense.shape), type(tensor), vars(tensor))
 
 
+@stored
 def _tensor(data: Any, dtype: Any, shape: tuple[int, ...], cls: type, attributes: dict[str, Any]) -> Any:
     import torch
 
@@ -223,6 +228,7 @@ def _tensor(data: Any, dtype: Any, shape: tuple[int, ...], cls: type, attributes
     return _as_class(tensor, cls, attributes)
 
 
+@stored
 def _tensor_view(view: View, cls: type, attributes: dict[str, Any]) -> Any:
     return _as_class(restrided(*view), cls, attributes)
 
@@ -234,6 +240,7 @@ def _as_class(tensor: Any, cls: type, attributes: dict[str, Any]) -> Any:
     return tensor
 
 
+@stored
 def _image(mode: str, size: tuple[int, int], data: Any, palette: Any, info: dict[Any, Any]) -> Any:
     from PIL import Image
 

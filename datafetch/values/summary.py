@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
+from datafetch.pickling import stored
 from datafetch.values.fields.roles import is_additive_mask
 from datafetch.values.plain import jsonable
 from datafetch.values.walk import Path, name_of
 
 
+@stored
 class Field(NamedTuple):
     """The summary of one leaf of a nested value. What was not measured is `None`.
 
@@ -78,6 +80,7 @@ class Field(NamedTuple):
         return {"name": self.name, **jsonable(known)}
 
 
+@stored
 class Summary(NamedTuple):
     """The summary of a value: the name of its `type`, and in `fields` a `Field` for each of its leaves."""
 

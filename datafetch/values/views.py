@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from datafetch.pickling import stored
+
 # A view of up to this many numbers is cheaper to copy than to take apart.
 SMALL_VIEW = 1 << 14
 # Whoever reads a kept view may expand it, so no larger one is kept, or accepted from a file.
@@ -18,6 +20,7 @@ LARGEST_KEPT_VIEW = 1 << 28
 _BLOCK = 1 << 18
 
 
+@stored
 class View(NamedTuple):
     """A flat tensor or array, and the shape and strides (in numbers, not bytes) with which a view shows it."""
 
@@ -50,6 +53,7 @@ def expanded_view(value: Any) -> View | None:
     return View(restrided(value, (length,), (1,)), shape, strides)
 
 
+@stored
 def restrided(memory: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
     """A view of a tensor's or array's memory. Pickled copies name this function."""
     if isinstance(memory, np.ndarray):

@@ -74,10 +74,9 @@ def test_peek_takes_a_class_an_instance_or_a_factory(cli, target):
     assert (code, "per_sample_transform" in out) == (0, True)
 
 
-def test_a_target_keeps_the_flags_that_it_has_parameters_for(cli):
-    code, out, _ = cli("peek", "my_data.py:with_flags_like_ours", "--tokenizer", "mine", "--role=admin", "--full")
-    assert (code, "got mine True admin" in out) == (0, True)
-    assert "got mine False None" in cli("peek", "--full", "my_data.py:with_flags_like_ours", "--tokenizer=mine")[1]
+def test_a_flag_is_ours_and_a_targets_argument_of_that_name_is_a_pair(cli):
+    code, out, _ = cli("peek", "my_data.py:with_flags_like_ours", "tokenizer=mine", "role=admin", "--full")
+    assert (code, "got mine False admin" in out) == (0, True)
 
 
 def test_the_tokenizer_flag_shows_ids_as_text(cli):
@@ -223,7 +222,7 @@ def test_the_error_about_a_config_has_no_credential_of_it(cli, tmp_path, library
         monkeypatch.setattr(f"datafetch.values.secrets.{name}", ())
     code, out, err = peek_at_config(cli, tmp_path, library, *lines)
     assert (code, "hunter2" in out + err) == (2, False), err
-    assert "Traceback" not in err or "refused" in err
+    assert ("Traceback" in err) == ("refused" in err)  # only what the user's own constructor raises has one
 
 
 def test_hydra_defaults_and_a_config_without_its_class(cli, tmp_path):

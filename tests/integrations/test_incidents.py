@@ -150,13 +150,21 @@ def test_a_crash_without_workers_prints_its_stack():
     assert "in crash" in result.stderr
 
 
-def test_a_long_step_is_no_stall_and_the_thread_ends_with_the_recording():
+def test_a_long_step_is_no_stall_and_the_thread_ends_with_the_recording(monkeypatch):
+    # A loader that an earlier test has left behind may keep another watchdog busy.
+    monkeypatch.setattr(watchdog, "_watchdogs", {})
+    before, threads = set(threading.enumerate()), set()
     pauses = iter([0, 3 * STALL, 0, 0, 0, 0])
-    assert not findings(drain(DataLoader(Clips(), 4), lambda: time.sleep(next(pauses)), stall=STALL), "stall")
-    for thread in threading.enumerate():
-        if thread.name == "datafetch-watchdog":
-            thread.join(10)
-            assert not thread.is_alive()
+
+    def step():
+        threads.update(one for one in threading.enumerate() if one.name == "datafetch-watchdog")
+        time.sleep(next(pauses))
+
+    assert not findings(drain(DataLoader(Clips(), 4), step, stall=STALL), "stall")
+    assert threads - before
+    for thread in threads - before:
+        thread.join(10)
+        assert not thread.is_alive()
 
 
 @pytest.mark.parametrize("stall", [0, -1, "60", None, True, float("nan")])

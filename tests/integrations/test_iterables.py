@@ -5,7 +5,9 @@ import inspect
 import pickle
 import queue
 import random
+import sys
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -187,7 +189,10 @@ def test_torchdata_nodes():
     assert {op.split()[0] for op in ops_of(capture)} == {"Noise", "double_in_place", "Chain"}
 
 
-def test_ops_with_a_map_method_and_no_dataset(photos):
+def test_ops_with_a_map_method_and_no_dataset(photos, tmp_path, monkeypatch):
+    # A library is known by where it is installed.
+    grain = types.SimpleNamespace(__file__=str(tmp_path / "site-packages" / "grain" / "transforms.py"))
+    monkeypatch.setitem(sys.modules, "grain.transforms", grain)
     base = type("Map", (), {"__module__": "grain.transforms"})
 
     class Decode(base):

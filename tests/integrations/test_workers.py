@@ -4,6 +4,8 @@ import pytest
 from torch.utils.data import DataLoader, dataloader
 
 import datafetch
+from datafetch.session.archive import Archive
+from datafetch.session.policy import Policy
 from datafetch.session.session import Session
 from datafetch.session.settings import Settings
 from tests.support import Numbers
@@ -12,11 +14,13 @@ from tests.support import Numbers
 @pytest.mark.parametrize("workers", range(9))
 def test_every_takes_one_batch_in_so_many_and_reaches_each_worker(workers):
     for every in range(1, 25):
-        session, blocks = Session(Settings(every=every)), max(workers, 1)
-        chosen = [batch for batch in range(every * blocks) if session.is_sampled(batch, workers)]
+        session, blocks = Session(Policy(Archive(Settings(every=every)))), max(workers, 1)
+        chosen = [batch for batch in range(every * blocks) if (not session.request(batch, workers).is_empty)]
         assert [batch // every for batch in chosen] == list(range(blocks))
         assert {batch % blocks for batch in chosen} == set(range(blocks))
-        assert workers > 1 or all(session.is_sampled(batch, workers) == (batch % every == 0) for batch in range(99))
+        assert workers > 1 or all(
+            (not session.request(batch, workers).is_empty) == (batch % every == 0) for batch in range(99)
+        )
 
 
 def test_every_with_real_workers():

@@ -104,7 +104,8 @@ def test_every_batch_is_journalled_and_replays_and_no_bit_changes(tmp_path, opti
     assert {record.step for record in capture.select(step=range(3)).records} == {0, 1, 2}
     assert capture.lines
     assert any("of 60 batches in detail" in note for note in capture.check().notes)
-    assert not capture.check().alarms or options  # forked workers repeat the op's own generator
+    # Forked workers each get a copy of the op's own generator.
+    assert [one.code for one in capture.check().alarms] == (["repeated-randomness"] if options else [])
     for step in (21, 59):
         assert same(replayed(DataLoader(Files(), 4, shuffle=True, **options), capture, step), [seen[step]])
 
@@ -145,7 +146,8 @@ def test_a_batch_that_is_not_finite_is_kept_and_its_replay_names_the_line(tmp_pa
     (finding,) = capture.check().alarms
     assert (finding.code, finding.indices, finding.step) == ("non-finite", [blank], step)
     assert finding.sources == [f"row{blank}.bin"]
-    assert step < 8 or f"datafetch replay TARGET run.db --step {step}" in finding.message
+    # The first batches are recorded in detail, and need no replay.
+    assert (f"datafetch replay TARGET run.db --step {step}" in finding.message) == (step >= 8)
     assert [one.step for one in capture.steps if not one.finite] == [step]
     (kept,) = [record.value for record in capture.records if record.kept]
     assert kept[0].numpy().tobytes() == seen[step][0].numpy().tobytes()
@@ -227,7 +229,7 @@ def test_a_loss_that_is_set_just_after_a_commit_reaches_the_file(tmp_path, monke
     with loader.data_fetcher.enable("auto", to=tmp_path / "run.db"):
         list(loader)
         monkeypatch.setattr(Journal, "entry_of", found_and_committed)
-        session.add_loss([Origin(batch=1)], 7.0, [])
+        session.policy.add_loss([Origin(batch=1)], 7.0, None, is_spike=False)
         while [one.loss for one in datafetch.load(tmp_path / "run.db").steps] != [None, 7.0]:
             assert time.monotonic() < deadline, "The loss never reached the file."
             time.sleep(0.05)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from datafetch.recording.decoding import Decoding
+from datafetch.recording.decoding import DecodeTimer
 from datafetch.values.arrays import is_lazy
 from tests.values.strategies import only
 
@@ -27,7 +27,7 @@ def test_a_lazy_image_stays_lazy_and_its_decoding_is_timed(kind):
     image, times = Image.open(io.BytesIO(encoded(kind))), []
     field = only(image)
     assert is_lazy(image)
-    Decoding(times.append).watch([image])
+    DecodeTimer(times.append).watch([image])
     assert only(np.asarray(image))[2:] == field[2:]
     assert len(times) == 1
     assert not is_lazy(image)

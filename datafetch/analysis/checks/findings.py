@@ -8,11 +8,13 @@ from types import MappingProxyType
 from typing import Any
 
 from datafetch.analysis.result import Result
+from datafetch.pickling import public, stored
 from datafetch.records.stages import unknown
 from datafetch.records.verdicts import SEVERITIES
 from datafetch.values.plain import jsonable
 
 
+@public
 @dataclass(frozen=True)
 class Finding(Result):
     """One cause of trouble, at the first op or statement that is responsible for it.
@@ -52,6 +54,7 @@ class Finding(Result):
         return found
 
 
+@stored
 class Findings(Result, list[Finding]):
     """A list of `Finding`s, the gravest first, with what was and was not judged.
 

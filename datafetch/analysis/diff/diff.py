@@ -12,6 +12,7 @@ from typing import Any
 from datafetch.analysis.diff.channels import Means, channel_means, is_reordered, is_reordered_at_random, step_name
 from datafetch.analysis.diff.comparison import Calls, difference_in
 from datafetch.analysis.result import Result
+from datafetch.pickling import stored
 from datafetch.records.selection import Selection
 from datafetch.records.totals import LoaderTotal, RowTotal
 from datafetch.values.plain import jsonable, plain_options
@@ -22,6 +23,7 @@ _MOST_CALLS = 1000
 _UNLIKELY = 1e-6
 
 
+@stored
 @dataclass(frozen=True)
 class Difference:
     """One way in which two captures differ.
@@ -41,6 +43,7 @@ class Difference:
     message: str
 
 
+@stored
 @dataclass(frozen=True)
 class Diff(Result):
     """How two captures differ. It is false when nothing does, and iterating over it gives its differences.

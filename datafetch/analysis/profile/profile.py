@@ -13,6 +13,7 @@ import numpy as np
 from datafetch.analysis.checks.wording import folders_to_name
 from datafetch.analysis.profile.forecast import Pace, verdict_of
 from datafetch.analysis.result import Result
+from datafetch.pickling import stored
 from datafetch.records.entry import Entry, Line, OpInfo
 from datafetch.records.log import BatchLog
 from datafetch.records.selection import Selection
@@ -30,6 +31,7 @@ _PHASES = {
 }
 
 
+@stored
 @dataclass(frozen=True)
 class Row:
     """The time of one op, stage or statement, without the ops and statements inside it. Times are in seconds.
@@ -61,6 +63,7 @@ class Row:
     line: str | None = None
 
 
+@stored
 @dataclass(frozen=True)
 class Profile(Result):
     """Where the time of loading goes, and whether the loop waits for it. `Capture.profile` returns one.

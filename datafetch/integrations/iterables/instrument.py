@@ -14,6 +14,7 @@ from datafetch.integrations.torch.iteration import LoaderInstrumentation
 from datafetch.interrupts import faults
 from datafetch.ops.class_swap import has_changeable_class
 from datafetch.ops.subclass import base_of, lookalike, reduced_as, same, twin_namespace, twin_of
+from datafetch.pickling import stored
 from datafetch.recording.request import starting_workers
 from datafetch.records.alerts import reason_for
 from datafetch.values.reach import slots_of
@@ -92,6 +93,7 @@ def unwrapped(iterable: Any) -> Any:
     return iterable._iterable if isinstance(iterable, _Forwarding) else iterable
 
 
+@stored
 def instrumented_class(base: Any, instrumentation: LoaderInstrumentation) -> Any:
     def __iter__(self: Any) -> Any:
         # An iterator's own code, or that of a base class, may ask it for its iterator again.

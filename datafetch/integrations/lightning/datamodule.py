@@ -14,6 +14,7 @@ from datafetch.integrations.torch.iterator import instrumentation_of
 from datafetch.integrations.torch.loader import instrument_loader
 from datafetch.integrations.wrappers import torch_loader
 from datafetch.ops.subclass import base_of, lookalike, reduced_as, same, twin_namespace, twin_of
+from datafetch.pickling import stored
 from datafetch.recording.request import starting_workers
 from datafetch.records.stages import SPLITS
 from datafetch.session.sink import Sink
@@ -22,6 +23,7 @@ _LOADER_HOOKS = {f"{split}_dataloader": split for split in SPLITS}
 _HOOKS = frozenset((*_LOADER_HOOKS, BEFORE, MOVE, AFTER, "prepare_data", "setup", "teardown"))
 
 
+@stored
 class DataModuleInstrumentation:
     """Stands for the hooks of a datamodule, and instruments the loaders that they return."""
 
@@ -159,6 +161,7 @@ def instrument_datamodule(datamodule: Any, instrumentation: DataModuleInstrument
     return twin_of(datamodule, _instrumented_class(base, instrumentation))
 
 
+@stored
 def _instrumented_class(base: Any, instrumentation: DataModuleInstrumentation) -> type:
     def __reduce_ex__(self: Any, protocol: Any) -> Any:
         rebuild = (same, base) if starting_workers.get() else (_instrumented_class, base, instrumentation)

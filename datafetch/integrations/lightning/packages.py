@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from datafetch.ops.subclass import lookalike, per_class, reduced_as
+from datafetch.pickling import stored
 
 PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
@@ -32,13 +33,9 @@ def callback_class(cls: type) -> type:
     return cls if other is None or issubclass(cls, other) else in_both_packages(cls)
 
 
-def in_both_packages(cls: type) -> type:
-    # A plain function, for pickle to name.
-    return _in_both_packages(cls)
-
-
+@stored
 @per_class
-def _in_both_packages(cls: Any) -> type:
+def in_both_packages(cls: Any) -> type:
     def __reduce_ex__(self: Any, protocol: Any) -> Any:
         return reduced_as(super(both, self).__reduce_ex__(protocol), both, in_both_packages, cls)
 

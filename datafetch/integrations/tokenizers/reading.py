@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from datafetch.integrations.tokenizers.spelling import RAW_BYTE, DecodeSpeller, TokenTable
+from datafetch.integrations.tokenizers.spelling import RAW_BYTE, Decoding, TokenTable
 from datafetch.records.vocabulary import Held, Vocabulary
 from datafetch.values.packages import package_of
 from datafetch.values.reach import attributes_of
@@ -51,7 +51,7 @@ def _given(tokenizer: Any) -> Vocabulary:
         )
     start, end, pad = (getattr(tokenizer, f"{name}_token_id", None) for name in ("bos", "eos", "pad"))
     facts = _whole(start), _whole(end), _whole(start, end, pad), next(iter(_whole(pad)), None)
-    return Vocabulary(type(tokenizer).__name__, None, *facts, speller=DecodeSpeller(tokenizer))
+    return Vocabulary(type(tokenizer).__name__, None, *facts, speller=Decoding(tokenizer))
 
 
 def is_token_table(obj: Any) -> bool:
@@ -79,7 +79,7 @@ def vocabulary_of(tokenizer: Any) -> Vocabulary:
     if library == "tiktoken":
         special = {tokenizer.encode_single_token(text): text for text in tokenizer.special_tokens_set}
         vocabulary = _of_table(tokenizer.name, special, special)
-        vocabulary.size, vocabulary.speller = tokenizer.n_vocab, DecodeSpeller(tokenizer)
+        vocabulary.size, vocabulary.speller = tokenizer.n_vocab, Decoding(tokenizer)
         return vocabulary
     return _of_table(name, _inverse(tokenizer) if isinstance(tokenizer, dict) else dict(enumerate(tokenizer)))
 

@@ -10,6 +10,7 @@ from itertools import accumulate, islice
 from typing import Any
 
 from datafetch.interrupts import faults
+from datafetch.pickling import stored
 
 # Byte-level BPE writes each of these bytes as itself, and the others, in order, as the characters from U+0100 on.
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -19,6 +20,7 @@ RAW_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 _LEAST_MARKED, _MOST_LOOKED_AT = 0.02, 5000
 
 
+@stored
 class TokenTable:
     """Spells ids from a packed copy of a vocabulary, so that no other thread or process needs the tokenizer."""
 
@@ -60,7 +62,8 @@ def _spelt(raw: str, mark: str) -> bytes:
     return raw.replace("▁", " ").encode(errors="replace")
 
 
-class DecodeSpeller:
+@stored
+class Decoding:
     """Spells ids through the `decode(ids)` of a tokenizer whose vocabulary cannot be read."""
 
     def __init__(self, tokenizer: Any) -> None:

@@ -25,6 +25,7 @@ from datafetch.integrations.torch.workers.watch import LoaderWatch
 from datafetch.interrupts import faults
 from datafetch.ops.declared import Stages
 from datafetch.ops.graph import OpGraph
+from datafetch.pickling import stored
 from datafetch.recording.loading import NoBatch
 from datafetch.recording.recorder import Recorder
 from datafetch.recording.request import FOLLOW_UP, RecordRequest
@@ -52,6 +53,7 @@ def seeding_generators(loader: Any) -> dict[str, Any]:
     return global_generators() | ({"loader": own} if isinstance(own, torch.Generator) else {})
 
 
+@stored
 class LoaderInstrumentation:
     """Where one loader reports to, and as what. It outlives the loader's iterators, and any rebuilding of it."""
 

@@ -22,6 +22,7 @@ from datafetch.integrations.torch.iterator import (
 )
 from datafetch.integrations.wrappers import torch_loader, wrapper_of
 from datafetch.ops.subclass import base_of, lookalike, reduced_as, same, twin_namespace, twin_of
+from datafetch.pickling import stored
 from datafetch.recording.request import starting_workers
 
 
@@ -77,6 +78,7 @@ def instrument_in_place(loader: Any, instrumentation: LoaderInstrumentation) -> 
     return undo
 
 
+@stored
 def instrumented_class(base: Any, instrumentation: LoaderInstrumentation) -> type:
     if base not in instrumentation.classes:
         instrumentation.classes[base] = _make_class(base, instrumentation)

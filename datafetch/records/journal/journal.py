@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from datafetch.pickling import stored
 from datafetch.records.journal.pages import NONE, AtStepZero, JournalEntry, Page, PageHead, pack_page, without_states
 from datafetch.records.log import Origin
 
@@ -24,6 +25,7 @@ _CACHED_BYTES = 1 << 20
 _LEAST_ROOM = 1 << 24
 
 
+@stored
 class Journal:
     """The pages of a run's batches, from every attempt at it and from every rank.
 
@@ -162,6 +164,7 @@ class Journal:
         ]
 
 
+@stored
 class Attempts:
     """Tells which steps of an attempt were run again by a later one on the same rank."""
 

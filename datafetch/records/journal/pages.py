@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import xxhash
 
+from datafetch.pickling import stored
 from datafetch.records.log import Origin
 from datafetch.values.codec import Decoder, Encoder
 from datafetch.values.plain import plain
@@ -58,6 +59,7 @@ def plain_index(index: Any) -> Any:
     return plain(index)
 
 
+@stored
 @dataclass(slots=True, eq=False)
 class JournalEntry:
     """What the journal holds of one batch. The worker fills in the first part, and the consumer the rest."""
@@ -98,6 +100,7 @@ class JournalEntry:
         return (len(packed) - 1) // array("I").itemsize if packed[:1] == b"I" else len(self.indices)
 
 
+@stored
 class PageHead(NamedTuple):
     """Whose a page is. Each loader has pages of its own, numbered from 0 in each attempt at the run."""
 
@@ -127,6 +130,7 @@ class PageSource(Protocol):
     def state(self, digest: str) -> bytes: ...
 
 
+@stored
 class InMemory(NamedTuple):
     """The contents of one page."""
 
@@ -140,6 +144,7 @@ class InMemory(NamedTuple):
         return self.states[digest]
 
 
+@stored
 @dataclass(slots=True, eq=False)
 class Page:
     """Consecutive batches of one loader."""
@@ -177,6 +182,7 @@ def without_states(page: Page) -> InMemory:
     return InMemory(parts | {"rows": rows.tobytes(), "states": b""}, {})
 
 
+@stored
 class AtStepZero(NamedTuple):
     """The contents of a page whose batches have turned out to come before the first step."""
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, overload
 
 import numpy as np
 
+from datafetch.pickling import stored
 from datafetch.records.filters import Filters, is_any, is_any_index
 from datafetch.records.journal import pages
 from datafetch.records.journal.journal import Attempts, Journal
@@ -18,6 +19,7 @@ from datafetch.records.log import Origin
 from datafetch.records.stages import SPLITS
 
 
+@stored
 class Step(NamedTuple):
     """One batch in the journal of a run. `Capture.steps` holds these.
 
@@ -46,6 +48,7 @@ class Step(NamedTuple):
     loader: int | None
 
 
+@stored
 @dataclass
 class JournalTotal:
     """Sums over some of a loader's batches. The seconds are only of those that have no records."""
@@ -117,14 +120,16 @@ def _digests(page: Page) -> dict[int, dict[str, str]]:
     return page.digests()
 
 
+@stored
 class Steps(Sequence[Step]):
     """The journal's batches that pass some filters, by step and then by rank. It reads a page at a time."""
+
+    _unread: frozenset[Page] = frozenset()  # the pages whose file did not answer
 
     def __init__(self, journal: Journal, filters: Filters = ()) -> None:
         self.pages, self._filters = journal.all_pages(), filters
         self.attempts = Attempts(page.head for page in self.pages)
         self._dropped = journal.dropped
-        self._unread: set[Page] = set()
 
     @cached_property
     def totals(self) -> dict[tuple[str, int | None, int], JournalTotal]:
@@ -161,7 +166,7 @@ class Steps(Sequence[Step]):
             try:
                 rows = page.rows()
             except pages.NoAnswerError:
-                self._unread.add(page)
+                self._unread |= {page}
                 continue
             steps = rows["step"]
             mask = steps != NONE

@@ -1,5 +1,0 @@
-"""The modules that version 0.1 had in this package. See `datafetch.moved`."""
-
-from datafetch.moved import restore_modules
-
-restore_modules(__name__)
