@@ -1,9 +1,13 @@
 import itertools
+import re
 import types
 
 import pytest
+import torch
 
+import datafetch
 from datafetch import patches
+from tests.support import ROOT
 
 
 def adding(word):
@@ -39,3 +43,24 @@ def test_subclasses_are_seen_until_that_is_undone():
     type("TooLate", (base,), {})
     assert seen == [base, early, late]
     assert "__init_subclass__" not in vars(base)
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_two_watches_may_end_in_any_order(is_shared):
+    loaders = [datafetch.wrap(torch.utils.data.DataLoader(range(4), 2)) for _ in range(2)]
+    loader, weight = loaders[not is_shared], torch.ones((), requires_grad=True)
+    before = torch.autograd.backward, dict(vars(torch.amp.GradScaler))
+    first, second = loaders[0].data_fetcher.watch(), loader.data_fetcher.watch()
+    first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+    for _ in loader:
+        (weight * 2).backward()
+    second.__exit__(None, None, None)
+    assert loader.data_fetcher._session.store.run.losses == 2
+    assert not loader.data_fetcher.enabled
+    assert (torch.autograd.backward, dict(vars(torch.amp.GradScaler))) == before
+
+
+def test_no_other_module_hooks_the_process():
+    hooks = r"addaudithook|register_at_fork|atexit\.register|faulthandler\.(enable|register)|register_optimizer_step"
+    found = [path.name for path in (ROOT / "datafetch").rglob("*.py") if re.search(hooks, path.read_text("utf-8"))]
+    assert found == ["patches.py"]

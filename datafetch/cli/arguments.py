@@ -108,6 +108,19 @@ def _role(text: str) -> tuple[str | int, str]:
     return int(field) if field.isdecimal() else field, role
 
 
+def check_outputs(options: argparse.Namespace) -> None:
+    """Refuse output paths that cannot be written before the work starts, since that may take long."""
+    if getattr(options, "save", None):
+        from datafetch.files.writing import checked_live_target
+
+        checked_live_target(options.save)
+    if html := getattr(options, "html", None):
+        from datafetch.files.atomic import checked_destination
+
+        if checked_destination(html).suffix.lower() not in (".html", ".htm"):
+            raise UsageError(f"--html writes a page, so {html} should end in .html.")
+
+
 def ignored_codes(options: argparse.Namespace) -> list[str]:
     return [code for codes in options.ignore for code in codes.split(",")]
 

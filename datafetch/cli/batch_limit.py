@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
+from datafetch.cli.errors import EnoughBatches
 from datafetch.hooks.fetcher import BaseDataFetcher
 from datafetch.training.events import Event
-
-
-class EnoughBatches(SystemExit):
-    """Ends the script as `sys.exit()` would, so its `finally` blocks run and `except Exception` lets it pass."""
 
 
 class LimitedFetcher(BaseDataFetcher):

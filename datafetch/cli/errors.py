@@ -11,6 +11,10 @@ import datafetch
 _OURS = (str(Path(datafetch.__file__).parent), "<frozen ")
 
 
+class EnoughBatches(SystemExit):
+    """Ends the script as `sys.exit()` would, so its `finally` blocks run and `except Exception` lets it pass."""
+
+
 def _without_ours(error: BaseException) -> traceback.TracebackException:
     whole = traceback.TracebackException.from_exception(error)
     part: traceback.TracebackException | None = whole

@@ -16,7 +16,7 @@ from typing import Any
 import datafetch
 from datafetch.api.fabric_config import FabricConfig
 from datafetch.cli import errors
-from datafetch.cli.arguments import UsageError, ignored_codes, parser, target_arguments
+from datafetch.cli.arguments import UsageError, check_outputs, ignored_codes, parser, target_arguments
 from datafetch.cli.json_output import print_json, stdout_to_stderr
 from datafetch.cli.target import load_target, without_our_arguments
 from datafetch.cli.tokenizer import load_tokenizer
@@ -31,12 +31,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options, others = grammar.parse_known_args(words)
         if others and "target" not in options:
             grammar.error(f"unrecognized arguments: {' '.join(others)}")
-        _check_outputs(options)
         options.roles = dict(getattr(options, "role", ()))
         if options.command == "run":
             from datafetch.cli.script import run
 
             return run(options)
+        check_outputs(options)
         options.arguments = target_arguments(others)
         with stdout_to_stderr() if options.json else nullcontext():
             options.tokenizer = load_tokenizer(getattr(options, "tokenizer", None))
@@ -53,19 +53,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         errors.report(error)
         return 2
     return code
-
-
-def _check_outputs(options: argparse.Namespace) -> None:
-    """Refuse output paths that cannot be written before the work starts, since that may take long."""
-    if getattr(options, "save", None):
-        from datafetch.files.writing import checked_live_target
-
-        checked_live_target(options.save)
-    if html := getattr(options, "html", None):
-        from datafetch.files.atomic import checked_destination
-
-        if checked_destination(html).suffix.lower() not in (".html", ".htm"):
-            raise UsageError(f"--html writes a page, so {html} should end in .html.")
 
 
 def _deliver(options: argparse.Namespace, results: list[Any], capture: Any) -> None:

@@ -222,7 +222,8 @@ def test_the_error_about_a_config_has_no_credential_of_it(cli, tmp_path, library
         monkeypatch.setattr(f"datafetch.values.secrets.{name}", ())
     code, out, err = peek_at_config(cli, tmp_path, library, *lines)
     assert (code, "hunter2" in out + err) == (2, False), err
-    assert ("Traceback" in err) == ("refused" in err)  # only what the user's own constructor raises has one
+    # Only what the user's own constructor raises has one, and Hydra words that itself.
+    assert ("Traceback" in err) == ("refused" in err and library != "hydra")
 
 
 def test_hydra_defaults_and_a_config_without_its_class(cli, tmp_path):

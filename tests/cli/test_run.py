@@ -5,6 +5,7 @@ import zipapp
 
 import pytest
 
+import datafetch
 from tests.support import python
 
 # Runs a program as `datafetch run` does, but without the seconds that importing torch takes.
@@ -174,3 +175,20 @@ def test_hyperparameters_rebuilt_loaders_and_spawned_workers_are_as_under_python
     assert plain.stdout.count("'name': 'cats'") == 2
     assert (ours.returncode, ours.stdout.splitlines()) == (1, plain.stdout.splitlines()), ours.stderr
     assert "self time" in ours.stderr
+
+
+SETS_THREADS = """
+import os, random
+os.environ["OMP_NUM_THREADS"] = "2"
+random.seed(0)
+import helper
+print(helper.torch.get_num_threads(), random.random())
+"""
+
+
+def test_what_a_script_sets_before_it_imports_torch_takes_effect(tmp_path):
+    (tmp_path / "train.py").write_text(SETS_THREADS)
+    (tmp_path / "helper.py").write_text("import lightning, torch\nlist(torch.utils.data.DataLoader(range(4), 2))\n")
+    run = python("-m", "datafetch", "run", "--no-lines", "--level=auto", "--save=run.db", "train.py", cwd=tmp_path)
+    assert run.stdout == python("train.py", cwd=tmp_path).stdout, run.stderr
+    assert len(datafetch.load(tmp_path / "run.db").steps) == 2

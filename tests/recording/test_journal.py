@@ -223,7 +223,7 @@ def test_a_loss_that_is_set_just_after_a_commit_reaches_the_file(tmp_path, monke
 
     def found_and_committed(journal, origin):
         entry = entry_of(journal, origin)
-        assert session._file(tmp_path / "run.db")._writer.hurry().wait(60)
+        assert session.archive.file_at(tmp_path / "run.db")._writer.hurry().wait(60)
         return entry
 
     with loader.data_fetcher.enable("auto", to=tmp_path / "run.db"):
