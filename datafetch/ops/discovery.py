@@ -11,17 +11,19 @@ from itertools import islice
 from types import FunctionType, MethodType
 from typing import Any
 
+import torch
 from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
 
 from datafetch.ops.choices import reporting_choice
 from datafetch.ops.class_swap import concat_swap, naming_swap, op_swap
 from datafetch.ops.datasets import inner_datasets, is_dataset, is_large_concat
-from datafetch.ops.description import is_chain
+from datafetch.ops.description import is_chain, name_of
 from datafetch.ops.graph import OpGraph, OpNode
 from datafetch.ops.holders import holders_of
+from datafetch.ops.identity_tests import compared_by, compared_in
 from datafetch.ops.libraries import UNKNOWN, conventions_of, library_of
-from datafetch.ops.libraries.torch import is_bookkeeping, submodules_of
+from datafetch.ops.libraries.torch import is_bookkeeping, is_compiled, submodules_of
 from datafetch.ops.marking import mark_of
 from datafetch.ops.proxy import ItemSwap, Proxy, can_proxy, unproxied
 from datafetch.ops.subclass import base_of
@@ -52,6 +54,7 @@ _MOST_DEPTH = 12
 # A list that is longer than this is taken for data, unless it begins with an op.
 _LONGEST_MIXED_LIST = 256
 # More callables than this in one list are lazy samples rather than ops.
+_FAILS_ON_OBSERVED_OPS = torch.__version__ < "2.7"
 _MOST_OPS_IN_A_LIST = 4096
 # A module with more parts than this is a network.
 _MOST_MODULES = 64
@@ -67,6 +70,7 @@ class OpFinder:
         self._graph, self._stage = graph, stage
         self._dataset: int | None = None
         self._ancestors: list[int] = []
+        self._compared: set[int] = set()  # the ids of what the code around the ops tests with `is`
         self._names_in_order = False  # whether the dataset's loading callables may name its samples
         self._machinery: str | None = None  # the package of the installed iterable that is being searched
 
@@ -135,12 +139,14 @@ class OpFinder:
             self._in_callable(op.__func__, place, parent)
         elif inspect.isfunction(op):
             if inspect.isfunction(undecorated := inspect.unwrap(op)):
+                self._compared |= compared_in(undecorated)
                 self._in_references(referenced(undecorated), place, parent)
         elif not isinstance(op, type):
             self._in_object(op, place, parent)
 
     def _in_object(self, obj: Any, place: str, parent: OpNode | None, *, is_dataset: bool = False) -> None:
         library = library_of(type(obj))
+        self._compared |= compared_by(base_of(type(obj)))
         if isinstance(obj, nn.Module) and (library is UNKNOWN or isinstance(obj, nn.Sequential)):
             self._in_module(obj, place, parent)
         # A vision library's datasets hold ops under many names, and its ops under few.
@@ -185,6 +191,7 @@ class OpFinder:
     def _in_references(self, named: Iterable[tuple[str, Any]], place: str, parent: OpNode | None) -> None:
         """Find the op objects among the globals, class attributes or closure variables that code names."""
         for name, item in named:
+            self._notice_compiled(item)
             if _is_op(item) and not inspect.isroutine(item) and not isinstance(item, type) and not _is_loading(name):
                 if is_network(item):
                     self._graph.networks.append(item)
@@ -232,6 +239,10 @@ class OpFinder:
             return None
         if self._is_too_deep(op):
             return None
+        if not self._compared.isdisjoint((id(op), id(op.__class__))):
+            self._graph.notes[f"{name_of(op)} is not recorded as an op, since your code tests for it with `is`."] = None
+            return None
+        self._notice_compiled(op)
         self._add_choices(op)
         is_marked = mark_of(op) is not None
         swap = None if is_marked else op_swap(op)
@@ -250,6 +261,12 @@ class OpFinder:
         if swap and self._graph.swaps.setdefault(id(op), swap) is swap:
             self._graph.watch(lambda: [op.__class__])
         return None if swap or is_marked else Proxy(op)
+
+    def _notice_compiled(self, function: Any) -> None:
+        """torch 2.6 fails to compile a function that calls an observed op, and any op may be among those."""
+        if _FAILS_ON_OBSERVED_OPS and type(function) is FunctionType and is_compiled(function):
+            self._graph.is_intercepted = False
+            self._graph.notes["No ops are recorded beside a function that torch 2.6 compiles."] = None
 
     def _add_choices(self, op: Any) -> None:
         """Intercept the function through which an op applies its choices, if that is one of its module's."""

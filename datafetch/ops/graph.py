@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,7 @@ from datafetch.ops.interception import Swap
 from datafetch.ops.libraries import conventions_of, library_of
 from datafetch.ops.marking import mark_of
 from datafetch.records.entry import OpInfo
+from datafetch.values.containers import short_items
 from datafetch.values.reach import attributes_of
 
 # A longer container holds samples, and not whole columns of them.
@@ -56,10 +57,8 @@ class OpNode:
         if self._live_settings:
             live = live_settings(self.op)
             if not _identical(list(live.values()), list(self._live_settings.values())):
-                self._live_settings, self.info = (
-                    live,
-                    self.info._replace(settings=plain_settings(self.op, live, self._may_read)),
-                )
+                self.info = self.info._replace(settings=plain_settings(self.op, live, self._may_read))
+                self._live_settings = live
 
 
 class OpGraph:
@@ -69,6 +68,7 @@ class OpGraph:
         self.may_read = may_read  # which of the tensors among an op's settings may be read
         self.nodes: list[OpNode] = []
         self.swaps: dict[object, Swap] = {}
+        self.is_intercepted = True
         self.datasets: list[Any] = []
         self.other_callables: list[Any] = []  # those that are no ops, such as a `loader` or a Lambda's function
         self.networks: list[Any] = []  # modules that were found, but are too large to be ops
@@ -79,6 +79,9 @@ class OpGraph:
         self._by_op: dict[int, list[OpNode]] = {}
         self._candidates: dict[object, list[OpNode]] = {}
         self._watched: list[tuple[Callable[[], list[Any]], list[Any]]] = []
+
+    def swaps_to_apply(self) -> Iterable[Swap]:
+        return self.swaps.values() if self.is_intercepted else ()
 
     def add(self, node: OpNode) -> None:
         node.position = len(self.nodes)
@@ -98,13 +101,11 @@ class OpGraph:
     def stored_ids(self) -> set[int]:
         """The ids of what the datasets hold: their attributes, and the items of those that are short containers."""
         held = [item for dataset in self.datasets for item in attributes_of(dataset).values()]
-        containers = [item for item in held if type(item) in (list, tuple, dict) and len(item) <= _MOST_COLUMNS]
-        held += [item for one in containers for item in (one.values() if type(one) is dict else one)]
+        held += [item for one in held for item in short_items(one, _MOST_COLUMNS)]
         return set(map(id, held))
 
     def has(self, op: Any, place: str, stage: str, dataset: int | None) -> bool:
-        known = self._by_op.get(id(op), ())
-        return any((node.info.place, node.stage, node.dataset) == (place, stage, dataset) for node in known)
+        return any((node.info.place, node.stage, node.dataset) == (place, stage, dataset) for node in self.nodes_of(op))
 
     def candidates(
         self, nodes: list[OpNode], outer: OpNode | None, stage: str, datasets: tuple[int, ...]

@@ -117,7 +117,7 @@ class Recorder:
     def record(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call the function that makes the batch, with the graph's ops intercepted."""
         needs_ops = self.request.depth or LOAD in self.request.hooks
-        return run_intercepted(self, self.graph.swaps.values() if needs_ops else (), self._run, function, args)
+        return run_intercepted(self, self.graph.swaps_to_apply() if needs_ops else (), self._run, function, args)
 
     def _run(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         if self.statements:
@@ -346,7 +346,7 @@ class Recorder:
         part = concat.datasets[number]
         if id(part) not in self._parts:
             graph = self._parts[id(part)] = owner.graph_of_part(concat, part)
-            installed.add(graph.swaps.values())
+            installed.add(graph.swaps_to_apply())
             self.notes |= graph.notes
             if self.statements:
                 self.statements.tracer.trace_graph(graph)

@@ -97,7 +97,6 @@ def test_an_op_that_calls_itself_without_end_raises_as_it_would():
         sys.setrecursionlimit(limit)
 
 
-@pytest.mark.xfail(torch.__version__ < "2.7", reason="this dynamo takes an observed op for one of its own class")
 def test_ops_inside_a_compiled_function_stay_in_one_graph():
     class Compiled:
         def __init__(self):
@@ -107,7 +106,25 @@ def test_ops_inside_a_compiled_function_stay_in_one_graph():
         def __call__(self, value):
             return self._run(value)
 
-    assert "Compiled (transform)" in ops_of(recorded(Numbers(4, Compiled())))
+    capture = recorded(Numbers(4, Compiled()))
+    assert ("Compiled (transform)" in ops_of(capture)) == (torch.__version__ >= "2.7")
+    assert len(capture.select(stage="per_sample_transform", op=None).records) == 4
+
+
+class Picky(Chain):
+    def __call__(self, value):
+        for step in self.steps:
+            if type(step) is nn.Tanh or step is torch.neg:
+                value = step(value)
+        return self.steps[-1](value)
+
+
+def test_an_op_that_is_tested_with_is_stays_itself():
+    dataset = Numbers(4, Picky(nn.Tanh(), torch.neg, nn.Identity()))
+    capture = recorded(dataset)
+    assert torch.equal(capture.select(stage="per_sample_transform", op=None).records[3].value[0], dataset[3][0])
+    assert {op.split()[0] for op in ops_of(capture)} == {"Picky", "Identity"}
+    assert sum("with `is`" in note for note in capture.notes) == 2
 
 
 @pytest.mark.parametrize("with_context", [False, True])

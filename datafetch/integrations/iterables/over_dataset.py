@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from datafetch.integrations.instrumented import guarded
 from datafetch.integrations.iterables.contents import contents_of
 from datafetch.integrations.iterables.iteration import IterableIteration
 from datafetch.integrations.iterables.sample_index import LoadedSample, keys_of_sample, lengths_in
@@ -32,10 +33,10 @@ class DatasetIteration(IterableIteration):
 
     def begin(self, make_iterator: Callable[[], Iterator[Any]]) -> None:
         request = self.request(0)
-        state = self._guarded(self._find_ops) if request and not request.is_empty else None
+        state = guarded(self.sink, self._find_ops) if request and not request.is_empty else None
         # The iterator may keep the functions that it will call, so it must find them intercepted.
         router = CallRouter(lambda op, call, args, kwargs: call(*args, **kwargs))
-        self.iterator = run_intercepted(router, state.graph.swaps.values() if state else (), make_iterator)
+        self.iterator = run_intercepted(router, state.graph.swaps_to_apply() if state else (), make_iterator)
 
     def _find_ops(self) -> WorkerState:
         contents = contents_of(self._iterable, self.iterator)
@@ -59,12 +60,12 @@ class DatasetIteration(IterableIteration):
 
     def _fetch(self, iterator: Iterator[Any]) -> Any:
         request, began = self.request(self.received), Clocks.now()
-        inferred = self._guarded(self._batch_for, request) if request and not request.is_empty else None
+        inferred = guarded(self.sink, self._batch_for, request) if request and not request.is_empty else None
         if request is None or inferred is None:
             return next(iterator)
         recorder = inferred.recorder
         try:
-            batch = run_intercepted(CallRouter(inferred.on_call), recorder.graph.swaps.values(), next, iterator)
+            batch = run_intercepted(CallRouter(inferred.on_call), recorder.graph.swaps_to_apply(), next, iterator)
         except Exception as error:
             log = recorder.guard(inferred.finish, NoBatch, None) if recorder.failures else None
             if log is None or isinstance(error, StopIteration):
@@ -77,7 +78,7 @@ class DatasetIteration(IterableIteration):
             return batch
         # An exception that the iterable caught was no failure of the batch.
         recorder.failures.clear()
-        log = None if recorder.fault else self._guarded(self._finish, inferred, batch, began)
+        log = None if recorder.fault else guarded(self.sink, self._finish, inferred, batch, began)
         return Envelope(batch, log, fault=recorder.fault)
 
     def _finish(self, inferred: InferredBatch, batch: Any, began: Clocks) -> BatchLog:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
+from datafetch.integrations.instrumented import guarded
 from datafetch.integrations.iterables.contents import Contents
 from datafetch.integrations.iterables.inner_loader import InnerLoader, own_class
 from datafetch.integrations.iterables.iteration import IterableIteration
@@ -71,6 +72,9 @@ class LoaderWrapperIteration(IterableIteration):
 
     The iterable may fetch ahead, in this thread or another, and may skip or regroup. So each batch that it yields is
     recognised by its rows or its tensors, and only failing that by its turn.
+
+    The loop's thread calls `begin`, `next_batch` and `close`. Whichever thread takes a batch from an inner loader calls
+    `_on_batch`. `_lock` guards the batches that wait, and is not held while the iterable's own code runs.
     """
 
     def __init__(self, instrumentation: LoaderInstrumentation, iterable: Any, contents: Contents) -> None:
@@ -96,7 +100,7 @@ class LoaderWrapperIteration(IterableIteration):
 
         def on_batch(*arguments: Any) -> None:
             if (iteration := this()) is not None:
-                iteration._guarded(iteration._on_batch, *arguments)
+                guarded(iteration.sink, iteration._on_batch, *arguments)
 
         def is_ours() -> bool:
             iteration = this()
@@ -115,12 +119,12 @@ class LoaderWrapperIteration(IterableIteration):
 
     def _run(self, function: Callable[..., Any], *args: Any) -> Any:
         """Run the iterable's own code, with its ops intercepted if anyone listens."""
-        graph = self._guarded(self._find_ops) if self.sink.request(FOLLOW_UP) else None
+        graph = guarded(self.sink, self._find_ops) if self.sink.request(FOLLOW_UP) else None
         self._is_running, self._thread, self._open_stretch = True, threading.get_ident(), None
         try:
             if graph is None:
                 return function(*args)
-            return run_intercepted(CallRouter(self._on_call), graph.swaps.values(), function, *args)
+            return run_intercepted(CallRouter(self._on_call), graph.swaps_to_apply(), function, *args)
         finally:
             self._is_running = False
 
@@ -144,7 +148,7 @@ class LoaderWrapperIteration(IterableIteration):
         return recorder
 
     def _on_call(self, op: Any, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        stretch = self._open_stretch or self._guarded(self._begin_stretch, args or kwargs)
+        stretch = self._open_stretch or guarded(self.sink, self._begin_stretch, args or kwargs)
         if stretch is None:
             return call(*args, **kwargs)
         output = record_op(stretch.recorder, PER_BATCH, op, call, args, kwargs)
@@ -189,7 +193,7 @@ class LoaderWrapperIteration(IterableIteration):
         if log is None:
             identities = []
         else:
-            loaded.samples = {name: getattr(log, name) for name in ("worker", "indices", "sources", "files")}
+            loaded.samples = log.about_samples()
             failed = {log.entries[at].sample for at in log.failures}
             kept = [at for at in range(len(log.indices)) if at not in failed]
             identities = [(log.indices[at], log.sources[at], log.files_of(at)) for at in kept]
@@ -213,7 +217,7 @@ class LoaderWrapperIteration(IterableIteration):
             batch = self._run(next, iterator)
         except Exception as error:
             with self._lock:
-                failure = self._guarded(self._interrupted, error)
+                failure = guarded(self.sink, self._interrupted, error)
             if failure is None:
                 raise
             return failure
@@ -223,7 +227,7 @@ class LoaderWrapperIteration(IterableIteration):
             return batch
         with self._lock:
             # Time spent waiting for another thread is no work of the iterable's.
-            log = self._guarded(self._yielded, batch, 0.0 if self._is_threaded else seconds)
+            log = guarded(self.sink, self._yielded, batch, 0.0 if self._is_threaded else seconds)
             entry, self._entry = self._entry, None
             return Envelope(batch, log, entry=entry)
 
