@@ -26,8 +26,8 @@ from datafetch.records.journal.pages import plain_index
 from datafetch.values.arrays import is_array
 from datafetch.values.fingerprints import strided_fingerprint
 from datafetch.values.generators import device_generators, get_state, global_generators, is_own_generator, set_state
-from datafetch.values.packages import package_of
-from datafetch.values.reach import Reach, attributes_of, is_user_code
+from datafetch.values.packages import is_user_code, package_of
+from datafetch.values.reach import Reach, attributes_of
 from datafetch.values.state.caches import CACHED_FUNCTION
 from datafetch.values.state.contents import Place
 from datafetch.values.state.objects import SavedState
@@ -193,12 +193,12 @@ class Rewind:
         attributes = attributes_of(obj)
         for name, item in list(attributes.items()):
             is_epoch = type(item) is int and str(name).lstrip("_") == "epoch"
-            if is_epoch or (id(item), "state") in self._undo:
+            if is_epoch or id(item) in self._generators:
                 self._undo.setdefault((id(obj), name), functools.partial(attributes.__setitem__, name, item))
 
     def _remember_generators(self, generators: Iterable[Any]) -> None:
         for generator in generators:
-            if (id(generator), "state") not in self._undo:
+            if id(generator) not in self._generators:
                 self._generators[id(generator)] = generator
                 self._undo[id(generator), "state"] = functools.partial(set_state, generator, get_state(generator))
 
@@ -220,7 +220,7 @@ def _owns_state(obj: Any) -> bool:
         return package_of(obj) not in _FRAMEWORKS
     if package_of(kind) == "datafetch":
         return False
-    if issubclass(kind, _PIPELINE_TYPES + _PLAIN_HOLDERS) or any(is_user_code(cls.__module__) for cls in kind.__mro__):
+    if issubclass(kind, _PIPELINE_TYPES + _PLAIN_HOLDERS) or _has_users_code(kind):
         return True
     return callable(obj) and package_of(kind) not in _FRAMEWORKS
 
@@ -231,10 +231,12 @@ def _is_row(kind: type) -> bool:
         return False
     is_record = dataclasses.is_dataclass(kind) or (hasattr(kind, "keys") and not hasattr(kind, "close"))
     return (
-        issubclass(kind, _PLAIN_HOLDERS)
-        or any(is_user_code(cls.__module__) for cls in kind.__mro__)
-        or (is_record and package_of(kind) not in _FRAMEWORKS)
+        issubclass(kind, _PLAIN_HOLDERS) or _has_users_code(kind) or (is_record and package_of(kind) not in _FRAMEWORKS)
     )
+
+
+def _has_users_code(kind: type) -> bool:
+    return any(is_user_code(cls.__module__) for cls in kind.__mro__)
 
 
 def _forks_workers(loader: Any) -> bool:

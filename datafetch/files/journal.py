@@ -65,11 +65,10 @@ def heads_in(connection: sqlite3.Connection) -> list[PageHead]:
 
 def write_page(connection: sqlite3.Connection, page: Page, earlier: PageSource | None = None) -> None:
     """Add a page, or replace what was written of it `earlier`."""
-    parts = [page.source.part(page.head, name) for name in PARTS]
+    parts = page.parts().values()
     head = packed([*page.head, list(map(digest_of, parts))])
     connection.execute("REPLACE INTO journal VALUES (?, ?, ?, ?, ?, ?)", (page.head.key, head, *parts))
-    digests = {digest for digests in page.digests().values() for digest in digests.values()}
-    fresh = digests.difference(earlier.states if isinstance(earlier, InMemory) else ())
+    fresh = set(page.distinct_digests()).difference(earlier.states if isinstance(earlier, InMemory) else ())
     insert(connection, "buffers", [(digest, page.source.state(digest)) for digest in fresh])
 
 
@@ -80,8 +79,8 @@ def selected_pages(steps: Steps) -> Iterator[Page]:
         rows = page.rows().copy()
         rows["step"][~masks.get(page, np.zeros(len(rows), bool))] = NONE
         numbers = rows["step"][rows["step"] != NONE].tolist() or [NONE]
-        parts = {name: page.source.part(page.head, name) for name in PARTS} | {"rows": rows.tobytes()}
-        states = {one: page.source.state(one) for some in page.digests().values() for one in some.values()}
+        parts = page.parts() | {"rows": rows.tobytes()}
+        states = {one: page.source.state(one) for one in page.distinct_digests()}
         yield Page(page.head._replace(first=min(numbers), last=max(numbers)), InMemory(parts, states))
 
 
@@ -137,7 +136,10 @@ class PagesInFile:
 
 @stored
 class PagesOfRun(PagesInFile):
-    """Reads back the pages that a live run has let go of. The loop may ask, so it gives up on a silent file."""
+    """Reads back the pages that a live run has let go of. The loop may ask, so it gives up on a silent file.
+
+    Each read runs in a thread of its own, which is left behind if the file does not answer.
+    """
 
     _unanswered: Future[bytes] | None = None
 

@@ -25,6 +25,8 @@ from datafetch.records.totals import LoaderTotal
 
 # Files up to this size together are checked whole as they open; larger ones as their parts are read.
 _CHECKED_AT_ONCE = 1 << 23
+# The attributes of a log that are read from its header when they are asked for.
+_IN_HEADER = (*rows.HEADER_LISTS, "timing", "values", "generators", "files", "untraced")
 
 
 class _File:
@@ -69,7 +71,7 @@ class _File:
                 )
             for page in self.pages:
                 page.indices(), page.names()
-                digests.update(one for some in page.digests().values() for one in some.values())
+                digests.update(page.distinct_digests())
             for digest in digests:
                 self.buffer(digest)
 
@@ -156,19 +158,7 @@ class _StoredLog(BatchLog):
         return _statements(self)
 
     def __getattr__(self, name: str) -> Any:
-        if name not in (
-            "indices",
-            "sources",
-            "fingerprints",
-            "failures",
-            "notes",
-            "rewritten",
-            "timing",
-            "values",
-            "generators",
-            "files",
-            "untraced",
-        ):
+        if name not in _IN_HEADER:
             raise AttributeError(name)
         found = _header(self)[name]
         with self.file.reading():

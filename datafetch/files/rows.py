@@ -57,7 +57,9 @@ _FACT_TYPES: dict[str, Any] = dict.fromkeys(("extent", "columns", "subjects", "s
     "box_formats": list
 }
 # The attributes of a log that its header holds, each with its key in the file.
-_HEADER = {name: name for name in ("indices", "sources", "failures", "notes", "rewritten")} | {"fingerprints": "prints"}
+HEADER_LISTS = {name: name for name in ("indices", "sources", "failures", "notes", "rewritten")} | {
+    "fingerprints": "prints"
+}
 
 
 def encode(value: Any) -> Any:
@@ -143,12 +145,12 @@ def entries_from(node: Any) -> tuple[Entry, ...]:
 
 
 def header_node(log: BatchLog) -> dict[str, Any]:
-    node = {key: encode(list(getattr(log, name))) for name, key in _HEADER.items()}
+    node = {key: encode(list(getattr(log, name))) for name, key in HEADER_LISTS.items()}
     return node | {"timing": log.timing._asdict(), "files": log.files, "untraced": log.untraced}
 
 
 def header_from(node: Any) -> dict[str, Any]:
-    found: dict[str, Any] = {name: list(decode(node[key])) for name, key in _HEADER.items()}
+    found: dict[str, Any] = {name: list(decode(node[key])) for name, key in HEADER_LISTS.items()}
     if not len(found["indices"]) == len(found["sources"]) or not all(
         isinstance(one, str | None) for one in found["sources"]
     ):

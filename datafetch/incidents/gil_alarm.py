@@ -35,6 +35,8 @@ class GilAlarm:
 
     `faulthandler.dump_traceback_later` would do the same, but a process has only one, which may be the user's. The
     signal goes to `thread` alone, which is one of ours, so it interrupts no system call of the program.
+
+    The watchdog's thread calls its methods, and a thread that wakes the watchdog calls `set`, all under its lock.
     """
 
     def __init__(self, thread: threading.Thread) -> None:

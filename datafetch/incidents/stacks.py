@@ -4,22 +4,19 @@ from __future__ import annotations
 
 import io
 import linecache
-import os
 import re
-import sysconfig
 import traceback
 from collections.abc import Sequence
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from types import FrameType
 from typing import NamedTuple
 
 from datafetch.frames import local_values
 from datafetch.recording.sources import named_file
 from datafetch.records.entry import Line
+from datafetch.values.packages import is_our_file, is_users_file
 from datafetch.values.secrets import code_without_secrets, data_without_secrets
 
-_OURS = str(Path(__file__).parents[1]) + os.sep
-_NOT_THE_USERS = (_OURS, sysconfig.get_path("stdlib"), "<")
 _DUMPED_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 _ESCAPE = re.compile(r"\\(?:x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
 _FRAMES_SHOWN = 12
@@ -34,16 +31,12 @@ class StackFrame(NamedTuple):
 
     @property
     def is_users(self) -> bool:
-        return not (self.file.startswith(_NOT_THE_USERS) or re.search("(site|dist)-packages", self.file))
+        return is_users_file(self.file) and not self.file.startswith("<")
 
 
-def frames_from(frame: FrameType | None) -> list[FrameType]:
+def frames_from(innermost: FrameType) -> list[FrameType]:
     """A running frame and its callers."""
-    frames = []
-    while frame is not None:
-        frames.append(frame)
-        frame = frame.f_back
-    return frames
+    return [frame for frame, _ in traceback.walk_stack(innermost)]
 
 
 def described(frame: FrameType) -> StackFrame:
@@ -57,9 +50,9 @@ def raised_in(error: BaseException) -> list[StackFrame]:
 
 
 def dumped_stacks(text: str) -> list[list[StackFrame]]:
-    """The stack of each thread in what faulthandler wrote. That of the thread which got the signal is first."""
+    """The stack of each thread in what faulthandler wrote."""
     text = _ESCAPE.sub(lambda found: chr(int(found[0][2:], 16)), text)
-    threads = sorted(text.split("\n\n"), key=lambda part: "Current thread" not in part)
+    threads = text.split("\n\n")
     stacks = [[StackFrame(file, int(at), name) for file, at, name in _DUMPED_FRAME.findall(part)] for part in threads]
     return list(filter(None, stacks))
 
@@ -72,7 +65,7 @@ def inside(stack: Sequence[StackFrame], function: str) -> list[StackFrame]:
 
 def users_line(stack: Sequence[StackFrame]) -> Line | None:
     """The innermost line of the user's own code or, if all of it is installed code, the innermost that is not ours."""
-    others = [frame for frame in stack if not frame.file.startswith(_OURS)]
+    others = [frame for frame in stack if not is_our_file(frame.file)]
     frame = next((one for one in others if one.is_users), next(iter(others), None))
     return frame and Line(frame.file, frame.number, text_of(frame))
 
@@ -83,7 +76,7 @@ def text_of(frame: StackFrame) -> str:
 
 def shown(stack: Sequence[StackFrame]) -> list[str]:
     """The lines to print for a stack, in the order of a traceback."""
-    others = [frame for frame in stack if not frame.file.startswith(_OURS)][:_FRAMES_SHOWN]
+    others = [frame for frame in stack if not is_our_file(frame.file)][:_FRAMES_SHOWN]
     return [f'File "{frame.file}", line {frame.number}, in {frame.function}' for frame in reversed(others)]
 
 

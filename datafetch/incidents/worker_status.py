@@ -140,7 +140,10 @@ class Answer(NamedTuple):
 
 
 class StatusReader:
-    """The consumer's side. A worker that never got as far as its status reads as an idle one."""
+    """The consumer's side. A worker that never got as far as its status reads as an idle one.
+
+    It holds nothing but a path, so any thread may use it.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path

@@ -16,9 +16,9 @@ import torch
 from datafetch.frames import local_value, local_values
 from datafetch.integrations.frames import calling_frames, module_of
 from datafetch.interrupts import faults
+from datafetch.values.fields.tokens import IGNORED
 
 _TRAINER, _DEEPSPEED = "transformers.trainer", "deepspeed.runtime.engine"
-_IGNORED_LABEL = -100
 # The nodes of a graph through which a loss passes after it has been averaged. Their first input leads on.
 _AFTER_AVERAGING = ("MulBackward", "DivBackward", "AddBackward", "ToCopyBackward", "CloneBackward", "ViewBackward")
 
@@ -47,7 +47,7 @@ def _tokens_in(inputs: Any, trainer: Any) -> torch.Tensor | None:
     if not isinstance(labels, torch.Tensor):
         return None
     is_shifted = "shift_labels" not in inputs and getattr(trainer, "_loss_shifts_labels", False)
-    return (labels[..., 1:] if is_shifted else labels).ne(_IGNORED_LABEL).sum()
+    return (labels[..., 1:] if is_shifted else labels).ne(IGNORED).sum()
 
 
 def _is_divided_by(loss: Any, items: Any, trainer: Any) -> bool:

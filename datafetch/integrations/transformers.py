@@ -14,7 +14,7 @@ from datafetch.frames import local_value
 from datafetch.integrations.frames import calling_frames, module_of
 from datafetch.integrations.tokenizers.reading import given_vocabularies, library_of
 from datafetch.integrations.wrappers import torch_loader
-from datafetch.ops.subclass import lookalike, per_class, reduced_as
+from datafetch.ops.subclass import per_class, with_base
 from datafetch.pickling import stored
 from datafetch.records.run import Run
 from datafetch.values.packages import is_from
@@ -87,18 +87,10 @@ def running_train_loader() -> Any:
 
 @stored
 @per_class
-def as_callback(cls: Any) -> type:
+def as_callback(cls: type) -> type:
     """A subclass that is a `TrainerCallback` too. Only this imports transformers."""
-
-    def __reduce_ex__(self: Any, protocol: Any) -> Any:
-        return reduced_as(super(both, self).__reduce_ex__(protocol), both, as_callback, cls)
-
     callback = importlib.import_module("transformers.trainer_callback").TrainerCallback
-    both: Any = (
-        cls if issubclass(cls, callback) else lookalike(cls, {"__reduce_ex__": __reduce_ex__}, after=(callback,))
-    )
-    made: type = both
-    return made
+    return cls if issubclass(cls, callback) else with_base(cls, callback, as_callback)
 
 
 def intercept(trainer: Any, name: str, around: Callable[..., Any]) -> Callable[[], Any]:

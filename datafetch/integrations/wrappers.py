@@ -2,27 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.utils.data import DataLoader
 
-
-class LoaderWrapper(NamedTuple):
-    """Where a wrapper keeps the loader that does the work."""
-
-    attribute: str
-
-    def inner(self, wrapper: Any) -> Any:
-        return vars(wrapper)[self.attribute]
-
-    def replace_inner(self, wrapper: Any, loader: Any) -> None:
-        vars(wrapper)[self.attribute] = loader
-
-
-_LOADER_WRAPPERS = {
-    "_FabricDataLoader": LoaderWrapper("_dataloader"),
-    "DataLoaderAdapter": LoaderWrapper("base_dataloader"),
-}
+# By the name of a wrapper's class, the attribute in which it keeps the loader or the model that does the work.
+_LOADER_WRAPPERS = {"_FabricDataLoader": "_dataloader", "DataLoaderAdapter": "base_dataloader"}
 _MODEL_WRAPPERS = {
     "DistributedDataParallel": "module",
     "DataParallel": "module",
@@ -31,7 +16,8 @@ _MODEL_WRAPPERS = {
 }
 
 
-def wrapper_of(loader: object) -> LoaderWrapper | None:
+def inner_attribute(loader: object) -> str | None:
+    """The attribute that holds the loader inside a wrapper. `None` if this is no wrapper."""
     return next(
         (_LOADER_WRAPPERS[cls.__name__] for cls in type(loader).__mro__ if cls.__name__ in _LOADER_WRAPPERS), None
     )
@@ -39,8 +25,8 @@ def wrapper_of(loader: object) -> LoaderWrapper | None:
 
 def torch_loader(loader: Any) -> Any:
     """The `DataLoader` itself, through any wrappers. `None` if there is none."""
-    while wrapper := wrapper_of(loader):
-        loader = wrapper.inner(loader)
+    while attribute := inner_attribute(loader):
+        loader = vars(loader)[attribute]
     return loader if issubclass(type(loader), DataLoader) else None
 
 

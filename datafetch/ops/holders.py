@@ -6,15 +6,14 @@ from contextlib import suppress
 from types import MemberDescriptorType
 from typing import Any
 
-from datafetch.ops.subclass import per_class
-from datafetch.values.reach import attributes_of
+from datafetch.values.reach import attributes_of, slots_of
 
 
 class Slots:
     """The `__slots__` of one object. Like its `__dict__`, this goes past any `__setattr__`."""
 
-    def __init__(self, obj: object) -> None:
-        self._obj, self._members = obj, _members_of(type(obj))
+    def __init__(self, obj: object, members: dict[str, MemberDescriptorType]) -> None:
+        self._obj, self._members = obj, members
 
     def __getitem__(self, name: str) -> Any:
         try:
@@ -33,15 +32,10 @@ class Slots:
         return found
 
 
-@per_class
-def _members_of(cls: type) -> dict[str, MemberDescriptorType]:
-    classes = [vars(base) for base in cls.__mro__ if "__slots__" in vars(base)]
-    return {name: item for one in classes for name, item in one.items() if isinstance(item, MemberDescriptorType)}
-
-
 def holders_of(obj: object) -> list[Any]:
     """An object's `__dict__`, its slots, and the private attributes of a pydantic model."""
-    if not _members_of(type(obj)):
+    kind: type = type(obj)
+    if not (members := slots_of(kind)):
         return [attributes_of(obj)]
-    slots = Slots(obj)
+    slots = Slots(obj, members)
     return [attributes_of(obj), slots, dict(slots.items()).get("__pydantic_private__") or {}]

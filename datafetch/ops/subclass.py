@@ -110,6 +110,16 @@ def reduced_as(reduction: Any, cls: type, rebuild: Callable[..., Any], *args: An
     return reduction
 
 
+def with_base(cls: Any, other: type, rebuild: Callable[[type], type]) -> type:
+    """A `lookalike` of `cls` that derives from `other` too. A pickle makes it again by calling `rebuild(cls)`."""
+
+    def __reduce_ex__(self: Any, protocol: Any) -> Any:
+        return reduced_as(super(both, self).__reduce_ex__(protocol), both, rebuild, cls)
+
+    both: Any = lookalike(cls, {"__reduce_ex__": __reduce_ex__}, after=(other,))
+    return cast(type, both)
+
+
 @stored
 def _build(make: Any, rebuild: Callable[..., Any], args: tuple[Any, ...], arguments: tuple[Any, ...]) -> Any:
     cls = rebuild(*args)

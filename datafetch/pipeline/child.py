@@ -27,11 +27,12 @@ _WATCHDOG = 'read _; kill -9 -"$0" 2>/dev/null'
 class ProducerError(RuntimeError):
     """The producer failed, or broke the protocol."""
 
-    pass
-
 
 class Child:
-    """A running producer program. `close()` kills its process group, and so does collecting this object."""
+    """A running producer program. `close()` kills its process group, and so does collecting this object.
+
+    The thread that reads the samples calls its methods. A second thread only copies the program's stderr.
+    """
 
     def __init__(
         self,

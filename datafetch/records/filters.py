@@ -7,6 +7,11 @@ from typing import Any
 Filters = tuple[tuple[str, Any], ...]
 
 
+def passes(filters: Filters, **found: object) -> bool:
+    """Whether these values pass the filters on their keys. Filters on other keys do not count."""
+    return all(is_any(found[key], wanted) for key, wanted in filters if key in found)
+
+
 def is_any(found: object, wanted: object) -> bool:
     return found in wanted if isinstance(wanted, tuple | range) else found == wanted
 

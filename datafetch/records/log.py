@@ -108,6 +108,10 @@ class BatchLog:
         values = {slot: value for slot, value in self.values.items() if slot >= 0}
         return replace(self, packed=entries.pack(), packed_statements=b"", untraced=(), values=values)
 
+    def about_samples(self) -> dict[str, Any]:
+        """The fields that say which samples the batch has, for a later log of the same batch to repeat."""
+        return {"worker": self.worker, "indices": self.indices, "sources": self.sources, "files": self.files}
+
     def files_of(self, sample: int | None) -> tuple[str, ...]:
         return self.files[sample] if sample is not None and sample < len(self.files) else ()
 

@@ -32,7 +32,11 @@ class Spike(NamedTuple):
 @stored
 @dataclass
 class Run:
-    """The notes, loader facts and verdicts of a run. A capture file holds all of it."""
+    """The notes, loader facts and verdicts of a run. A capture file holds all of it.
+
+    The loop's thread makes most changes, and the threads that watch a loader add incidents, notes and facts. A live
+    file's thread copies it without a lock, and tries again if one of its dicts grew meanwhile.
+    """
 
     notes: dict[str, None] = field(default_factory=dict)  # an ordered set
     facts: dict[tuple[str, int | None], dict[str, Any]] = field(default_factory=dict)  # by split and loader

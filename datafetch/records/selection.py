@@ -8,18 +8,19 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate
 from numbers import Real
-from typing import Any, overload
+from typing import Any
 
 from datafetch.pickling import stored
 from datafetch.records import reordering
 from datafetch.records.entry import Entry
-from datafetch.records.filters import Filters, is_any, is_any_index
+from datafetch.records.filters import Filters, is_any, is_any_index, passes
 from datafetch.records.identity import Ledger
 from datafetch.records.incidents import Incident
 from datafetch.records.journal.steps import Steps
 from datafetch.records.log import BatchLog, Origin
 from datafetch.records.record import Record
 from datafetch.records.run import Run, Spike
+from datafetch.records.sequence import LazySequence
 from datafetch.records.sketches import Sketches
 from datafetch.records.stages import SPLITS, checked_stage, split_of
 from datafetch.records.store import Store
@@ -30,7 +31,7 @@ _OF_BATCH = (*Origin._fields, "step")
 
 
 @stored
-class Records(Sequence[Record]):
+class Records(LazySequence[Record]):
     """The selected records. `parts` has each log that holds some, with their positions in it."""
 
     def __init__(self, logs: Iterable[BatchLog], filters: Filters = ()) -> None:
@@ -53,13 +54,7 @@ class Records(Sequence[Record]):
     def __len__(self) -> int:
         return self._ends[-1] if self._ends else 0
 
-    @overload
-    def __getitem__(self, at: int) -> Record: ...
-    @overload
-    def __getitem__(self, at: slice) -> list[Record]: ...
-    def __getitem__(self, at: int | slice) -> Record | list[Record]:
-        if isinstance(at, slice):
-            return [self[one] for one in range(len(self))[at]]
+    def _item(self, at: int) -> Record:
         if not -len(self) <= at < len(self):
             raise IndexError(f"There is no record {at}: there are {len(self)}.")
         at %= len(self)
@@ -73,11 +68,6 @@ class Records(Sequence[Record]):
             entries = self.entries_of(log)
             for position in positions:
                 yield Record(log, position, entries[position])
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Sequence) and len(self) == len(other) and list(self) == list(other)
-
-    __hash__ = None  # type: ignore[assignment]
 
     def __repr__(self) -> str:
         return f"<{len(self):,} records>"
@@ -202,11 +192,11 @@ class Selection:
 
     def spikes(self) -> list[Spike]:
         """The spikes of the selected steps, without those of steps that were run again."""
-        steps, counts = [wanted for key, wanted in self.filters if key == "step"], self.steps.attempts.counts
+        counts = self.steps.attempts.counts
         return [
             spike
             for spike in self.store.run.spikes
-            if counts(spike.origin.rank, spike.attempt, spike.step) and all(is_any(spike.step, one) for one in steps)
+            if counts(spike.origin.rank, spike.attempt, spike.step) and passes(self.filters, step=spike.step)
         ]
 
     def holds_all(self, split: str, loader: int | None) -> bool:
@@ -228,8 +218,7 @@ class Selection:
             return ()
 
         def is_selected(part: Verdict | Coverage, rank: int) -> bool:
-            found = {"split": part.split, "loader": part.loader, "rank": rank}
-            return all(is_any(found[key], wanted) for key, wanted in self.filters)
+            return passes(self.filters, split=part.split, loader=part.loader, rank=rank)
 
         narrowed = tuple(
             judgement._replace(
@@ -246,11 +235,8 @@ class Selection:
     def incidents(self) -> tuple[Incident, ...]:
         """The run's incidents, as far as the filters say anything of their batches."""
 
-        def is_selected(incident: Incident) -> bool:
-            found = incident.origin._asdict() | {"step": incident.step}
-            return all(is_any(found[key], wanted) for key, wanted in self.filters if key in found)
-
-        return tuple(filter(is_selected, self.store.run.incidents))
+        incidents = self.store.run.incidents
+        return tuple(one for one in incidents if passes(self.filters, step=one.step, **one.origin._asdict()))
 
     def run(self) -> Run:
         """The run, as a file of this selection is to hold it: without verdicts on what was not selected."""

@@ -6,7 +6,7 @@ import linecache
 import traceback
 
 from datafetch.records.entry import Line
-from datafetch.statements.source import is_users_file
+from datafetch.values.packages import is_users_file
 from datafetch.values.secrets import code_without_secrets
 
 _LONGEST_CHAIN_OF_CAUSES = 16

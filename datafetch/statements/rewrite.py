@@ -24,14 +24,7 @@ from datafetch.statements.variables import Effects, Scope, combined
 from datafetch.values.fields.roles import words_of
 
 # These run no code worth timing.
-_SILENT = (
-    ast.Pass,
-    ast.Break,
-    ast.Continue,
-    ast.FunctionDef,
-    ast.AsyncFunctionDef,
-    ast.ClassDef,
-)
+_SILENT = (ast.Pass, ast.Break, ast.Continue, ast.AsyncFunctionDef, ast.ClassDef)
 # A call with one of these words in its name reads the file that its first argument names.
 _READING_WORDS = {
     *("read", "reader", "imread", "imreadmulti", "dcmread", "load", "loader", "loadmat", "loadtxt", "open", "decode"),

@@ -9,25 +9,17 @@ import dis
 import functools
 import inspect
 import linecache
-import os
-import site
-import sysconfig
 import warnings
 from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
+from datafetch.values.reach import codes_in
 from datafetch.values.secrets import code_without_secrets
 
 Function = ast.FunctionDef | ast.Lambda
 
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_INSTALLED = (
-    _OURS,
-    "<frozen ",
-    sysconfig.get_path("stdlib") + os.sep,
-    *(one + os.sep for one in site.getsitepackages()),
-)
+_CHANGED = "its file has changed since it was imported"
 _LONGEST_TEXT = 300
 _FUTURE = __future__.annotations.compiler_flag
 # How a method call is compiled depends on whether its module imported the name, which one function alone cannot show.
@@ -38,13 +30,6 @@ _SYNONYMS = {"LOAD_METHOD": "LOAD_ATTR"}
 
 class NoSource(Exception):
     """A function cannot be traced. The message says why, and continues "it was not seen, as"."""
-
-
-@functools.lru_cache(maxsize=4096)
-def is_users_file(file: str) -> bool:
-    """Whether code is outside the standard library, the installed packages and datafetch."""
-    folders = file.split(os.sep)
-    return not (file.startswith(_INSTALLED) or "site-packages" in folders or "dist-packages" in folders)
 
 
 class Definition(NamedTuple):
@@ -74,7 +59,7 @@ def with_statement_at(file: str, number: int) -> ast.With:
     for node in ast.walk(_parsed(_text_of(file)).tree):
         if isinstance(node, ast.With) and node.lineno <= number <= max(node.lineno, node.body[0].lineno - 1):
             return node
-    raise NoSource("its file has changed since it was imported")
+    raise NoSource(_CHANGED)
 
 
 def definition_of(code: CodeType) -> Definition:
@@ -86,7 +71,7 @@ def definition_of(code: CodeType) -> Definition:
     for definition in candidates:
         if _instructions(compile_as(code, definition, definition.node)) == _instructions(code):
             return definition
-    raise NoSource("its file has changed since it was imported, or another tool has rewritten it")
+    raise NoSource(f"{_CHANGED}, or another tool has rewritten it")
 
 
 def compile_as(code: CodeType, definition: Definition, node: Function) -> CodeType:
@@ -113,9 +98,9 @@ def compile_as(code: CodeType, definition: Definition, node: Function) -> CodeTy
     made = module
     for name in filter(None, ("outer", definition.class_name, code.co_name)):
         # Any earlier lambda is a default argument or part of a decorator.
-        made = [one for one in _codes_in(made) if one.co_name == name][-1]
+        made = [one for one in codes_in(made) if one.co_name == name][-1]
     if made.co_freevars != code.co_freevars:
-        raise NoSource("its file has changed since it was imported")
+        raise NoSource(_CHANGED)
     return _renamed(made, made.co_qualname, code.co_qualname).replace(co_flags=code.co_flags)
 
 
@@ -124,7 +109,7 @@ def original_of(inner: CodeType, outer: CodeType) -> CodeType | None:
     if inner.co_name in _COMPREHENSIONS:
         return None
     found: list[CodeType] = []
-    for one in _codes_in(outer):
+    for one in codes_in(outer):
         if one.co_name in _COMPREHENSIONS:
             found += filter(None, [original_of(inner, one)])
         elif (one.co_name, one.co_firstlineno, one.co_freevars) == (
@@ -136,10 +121,6 @@ def original_of(inner: CodeType, outer: CodeType) -> CodeType | None:
     # Several lambdas may stand on one line.
     alike = (one for one in found if inner.co_name != "<lambda>" or _instructions(one) == _instructions(inner))
     return next(alike, None)
-
-
-def _codes_in(code: CodeType) -> list[CodeType]:
-    return [const for const in code.co_consts if isinstance(const, CodeType)]
 
 
 def _renamed(code: CodeType, old: str, new: str) -> CodeType:
@@ -187,7 +168,7 @@ def _parsed(text: str) -> _File:
         try:
             tree = ast.parse(text)
         except (SyntaxError, ValueError):
-            raise NoSource("its file has changed since it was imported") from None
+            raise NoSource(_CHANGED) from None
     found: dict[tuple[str, int], list[Definition]] = {}
     lines = text.split("\n")
     for node, class_name in _functions_in(tree, None):

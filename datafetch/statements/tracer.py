@@ -19,7 +19,8 @@ from datafetch.ops.proxy import unproxied
 from datafetch.ops.subclass import base_of, per_class
 from datafetch.statements.probes import FunctionProbe
 from datafetch.statements.rewrite import rewritten
-from datafetch.statements.source import NoSource, is_users_file
+from datafetch.statements.source import NoSource
+from datafetch.values.packages import is_from, is_users_file
 from datafetch.values.reach import attributes_of
 from datafetch.values.secrets import remember_secrets
 
@@ -111,7 +112,7 @@ class Tracer:
         kind = type(function)
         if depth > _MOST_WRAPPERS or kind is BuiltinFunctionType:
             return False
-        if is_compiled(function) or str(kind.__module__).startswith("numba."):
+        if is_compiled(function) or is_from(kind, "numba"):
             self._note(compiled_name(function), "it is compiled")
             return True
         if kind is FunctionType:

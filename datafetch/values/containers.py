@@ -15,6 +15,7 @@ from types import FunctionType
 from typing import Any
 
 from datafetch.values.arrays import is_array
+from datafetch.values.packages import is_from
 from datafetch.values.reach import all_attributes
 
 Items = tuple[int, Iterable[tuple[Any, Any]]]
@@ -70,7 +71,7 @@ def is_in_memory(kind: Any) -> bool:
         if owner is None:
             return False
         is_compiled = is_builtin and not isinstance(vars(owner)[name], FunctionType)  # as in torch.Size
-        if not is_compiled and str(owner.__module__).partition(".")[0] not in _IN_MEMORY_PACKAGES:
+        if not is_compiled and not is_from(owner, *_IN_MEMORY_PACKAGES):
             return False
     return True
 
@@ -120,3 +121,10 @@ def _only_looks_up(container: Any, attribute: str) -> bool:
 @lru_cache(maxsize=256)
 def _makes_calls(function: FunctionType) -> bool:
     return any(instruction.opname.startswith("CALL") for instruction in dis.get_instructions(function))
+
+
+def short_items(value: Any, most: int) -> list[Any]:
+    """The items of a plain list or tuple, or the values of a plain dict. A longer one holds data, and gives none."""
+    if type(value) not in (list, tuple, dict) or len(value) > most:
+        return []
+    return list(value.values() if type(value) is dict else value)

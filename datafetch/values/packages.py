@@ -15,7 +15,7 @@ from types import FunctionType
 from typing import Any
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_INSTALLED = (_OURS, "<frozen ", sysconfig.get_path("stdlib") + os.sep)
 # A file or folder that only the real library has. It tells a checkout or a vendored copy from a namesake.
 _LANDMARKS = {
     "accelerate": "accelerator.py",
@@ -26,10 +26,15 @@ _LANDMARKS = {
     "kornia": "augmentation/container",
     "lightning": "fabric/fabric.py",
     "monai": "transforms/compose.py",
+    "numba": "core/dispatcher.py",
+    "omegaconf": "dictconfig.py",
+    "pandas": "core/frame.py",
     "peft": "peft_model.py",
+    "tensordict": "tensorclass.py",
     "timm": "data/auto_augment.py",
     "tokenizers": "implementations",
     "torch": "nn/modules/module.py",
+    "torch_geometric": "data/hetero_data.py",
     "torchaudio": "compliance/kaldi.py",
     "torchdata": "stateful_dataloader",
     "torchvision": "transforms/autoaugment.py",
@@ -52,6 +57,16 @@ def is_from(code: Any, *packages: str) -> bool:
 def is_user_code(module: str | None) -> bool:
     """Whether a module is neither ours, nor of the standard library, nor of an installed or a known library."""
     return not _name_in_library(str(module), _file_of(str(module)))
+
+
+@functools.lru_cache(maxsize=4096)
+def is_users_file(file: str) -> bool:
+    """Whether a file is outside the standard library, the installed packages and datafetch."""
+    return not file.startswith(_INSTALLED) and {"site-packages", "dist-packages"}.isdisjoint(PurePath(file).parts)
+
+
+def is_our_file(file: str) -> bool:
+    return file.startswith(_OURS)
 
 
 def _library_module(code: Any) -> str:
@@ -87,10 +102,8 @@ def _name_in_library(module: str, file: str | None) -> str:
     parts = module.split(".")
     if file is None:
         return module if parts[0] in sys.stdlib_module_names else ""
-    path = PurePath(file)
-    for folder in path.parents:
+    for folder in PurePath(file).parents:
         is_named_so = folder.name in _LANDMARKS and folder.name in parts
         if is_named_so and os.path.exists(folder / _LANDMARKS[folder.name]):
             return ".".join(parts[parts.index(folder.name) :])
-    is_installed = file.startswith((_OURS, _STANDARD_LIBRARY)) or {"site-packages", "dist-packages"} & {*path.parts}
-    return module if is_installed else ""
+    return "" if is_users_file(file) else module

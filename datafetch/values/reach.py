@@ -16,8 +16,7 @@ import numpy as np
 
 from datafetch.interrupts import faults
 from datafetch.values.arrays import is_array
-from datafetch.values.packages import is_user_code as is_user_code
-from datafetch.values.packages import package_of
+from datafetch.values.packages import is_user_code, package_of
 from datafetch.values.state.caches import CACHED_FUNCTION
 
 # Enough for any pipeline's ops, yet a dataset of a million rows costs milliseconds.
@@ -280,5 +279,10 @@ def referenced(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
 @functools.lru_cache(maxsize=4096)
 def names_in(code: types.CodeType) -> tuple[str, ...]:
     """The globals and attributes that code names, its comprehensions and inner functions included."""
-    inner = (name for const in code.co_consts if isinstance(const, types.CodeType) for name in names_in(const))
+    inner = (name for one in codes_in(code) for name in names_in(one))
     return tuple(dict.fromkeys((*code.co_names, *inner)))
+
+
+def codes_in(code: types.CodeType) -> list[types.CodeType]:
+    """The code of the functions, classes and comprehensions that are defined directly inside this code."""
+    return [const for const in code.co_consts if isinstance(const, types.CodeType)]

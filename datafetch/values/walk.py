@@ -16,6 +16,7 @@ import numpy as np
 from datafetch.interrupts import faults
 from datafetch.values.arrays import is_array
 from datafetch.values.containers import Items, holds_array, is_in_memory, mapping_items, sequence_items
+from datafetch.values.packages import is_from
 from datafetch.values.reach import all_attributes, attributes_of
 
 Key = str | int
@@ -193,8 +194,9 @@ def _public_attributes(value: object) -> list[tuple[str, Any]]:
 
 
 def is_series(value: object) -> bool:
-    pandas = type(value).__module__.partition(".")[0] == "pandas"
-    return pandas and getattr(value, "ndim", None) == 1
+    # Every walk asks this, so the quick test of the name comes first.
+    kind = type(value)
+    return kind.__module__.startswith("pandas") and is_from(kind, "pandas") and getattr(value, "ndim", None) == 1
 
 
 def is_vector(value: Any) -> bool:

@@ -5,6 +5,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 import datafetch
+from datafetch.values.containers import is_in_memory
 from datafetch.values.packages import is_from, is_user_code, package_of
 
 SOURCE = """
@@ -53,3 +54,8 @@ def test_a_checkout_or_a_vendored_copy_of_a_library_is_the_library(tmp_path, mon
     assert package_of(module.Double) == "timm"
     assert is_from(module.Double, "timm.data")
     assert not is_from(module.Double, "timm.dat")
+
+
+@pytest.mark.parametrize("name", ["pandas.mine", "transformers.mine"])
+def test_a_container_of_a_local_namesake_may_be_lazy(tmp_path, monkeypatch, name):
+    assert not is_in_memory(imported(tmp_path, name, monkeypatch).Rows)

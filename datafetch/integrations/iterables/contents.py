@@ -17,7 +17,9 @@ from datafetch.integrations.wrappers import torch_loader
 from datafetch.ops.datasets import is_dataset
 from datafetch.ops.proxy import unproxied
 from datafetch.values.arrays import is_array
-from datafetch.values.reach import all_attributes, is_user_code
+from datafetch.values.containers import short_items
+from datafetch.values.packages import is_user_code
+from datafetch.values.reach import all_attributes
 
 _MOST_PARTS = 128
 # A longer container holds samples or batches.
@@ -80,10 +82,7 @@ def contents_of(*roots: Any) -> Contents:
 def _held_by(part: Any) -> Iterator[Any]:
     frame = part.gi_frame if inspect.isgenerator(part) else None
     for held in list((local_values(frame) if frame else all_attributes(part)).values()):
-        if type(held) in (list, tuple, dict):
-            items = list(held.values() if type(held) is dict else held) if len(held) <= _MOST_ITEMS else []
-        else:
-            items = [held]
+        items = short_items(held, _MOST_ITEMS) if type(held) in (list, tuple, dict) else [held]
         for item in map(unproxied, items):
             yield item.__self__ if inspect.ismethod(item) else item
 

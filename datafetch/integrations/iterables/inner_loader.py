@@ -30,6 +30,8 @@ class InnerLoader:
     """The sink of such a loader. The loader has another class until `release`.
 
     `is_ours` says whether the code that is running works for the iterable, as others may use the loader meanwhile.
+    The thread that iterates the loader, which may be the iterable's own, calls `next`, `request` and `deliver`. The
+    loop's thread reads `count` and `seconds`, and any thread may call `release`.
     """
 
     def __init__(

@@ -6,17 +6,15 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any, Generic
 
+from datafetch.integrations.instrumented import guarded, reporting_class
 from datafetch.integrations.iterables.contents import contents_of
 from datafetch.integrations.iterables.iteration import IterableIteration
 from datafetch.integrations.iterables.over_dataset import DatasetIteration
 from datafetch.integrations.iterables.over_loader import LoaderWrapperIteration
 from datafetch.integrations.torch.iteration import LoaderInstrumentation
-from datafetch.interrupts import faults
 from datafetch.ops.class_swap import has_changeable_class
-from datafetch.ops.subclass import base_of, lookalike, reduced_as, same, twin_namespace, twin_of
+from datafetch.ops.subclass import base_of, twin_of
 from datafetch.pickling import stored
-from datafetch.recording.request import starting_workers
-from datafetch.records.alerts import reason_for
 from datafetch.values.reach import slots_of
 
 _STATE_METHODS = ("state_dict", "load_state_dict")
@@ -108,32 +106,21 @@ def instrumented_class(base: Any, instrumentation: LoaderInstrumentation) -> Any
         finally:
             running.discard(id(self))
 
-    def __reduce_ex__(self: Any, protocol: Any) -> Any:
-        rebuild = (same, base) if starting_workers.get() else (instrumented_class, base, instrumentation)
-        return reduced_as(super(cls, self).__reduce_ex__(protocol), cls, *rebuild)
-
     running: set[int] = set()
-    namespace = {
-        "__iter__": __iter__,
-        "__reduce_ex__": __reduce_ex__,
-        "_datafetch_instrumentation": instrumentation,
-        "data_fetcher": property(lambda self: instrumentation.sink.fetcher),
-    }
-    cls: Any = lookalike(base, namespace | twin_namespace(base))
-    return cls
+    return reporting_class(base, instrumentation, instrumented_class, {"__iter__": __iter__})
 
 
 def _iterate(iterable: Any, make_iterator: Callable[[], Any], instrumentation: LoaderInstrumentation) -> Any:
     instrumentation.note_driver()
-    iteration: IterableIteration
-    try:
-        contents = contents_of(iterable)
-        if contents.loaders:
-            iteration = LoaderWrapperIteration(instrumentation, iterable, contents)
-        else:
-            iteration = DatasetIteration(instrumentation, iterable)
-    except faults() as error:
-        instrumentation.sink.fail(reason_for(error))
+    iteration = guarded(instrumentation.sink, _iteration_of, iterable, instrumentation)
+    if iteration is None:
         return make_iterator()
     iteration.begin(make_iterator)
     return _Batches(iteration)
+
+
+def _iteration_of(iterable: Any, instrumentation: LoaderInstrumentation) -> IterableIteration:
+    contents = contents_of(iterable)
+    if contents.loaders:
+        return LoaderWrapperIteration(instrumentation, iterable, contents)
+    return DatasetIteration(instrumentation, iterable)

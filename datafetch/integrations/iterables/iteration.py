@@ -8,10 +8,8 @@ from typing import Any
 from datafetch.integrations.iterables.sample_index import LoadedSample, SampleIndex
 from datafetch.integrations.torch.envelope import Envelope
 from datafetch.integrations.torch.iteration import LoaderInstrumentation, LoaderIteration
-from datafetch.interrupts import faults
 from datafetch.recording.loading import NoBatch
 from datafetch.recording.recorder import Recorder
-from datafetch.records.alerts import reason_for
 from datafetch.records.log import BatchLog, Origin
 from datafetch.records.stages import PER_BATCH
 from datafetch.session.sink import Delivery
@@ -58,14 +56,6 @@ class IterableIteration(LoaderIteration):
             return super()._origin_of(batch)
         loader, number = self._latest
         return super()._origin_of(number)._replace(loader=loader)
-
-    def _guarded(self, work: Callable[..., Any], *args: Any) -> Any:
-        """Do work of our own. If it raises, the recording stops, and the run goes on."""
-        try:
-            return work(*args)
-        except faults() as error:
-            self.sink.fail(reason_for(error))
-            return None
 
     def _deliver(self, log: BatchLog, loader: int | None, number: int) -> None:
         """Deliver a log other than the one that is in the envelope."""

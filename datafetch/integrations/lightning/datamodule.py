@@ -6,6 +6,7 @@ import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from datafetch.integrations.instrumented import reporting_class
 from datafetch.integrations.iterables.contents import is_iterable_of_batches
 from datafetch.integrations.iterables.instrument import instrument_iterable
 from datafetch.integrations.lightning.transfer import AFTER, BEFORE, MOVE, Transfers, is_default
@@ -13,9 +14,8 @@ from datafetch.integrations.torch.iteration import LoaderInstrumentation
 from datafetch.integrations.torch.iterator import instrumentation_of
 from datafetch.integrations.torch.loader import instrument_loader
 from datafetch.integrations.wrappers import torch_loader
-from datafetch.ops.subclass import base_of, lookalike, reduced_as, same, twin_namespace, twin_of
+from datafetch.ops.subclass import base_of, twin_of
 from datafetch.pickling import stored
-from datafetch.recording.request import starting_workers
 from datafetch.records.stages import SPLITS
 from datafetch.session.sink import Sink
 
@@ -162,18 +162,9 @@ def instrument_datamodule(datamodule: Any, instrumentation: DataModuleInstrument
 
 
 @stored
-def _instrumented_class(base: Any, instrumentation: DataModuleInstrumentation) -> type:
-    def __reduce_ex__(self: Any, protocol: Any) -> Any:
-        rebuild = (same, base) if starting_workers.get() else (_instrumented_class, base, instrumentation)
-        return reduced_as(super(cls, self).__reduce_ex__(protocol), cls, *rebuild)
-
-    namespace = {
-        "__reduce_ex__": __reduce_ex__,
-        # Properties, to come before the shared attributes; the setter serves load_from_checkpoint's new instance.
-        "_datafetch_instrumentation": property(lambda self: instrumentation, lambda self, value: None),
-        "data_fetcher": property(lambda self: instrumentation.sink.fetcher),
-    }
+def _instrumented_class(base: Any, instrumentation: DataModuleInstrumentation) -> Any:
+    # A property wins over an attribute of this name in the `__dict__`, which the twin shares with the original.
+    # Its setter does nothing, and is there for the new instance that `load_from_checkpoint` makes.
+    members = {"_datafetch_instrumentation": property(lambda self: instrumentation, lambda self, value: None)}
     before = () if issubclass(base, InstrumentedHooks) else (InstrumentedHooks,)
-    cls: Any = lookalike(base, namespace | twin_namespace(base), before=before)
-    made: type = cls
-    return made
+    return reporting_class(base, instrumentation, _instrumented_class, members, before=before)

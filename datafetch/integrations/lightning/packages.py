@@ -7,7 +7,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from datafetch.ops.subclass import lookalike, per_class, reduced_as
+from datafetch.ops.subclass import per_class, with_base
 from datafetch.pickling import stored
 
 PACKAGES = ("lightning.pytorch", "pytorch_lightning")
@@ -36,10 +36,4 @@ def callback_class(cls: type) -> type:
 @stored
 @per_class
 def in_both_packages(cls: Any) -> type:
-    def __reduce_ex__(self: Any, protocol: Any) -> Any:
-        return reduced_as(super(both, self).__reduce_ex__(protocol), both, in_both_packages, cls)
-
-    other = importlib.import_module("pytorch_lightning").Callback
-    both: Any = lookalike(cls, {"__reduce_ex__": __reduce_ex__}, after=(other,))
-    made: type = both
-    return made
+    return with_base(cls, importlib.import_module("pytorch_lightning").Callback, in_both_packages)

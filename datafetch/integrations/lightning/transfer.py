@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from datafetch.integrations.instrumented import guarded
 from datafetch.integrations.lightning.loops import running_split
 from datafetch.integrations.torch.envelope import failure_note
-from datafetch.interrupts import faults
 from datafetch.ops.declared import Stages
 from datafetch.ops.discovery import OpFinder
 from datafetch.ops.graph import OpGraph
@@ -22,7 +22,6 @@ from datafetch.recording.device_clock import HOST_TIMED, DeviceClock
 from datafetch.recording.probes import Draws
 from datafetch.recording.recorder import Recorder
 from datafetch.recording.request import FOLLOW_UP, RecordRequest
-from datafetch.records.alerts import reason_for
 from datafetch.records.log import PROBE, STATS, BatchLog, Origin, Timing
 from datafetch.records.stages import COLLATE, PER_BATCH, PER_BATCH_ON_DEVICE, PER_SAMPLE_ON_DEVICE
 from datafetch.session.arrivals import MOST_WAITING, Arrival, Signature, best_matches
@@ -56,7 +55,11 @@ class _Claim(NamedTuple):
 
 
 class Transfers:
-    """Matches the batches that reach the transfer hooks with those that loaders delivered, and records the hooks."""
+    """Matches the batches that reach the transfer hooks with those that loaders delivered, and records the hooks.
+
+    The thread that iterates a loader, which may be a prefetcher's, calls `begin` and `arrived`. The Trainer's thread
+    calls the rest. There is no lock: arrivals join a queue at one end, and are claimed from the other.
+    """
 
     def __init__(self, sink: Sink) -> None:
         self.sink = sink
@@ -138,11 +141,8 @@ class Transfers:
             self._moved = perf_counter() - began
             return batch
         if name == BEFORE:
-            try:
-                self._claimed = self._claim(trainer, batch, args[0] if args else kwargs.get("dataloader_idx", 0))
-            except faults() as error:
-                self._claimed = []
-                self.sink.fail(reason_for(error))
+            loader = args[0] if args else kwargs.get("dataloader_idx", 0)
+            self._claimed = guarded(self.sink, self._claim, trainer, batch, loader) or []
             self.current = [arrival.origin for arrival in self._claimed]
         claimed, split = self._claimed, running_split(trainer)
         if name == AFTER:
@@ -153,69 +153,53 @@ class Transfers:
             name, own, stages, bool(declare), type(owner).__name__, moved=self._moved if name == AFTER else 0.0
         )
         seen = claimed and claimed[0].log is not None and (name == AFTER or step.hook)
-        if claimed and not seen and (step.hook or stages):
+        if claimed and not seen and step.does_work:
             return self._run_unrecorded(trainer, owner, claimed, step, batch)
         request = self.sink.request(FOLLOW_UP) if seen else None
-        graph = self._graph(trainer, request, owner, step) if request else None
-        if (
-            graph
-            and name == AFTER
-            and (step.hook or stages)
-            and trainer.strategy.root_device.type not in ("cpu", "cuda")
-        ):
+        graph = guarded(self.sink, self._graph, trainer, request, owner, step) if request else None
+        if graph and name == AFTER and step.does_work and trainer.strategy.root_device.type not in ("cpu", "cuda"):
             self.sink.note(HOST_TIMED)
         return self._record(request, graph, claimed, step, batch) if request and graph else step(batch)
 
     def _run_unrecorded(self, trainer: Any, owner: object, claimed: list[_Claim], step: _HookCall, batch: Any) -> Any:
         """Run a hook for a batch that has no records. A journal gets the states of the generators that it drew from."""
         request = self.sink.request(0)
-        if not (request and request.journal and self._graph(trainer, request, owner, step)):
+        if not (request and request.journal and guarded(self.sink, self._graph, trainer, request, owner, step)):
             return step(batch)
         prefix = f"{step.name}:"
-        before = self._guarded(get_states, step.generators, prefix) or {}
+        before = guarded(self.sink, get_states, step.generators, prefix) or {}
         batch = step(batch)
-        after = self._guarded(get_states, step.generators, prefix) or before
+        after = guarded(self.sink, get_states, step.generators, prefix) or before
         for claim in claimed:
             self._add_states(claim, {name: state for name, state in before.items() if after[name] != state})
-            if self._guarded(is_finite, part := _part_at(batch, claim.path)) is False:
+            if guarded(self.sink, is_finite, part := _part_at(batch, claim.path)) is False:
                 for session in self.sink.sessions:
-                    self._guarded(session.policy.not_finite, claim.origin, part, step.stage)
+                    guarded(self.sink, session.policy.not_finite, claim.origin, part, step.stage)
         return batch
 
     def _add_states(self, claim: _Claim, states: dict[str, bytes]) -> None:
         for session in self.sink.sessions if states else ():
             session.policy.add_states(claim.origin, states)
 
-    def _guarded(self, work: Callable[..., Any], *args: Any) -> Any:
-        try:
-            return work(*args)
-        except faults() as error:
-            self.sink.fail(reason_for(error))
-            return None
-
-    def _graph(self, trainer: Any, request: RecordRequest, owner: object, step: _HookCall) -> OpGraph | None:
+    def _graph(self, trainer: Any, request: RecordRequest, owner: object, step: _HookCall) -> OpGraph:
         name, split, is_close = step.name, running_split(trainer) or "", request.depth >= STATS
-        try:
-            graph = self._graphs.get((name, split, is_close))
-            if graph is None or not graph.refresh():
-                # A model's modules hold weights and metrics, which change at each step and may be on a device.
-                is_model = isinstance(owner, torch.nn.Module)
-                graph = OpGraph(lambda tensor: is_close or (tensor.is_cpu and not is_model))
-                self._graphs[name, split, is_close] = graph
-                if step.stages:
-                    step.stages.find_ops(graph, PER_SAMPLE_ON_DEVICE, PER_BATCH_ON_DEVICE)
-                if step.hook:
-                    OpFinder(graph, step.stage).in_owner(owner)
-                    # The user's own function, past any wrapper of ours, so that its statements are traced.
-                    graph.other_callables.append(object.__getattribute__(owner, name))
-                if step.hook or step.stages:
-                    self._generators[name, split] = _generators(
-                        graph, owner if step.hook else None, trainer.strategy.root_device
-                    )
-            step.generators = self._generators.get((name, split), {})
-        except faults() as error:
-            self.sink.fail(reason_for(error))
-            return None
+        graph = self._graphs.get((name, split, is_close))
+        if graph is None or not graph.refresh():
+            # A model's modules hold weights and metrics, which change at each step and may be on a device.
+            is_model = isinstance(owner, torch.nn.Module)
+            graph = OpGraph(lambda tensor: is_close or (tensor.is_cpu and not is_model))
+            self._graphs[name, split, is_close] = graph
+            if step.stages:
+                step.stages.find_ops(graph, PER_SAMPLE_ON_DEVICE, PER_BATCH_ON_DEVICE)
+            if step.hook:
+                OpFinder(graph, step.stage).in_owner(owner)
+                # The user's own function, past any wrapper of ours, so that its statements are traced.
+                graph.other_callables.append(object.__getattribute__(owner, name))
+            if step.does_work:
+                self._generators[name, split] = _generators(
+                    graph, owner if step.hook else None, trainer.strategy.root_device
+                )
+        step.generators = self._generators.get((name, split), {})
         return graph
 
     def _record(
@@ -223,7 +207,7 @@ class Transfers:
     ) -> Any:
         recorder = Recorder(request, graph)
         recorder.guard(_prepare, recorder, step)
-        if step.hook or step.stages:
+        if step.does_work:
             recorder.record_event = recorder.guard(self._clock.marker, batch)
         try:
             batch = recorder.record(step.recorded, recorder, batch)
@@ -264,6 +248,11 @@ class _HookCall:
     @property
     def stage(self) -> str:
         return PER_BATCH if self.name == BEFORE else PER_BATCH_ON_DEVICE
+
+    @property
+    def does_work(self) -> bool:
+        """Whether any code of the user's runs in it."""
+        return bool(self.hook or self.stages)
 
     def __call__(self, batch: Any) -> Any:
         batch = self.stages(batch) if self.stages else batch
@@ -336,7 +325,7 @@ def _logs(recorder: Recorder, claimed: list[_Claim], step: _HookCall, batch: Any
 
 def _log(recorder: Recorder, arrival: _Claim, step: _HookCall, batch: Any) -> BatchLog:
     seen = arrival.log or BatchLog(b"", 0)
-    changed = batch is not None and (step.hook or step.stages) and recorder.request.depth
+    changed = batch is not None and step.does_work and recorder.request.depth
     finite = is_finite(batch) if changed else None
     if finite is False and recorder.entries:
         recorder.add_statistics(len(recorder.entries) - 1, batch)
@@ -345,11 +334,8 @@ def _log(recorder: Recorder, arrival: _Claim, step: _HookCall, batch: Any) -> Ba
         timing=Timing(ours=recorder.overhead, transfer=step.moved),
         origin=arrival.origin,
         follows=True,
-        worker=seen.worker,
-        indices=seen.indices,
-        sources=seen.sources,
-        files=seen.files,
         finite=finite,
+        **seen.about_samples(),
     )
 
 

@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
-from datafetch.values.arrays import is_tensor, numbers_of
+from datafetch.integrations.torch.extent import has_rows
+from datafetch.values.arrays import numbers_of
+from datafetch.values.containers import short_items
 from datafetch.values.fields.roles import has_word, is_sample_rate
 from datafetch.values.fields.subjects import GROUPS, subject_noun, subject_number
 from datafetch.values.reach import attributes_of
@@ -26,7 +28,7 @@ def _objects(loader: Any) -> Iterator[tuple[str, dict[str, Any]]]:
             continue
         seen.add(id(one))
         if type(one) in (list, tuple, dict):
-            items = list(one.values() if type(one) is dict else one) if len(one) <= _MOST_PARTS else []
+            items = short_items(one, _MOST_PARTS)
         else:
             attributes = one.keywords if isinstance(one, functools.partial) else attributes_of(one)
             yield type(one).__name__, attributes
@@ -93,9 +95,9 @@ def _subjects_of(dataset: Any) -> tuple[str, np.ndarray] | None:
 def _subject_columns(dataset: Any) -> Iterator[tuple[str, list[Any]]]:
     size = len(dataset)
     for name, item in attributes_of(dataset).items():
-        is_array = isinstance(item, np.ndarray) or is_tensor(item) or hasattr(type(item), "iloc")
-        if not (type(item) in (list, tuple) or (is_array and item.ndim)) or not 0 < len(item) == size:
+        if not has_rows(item) or not 0 < len(item) == size:
             continue
+        is_array = type(item) not in (list, tuple)
         if hasattr(item, "columns"):
             yield from ((key, item[key].tolist()) for key in item.columns if isinstance(key, str) and subject_noun(key))
         elif not is_array and type(item[0]) is dict:

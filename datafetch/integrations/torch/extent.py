@@ -56,7 +56,7 @@ def _sampler_of(loader: Any) -> dict[str, Any]:
         about |= {"way": way, "population": len(sampler.data_source)}
     elif kind is data.WeightedRandomSampler:
         about |= {"way": "drawn", "population": len(sampler.weights), "weightless": int((sampler.weights == 0).sum())}
-    elif kind is data.SubsetRandomSampler or _is_container(sampler) or kind is range:
+    elif kind is data.SubsetRandomSampler or has_rows(sampler) or kind is range:
         about["way"] = "listed"
     elif kind is data.DistributedSampler:
         about |= {"way": "shuffled" if sampler.shuffle else "in order", "population": len(sampler.dataset)}
@@ -64,7 +64,8 @@ def _sampler_of(loader: Any) -> dict[str, Any]:
     return about | ({"replicas": replicas} if type(replicas) is int else {})
 
 
-def _is_container(item: Any) -> bool:
+def has_rows(item: Any) -> bool:
+    """Whether this is a plain list or tuple, or an array, tensor or table with at least one axis."""
     is_array = isinstance(item, np.ndarray) or is_tensor(item) or hasattr(type(item), "iloc")
     return type(item) in (list, tuple) or (is_array and item.ndim > 0)
 
@@ -72,11 +73,11 @@ def _is_container(item: Any) -> bool:
 def _containers(dataset: Any) -> Iterator[tuple[str, Any]]:
     """The lists, arrays and tables that a dataset holds, and the columns inside them."""
     for name, item in attributes_of(dataset).items():
-        if _is_container(item):
+        if has_rows(item):
             yield name, item
         if type(item) in (dict, list, tuple) and len(item) <= _MOST_COLUMNS:
             columns = item.items() if type(item) is dict else enumerate(item)
-            yield from ((f"{name}[{key!r}]", column) for key, column in columns if _is_container(column))
+            yield from ((f"{name}[{key!r}]", column) for key, column in columns if has_rows(column))
 
 
 def _rows_past_the_length(dataset: Any) -> dict[str, Any] | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dis
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -58,7 +58,7 @@ def facts_of(loader: Any, trainer: Any) -> dict[str, Any]:
     if _ignores_index(dataset):
         facts["ignores_index"] = True
     with ignoring():
-        facts["class_maps"] = list(_class_maps(dataset))
+        facts["class_maps"] = _class_maps(dataset)
     with ignoring():
         if facts["world_size"] > 1:
             facts["replicas"] = replicas_of(loader, datasets_in(dataset, _MOST_DATASETS))
@@ -94,17 +94,17 @@ def _ignores_index(dataset: Any) -> bool:
     return not any(code.co_varnames[1] in (one if isinstance(one, tuple) else (one,)) for one in operands)
 
 
-def _class_maps(dataset: Any) -> Iterator[dict[str, int]]:
+def _class_maps(dataset: Any) -> list[dict[str, int]]:
     """The different maps from class names to numbers that a dataset and those inside it hold."""
-    datasets, given = [dataset], []
+    datasets, maps = [dataset], []
     for one in datasets:
         found = _class_map(attributes_of(one))
-        if found and found not in given:
-            given.append(found)
-            yield found
-        # A wrapper with a map of its own may renumber the classes below it.
+        if found and found not in maps:
+            maps.append(found)
+        # The search ends at a wrapper with a map of its own, as that may renumber the classes of those inside it.
         elif not found and len(datasets) < _MOST_DATASETS:
             datasets += [inner for _, inner in inner_datasets(one)[:_MOST_DATASETS]]
+    return maps
 
 
 def _class_map(attributes: dict[str, Any]) -> dict[str, int] | None:

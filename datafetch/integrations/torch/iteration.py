@@ -89,7 +89,11 @@ class LoaderInstrumentation:
 
 
 class LoaderIteration:
-    """One iteration of a loader. It holds no iterator, since workers stop only when theirs is collected."""
+    """One iteration of a loader. It holds no iterator, since workers stop only when theirs is collected.
+
+    The thread that iterates the loader calls its methods. The watchdog's thread only reads `received` and
+    `next_origin`, through `watch`.
+    """
 
     def __init__(self, instrumentation: LoaderInstrumentation, loader: Any) -> None:
         self.instrumentation, self.sink = instrumentation, instrumentation.sink
@@ -268,9 +272,7 @@ class LoaderIteration:
             return
         self._has_announced = True
         if self._transfers is not None:
-            arrival.log = log and BatchLog(
-                b"", 0, worker=log.worker, indices=log.indices, sources=log.sources, files=log.files
-            )
+            arrival.log = log and BatchLog(b"", 0, **log.about_samples())
             self._transfers.arrived(arrival)
         if loops:
             arrival.thread, arrival.caller = threading.current_thread(), iterating_frame()

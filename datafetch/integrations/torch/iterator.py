@@ -244,18 +244,13 @@ class YieldRecorder:
     """
 
     def __init__(
-        self,
-        iterator: Iterator[Any],
-        loader: Any,
-        instrumentation: LoaderInstrumentation,
-        delivered: int,
-        why: str = "",
+        self, iterator: Iterator[Any], loader: Any, instrumentation: LoaderInstrumentation, delivered: int
     ) -> None:
         self._iterator, self._instrumentation, self._delivered = iterator, instrumentation, delivered
         self._iteration: LoaderIteration | None = None
         self._unused = LoaderIteration(instrumentation, loader)
         self._note = (
-            f"Only what {type(loader).__name__} yielded was seen, as {why or _why_not_instrumented(iterator, loader)}."
+            f"Only what {type(loader).__name__} yielded was seen, as {_why_not_instrumented(iterator, loader)}."
         )
 
     def __iter__(self) -> YieldRecorder:

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from datafetch.integrations import accelerate, torchdata
+from datafetch.integrations.instrumented import reporting_class
 from datafetch.integrations.torch.iteration import LoaderInstrumentation
 from datafetch.integrations.torch.iterator import (
     YieldRecorder,
@@ -20,20 +21,20 @@ from datafetch.integrations.torch.iterator import (
     is_instrumented,
     take_up_early_iterator,
 )
-from datafetch.integrations.wrappers import torch_loader, wrapper_of
-from datafetch.ops.subclass import base_of, lookalike, reduced_as, same, twin_namespace, twin_of
+from datafetch.integrations.wrappers import inner_attribute, torch_loader
+from datafetch.ops.subclass import base_of, lookalike, twin_of
 from datafetch.pickling import stored
-from datafetch.recording.request import starting_workers
+from datafetch.values.packages import is_from
 
 
 def instrument_loader(loader: Any, instrumentation: LoaderInstrumentation, *, detached: bool = False) -> Any:
     """An instrumented loader over the same attributes or, if `detached`, over a copy with no workers running."""
-    if wrapper := wrapper_of(loader):
+    if attribute := inner_attribute(loader):
         accelerate.follow_rebuilding(_instrument_rebuilt)
-        inner = instrument_loader(wrapper.inner(loader), instrumentation, detached=detached)
+        inner = instrument_loader(vars(loader)[attribute], instrumentation, detached=detached)
         outer = object.__new__(type(loader))
         vars(outer).update(vars(loader), data_fetcher=inner.data_fetcher)
-        wrapper.replace_inner(outer, inner)
+        vars(outer)[attribute] = inner
         return outer
     instrumented = twin_of(loader, instrumented_class(base_of(type(loader)), instrumentation))
     if detached:
@@ -88,7 +89,7 @@ def instrumented_class(base: Any, instrumentation: LoaderInstrumentation) -> typ
 def makes_iterators(cls: type) -> bool:
     """Whether this class's `_get_iterator` returns one of torch's iterators as it is, and so can be recorded."""
     method = vars(cls).get("_get_iterator")
-    if method is None or cls.__module__.startswith(("torch.", "torchdata.")):
+    if method is None or is_from(cls, "torch", "torchdata"):
         return method is not None
     try:
         method = inspect.unwrap(method)
@@ -105,10 +106,10 @@ def _is_plain_iterator(cls: Any) -> bool:
     if not (isinstance(cls, type) and issubclass(cls, _BaseDataLoaderIter)):
         return False
     methods = (getattr(cls, name, None) for name in ("__next__", "_next_data", "_process_data", "_get_data"))
-    return all(method is None or method.__module__.startswith("torch.") for method in methods)
+    return all(method is None or is_from(method, "torch") for method in methods)
 
 
-def _make_class(base: Any, instrumentation: LoaderInstrumentation) -> type:
+def _make_class(base: Any, instrumentation: LoaderInstrumentation) -> Any:
     def _get_iterator(self: Any) -> Any:
         return instrumented_iterator(self, instrumentation, super(below, self)._get_iterator)
 
@@ -119,27 +120,16 @@ def _make_class(base: Any, instrumentation: LoaderInstrumentation) -> type:
         iterator = super(cls, self).__iter__()
         return iterator if is_instrumented(iterator) else YieldRecorder(iterator, self, instrumentation, delivered)
 
-    def __reduce_ex__(self: Any, protocol: Any) -> Any:
-        rebuild = (same, base) if starting_workers.get() else (instrumented_class, base, instrumentation)
-        return reduced_as(super(cls, self).__reduce_ex__(protocol), cls, *rebuild)
-
-    namespace = {
-        "__iter__": __iter__,
-        "__reduce_ex__": __reduce_ex__,
-        "_datafetch_instrumentation": instrumentation,
-        accelerate.PrepareProbe.NAME: accelerate.PrepareProbe(_instrument_rebuilt),
-        "data_fetcher": property(lambda self: instrumentation.sink.fetcher),
-    }
+    members = {"__iter__": __iter__, accelerate.PrepareProbe.NAME: accelerate.PrepareProbe(_instrument_rebuilt)}
     # Ours goes right above the library's `_get_iterator`, so that a subclass's own never sees an envelope.
     maker = next(filter(makes_iterators, base.__mro__), DataLoader)
     below: Any = lookalike(maker, {"_get_iterator": _get_iterator})
-    cls: Any = lookalike(base, namespace | twin_namespace(base), after=(below,))
-    made: type = cls
-    return made
+    cls = reporting_class(base, instrumentation, instrumented_class, members, after=(below,))
+    return cls
 
 
 def _instrument_rebuilt(loader: Any, rebuilt: Any) -> None:
     """Carry a loader's instrumentation over to the one that Accelerate has built from it."""
-    instrumentation, wrapper = instrumentation_of(torch_loader(loader)), wrapper_of(rebuilt)
-    if instrumentation and wrapper:
-        wrapper.replace_inner(rebuilt, instrument_loader(wrapper.inner(rebuilt), instrumentation))
+    instrumentation, attribute = instrumentation_of(torch_loader(loader)), inner_attribute(rebuilt)
+    if instrumentation and attribute:
+        vars(rebuilt)[attribute] = instrument_loader(vars(rebuilt)[attribute], instrumentation)

@@ -21,6 +21,9 @@ class ModelInputs:
 
     A forward hook would be pickled with its model, and turns off the fast path of torch's transformer layers. So
     `nn.Module.__call__` is wrapped instead, only between `start` and such a call, and never while that call runs.
+
+    Any thread may call `start` and `stop`, and a lock guards the wrapping. Only calls in the thread that made this
+    object are shown to `recognise`.
     """
 
     def __init__(self, recognise: Callable[[Any], bool]) -> None:

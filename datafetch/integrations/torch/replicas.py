@@ -25,8 +25,6 @@ _found: WeakKeyDictionary[Any, tuple[int, int]] = WeakKeyDictionary()
 def replicas_of(loader: Any, datasets: Sequence[Any]) -> int:
     """Among how many the loader is told to share its data out, or else how many copies a device mesh lays out."""
     ranks = world_size()
-    if ranks == 1:
-        return 1
     declared = [size for size in _declared(loader, datasets) if type(size) is int and size > 0 and not ranks % size]
     return max(declared) if declared else max(1, ranks // _ranks_of_a_copy())
 

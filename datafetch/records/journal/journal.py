@@ -81,7 +81,7 @@ class Journal:
             while self._held_bytes > _CACHED_BYTES and self._held[0].copy:
                 self._release(has_file)
             for page in self._held:
-                if self._held_bytes > room and page.source.part(page.head, "states"):
+                if self._held_bytes > room and page.part("states"):
                     before, page.source = page.bytes_in_memory, without_states(page)
                     self._held_bytes -= before - page.bytes_in_memory
                     self.without_states += page.head.size

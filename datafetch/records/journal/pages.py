@@ -158,28 +158,36 @@ class Page:
         source = self.source
         return sum(map(len, (*source.parts.values(), *source.states.values()))) if isinstance(source, InMemory) else 0
 
+    def part(self, name: str) -> bytes:
+        return self.source.part(self.head, name)
+
+    def parts(self) -> dict[str, bytes]:
+        return {name: self.part(name) for name in PARTS}
+
     def rows(self) -> np.ndarray:
-        return np.frombuffer(self.source.part(self.head, "rows"), ROW)
+        return np.frombuffer(self.part("rows"), ROW)
 
     def indices(self) -> list[bytes]:
         """The packed indices of each row."""
-        data, ends = self.source.part(self.head, "indices"), self.rows()["end"].tolist()
+        data, ends = self.part("indices"), self.rows()["end"].tolist()
         return [data[start:end] for start, end in zip([0, *ends], ends, strict=False)]
 
     def digests(self) -> dict[int, dict[str, str]]:
         """By row and by generator, the digests of the states that are stored."""
-        return dict(unzipped(self.source.part(self.head, "states")))
+        return dict(unzipped(self.part("states")))
+
+    def distinct_digests(self) -> list[str]:
+        return list(dict.fromkeys(digest for of_row in self.digests().values() for digest in of_row.values()))
 
     def names(self) -> dict[int, str]:
-        return dict(unzipped(self.source.part(self.head, "names")))
+        return dict(unzipped(self.part("names")))
 
 
 def without_states(page: Page) -> InMemory:
     """The contents of a page but for its generator states, which are most of its bytes and serve only replays."""
     rows = page.rows().copy()
     rows["flags"] &= 0xFF ^ KEYFRAME
-    parts = {name: page.source.part(page.head, name) for name in PARTS}
-    return InMemory(parts | {"rows": rows.tobytes(), "states": b""}, {})
+    return InMemory(page.parts() | {"rows": rows.tobytes(), "states": b""}, {})
 
 
 @stored
@@ -190,7 +198,7 @@ class AtStepZero(NamedTuple):
 
     def part(self, head: PageHead, name: str) -> bytes:
         if name != "rows":
-            return self.page.source.part(self.page.head, name)
+            return self.page.part(name)
         rows = self.page.rows().copy()
         rows["step"] = np.minimum(rows["step"], 0)
         return rows.tobytes()

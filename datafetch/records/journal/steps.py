@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from datafetch.pickling import stored
-from datafetch.records.filters import Filters, is_any, is_any_index
+from datafetch.records.filters import Filters, is_any, is_any_index, passes
 from datafetch.records.journal import pages
 from datafetch.records.journal.journal import Attempts, Journal
 from datafetch.records.journal.pages import NONE, Page, unpack_indices
 from datafetch.records.log import Origin
+from datafetch.records.sequence import LazySequence
 from datafetch.records.stages import SPLITS
 
 
@@ -121,7 +122,7 @@ def _digests(page: Page) -> dict[int, dict[str, str]]:
 
 
 @stored
-class Steps(Sequence[Step]):
+class Steps(LazySequence[Step]):
     """The journal's batches that pass some filters, by step and then by rank. It reads a page at a time."""
 
     _unread: frozenset[Page] = frozenset()  # the pages whose file did not answer
@@ -181,8 +182,7 @@ class Steps(Sequence[Step]):
             yield page, rows, mask
 
     def is_of_selected_loader(self, page: Page) -> bool:
-        of_loader = ((key, wanted) for key, wanted in self._filters if key in ("split", "loader", "rank"))
-        return all(is_any(getattr(page.head, key), wanted) for key, wanted in of_loader)
+        return passes(self._filters, split=page.head.split, loader=page.head.loader, rank=page.head.rank)
 
     def _may_hold(self, page: Page) -> bool:
         steps = (wanted for key, wanted in self._filters if key == "step" and isinstance(wanted, int))
@@ -235,21 +235,10 @@ class Steps(Sequence[Step]):
     def __len__(self) -> int:
         return len(self._order[1])
 
-    @overload
-    def __getitem__(self, at: int) -> Step: ...
-    @overload
-    def __getitem__(self, at: slice) -> list[Step]: ...
-    def __getitem__(self, at: int | slice) -> Step | list[Step]:
-        if isinstance(at, slice):
-            return [self[one] for one in range(len(self))[at]]
+    def _item(self, at: int) -> Step:
         if not -len(self) <= at < len(self):
             raise IndexError(f"There is no batch {at} in the journal: it has {len(self):,}.")
         return self.row(at).as_step()
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Sequence) and len(self) == len(other) and list(self) == list(other)
-
-    __hash__ = None  # type: ignore[assignment]
 
     def __repr__(self) -> str:
         return f"<journal of {len(self):,} batches>"

@@ -20,6 +20,7 @@ import numpy as np
 
 from datafetch.interrupts import faults, ignoring
 from datafetch.values.arrays import is_image, is_lazy, is_tensor
+from datafetch.values.packages import is_from
 from datafetch.values.reach import attributes_of, slots_of
 from datafetch.values.state.arrays import (
     BLOCK_BYTES,
@@ -178,7 +179,7 @@ class SavedContents:
         if kind.__module__.startswith("PIL.") and is_image(first):
             self._save_arrays(place, [image for image in group if _has_pixels(image)])
             return []
-        if kind.__module__.startswith("pandas") and kind.__name__ in ("DataFrame", "Series"):
+        if kind.__name__ in ("DataFrame", "Series") and is_from(kind, "pandas"):
             return [cells for table in group for cells in self._save_table(place, table)]
         if kind is functools.partial:
             return [part for one in group for part in (one.args, one.keywords)]

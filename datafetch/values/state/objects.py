@@ -23,7 +23,8 @@ from torch.utils.data import Dataset
 
 from datafetch.interrupts import faults
 from datafetch.values.generators import get_state, is_own_generator, set_state
-from datafetch.values.reach import PYDANTIC_DICTS, attributes_of, is_user_code, names_in, namespaces_of, slots_of
+from datafetch.values.packages import is_user_code
+from datafetch.values.reach import PYDANTIC_DICTS, attributes_of, codes_in, names_in, namespaces_of, slots_of
 from datafetch.values.state.caches import CACHED_FUNCTION, SavedCache
 from datafetch.values.state.contents import ABSENT, CODE, Place, Saved, SavedContents, read_slot, write_slot
 
@@ -152,9 +153,8 @@ def _variables(owner: Any) -> Iterable[tuple[str, _Variable]]:
         yield from ((name, _in_dict(attributes_of(owner), name)) for name in _namespace(owner))
         kind: type = type(owner)
         for name, slot in slots_of(kind).items():
-            variable = _in_slot(slot, owner)
             if name in PYDANTIC_DICTS or not name.startswith("__pydantic"):
-                yield name, variable
+                yield name, _in_slot(slot, owner)
 
 
 def _variables_of_function(function: types.FunctionType) -> Iterable[tuple[str, _Variable]]:
@@ -204,7 +204,7 @@ def _only_appended_to(functions: Iterable[types.FunctionType]) -> set[str]:
     read: set[str] = set()
     codes = list({function.__code__ for function in functions if is_user_code(function.__module__)})
     for code in codes:
-        codes += [const for const in code.co_consts if isinstance(const, types.CodeType)]
+        codes += codes_in(code)
         for this, following in itertools.pairwise(dis.get_instructions(code)):
             if this.opname in ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF"):
                 is_append = following.opname in ("LOAD_ATTR", "LOAD_METHOD") and following.argval == "append"

@@ -13,6 +13,7 @@ from datafetch.incidents import stacks
 from datafetch.incidents.stacks import StackFrame
 from datafetch.incidents.wording import samples_name
 from datafetch.incidents.worker_status import WorkerStatus
+from datafetch.integrations.frames import module_of
 from datafetch.records.incidents import Samples
 
 Listed = Callable[[Sequence[Any]], Samples]
@@ -48,7 +49,7 @@ def of_thread(frames: Sequence[FrameType], listed: Listed, *, is_stream: bool) -
     """By the variables of torch's frames and ours, for a thread that makes its batches itself."""
     indices, index, doing = None, None, "starting up"
     for frame in reversed(frames):
-        module, function = str(frame.f_globals.get("__name__")), frame.f_code.co_name
+        module, function = module_of(frame), frame.f_code.co_name
         if function in ("_next_index", "_try_put_index", "_reset") and module.startswith("torch"):
             return Activity("drawing indices from the sampler")
         if function == "_shutdown_workers":

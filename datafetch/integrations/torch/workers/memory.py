@@ -24,6 +24,7 @@ from datafetch.incidents.memory_growth import (
 )
 from datafetch.incidents.worker_status import StatusReader
 from datafetch.interrupts import faults
+from datafetch.values.packages import is_from
 
 # The verdict comes once this part of an epoch has gone by, while the workers can still be asked.
 _MOST_OF_AN_EPOCH = 0.75
@@ -53,7 +54,11 @@ class Allowance:
 
 
 class MemoryWatch:
-    """The memory of one epoch's workers."""
+    """The memory of one epoch's workers.
+
+    The watchdog's thread calls `read`. It or a reporting thread calls `verdict`, both under the lock of the
+    `LoaderWatch`. The loop's thread asks `is_suspect` without that lock, which only reads the histories.
+    """
 
     def __init__(self, loader: Any, allowance: Allowance) -> None:
         self._allowance = allowance
@@ -135,8 +140,8 @@ def _length_of(loader: Any) -> int | None:
         sampler for name in ("sampler", "batch_sampler") if (sampler := getattr(loader, name, None)) is not None
     ]
     try:
-        is_plain = all(type(one).__module__.startswith(("torch.", "accelerate.")) for one in samplers)
+        is_plain = all(is_from(type(one), "torch", "accelerate") for one in samplers)
         inner = getattr(getattr(loader, "batch_sampler", None), "batch_sampler", None)
-        return len(loader) if is_plain and (inner is None or type(inner).__module__.startswith("torch.")) else None
+        return len(loader) if is_plain and (inner is None or is_from(type(inner), "torch")) else None
     except faults():
         return None

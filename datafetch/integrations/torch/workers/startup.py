@@ -24,7 +24,7 @@ from datafetch.recording.streams import start_stream
 
 
 @per_class
-def _instrumented_class(base: Any) -> type:
+def _instrumented_class(base: Any) -> Any:
     def fetch(self: Any, indices: Any) -> Any:
         request = None
         if self._first_requests:
@@ -51,8 +51,7 @@ def _instrumented_class(base: Any) -> type:
         return envelope
 
     cls: Any = type(base.__name__, (base,), {"fetch": fetch})
-    instrumented: type = cls
-    return instrumented
+    return cls
 
 
 @dataclass

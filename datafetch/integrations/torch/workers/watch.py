@@ -30,6 +30,7 @@ from datafetch.incidents import stacks, watchdog
 from datafetch.incidents.stacks import StackFrame
 from datafetch.incidents.wording import at_line, batch_name
 from datafetch.incidents.worker_status import StatusReader, WorkerStatus
+from datafetch.integrations.frames import module_of
 from datafetch.integrations.torch.workers import activity
 from datafetch.integrations.torch.workers.activity import Activity
 from datafetch.integrations.torch.workers.memory import Allowance, MemoryWatch
@@ -338,7 +339,7 @@ def _iteration_in(frame: FrameType) -> Any:
     function = frame.f_code.co_name
     if function not in ("next", "__next__", "_next_data", "_reset", "instrumented_iterator"):
         return None
-    if not str(frame.f_globals.get("__name__")).startswith("datafetch.integrations."):
+    if not module_of(frame).startswith("datafetch.integrations."):
         return None
     variables = local_values(frame, ("self", "iteration"))
     if function == "next":

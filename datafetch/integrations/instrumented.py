@@ -1,0 +1,44 @@
+"""What instrumented loaders, iterables and datamodules share: how their class is made, and how they outlive a fault."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from datafetch.interrupts import faults
+from datafetch.ops.subclass import lookalike, reduced_as, same, twin_namespace
+from datafetch.recording.request import starting_workers
+from datafetch.records.alerts import reason_for
+from datafetch.session.sink import Sink
+
+T = TypeVar("T")
+
+
+def reporting_class(
+    base: type, instrumentation: Any, rebuild: Callable[..., type], members: dict[str, Any], **bases: Any
+) -> Any:
+    """A `lookalike` of `base` with these members and further `bases`, whose objects report to `instrumentation`.
+
+    A pickle makes it again by calling `rebuild(base, instrumentation)`. A spawned worker gets `base` itself.
+    """
+
+    def __reduce_ex__(self: Any, protocol: Any) -> Any:
+        how: tuple[Any, ...] = (same, base) if starting_workers.get() else (rebuild, base, instrumentation)
+        return reduced_as(super(cls, self).__reduce_ex__(protocol), cls, *how)
+
+    common = {
+        "__reduce_ex__": __reduce_ex__,
+        "_datafetch_instrumentation": instrumentation,
+        "data_fetcher": property(lambda self: instrumentation.sink.fetcher),
+    }
+    cls: Any = lookalike(base, common | members | twin_namespace(base), **bases)
+    return cls
+
+
+def guarded(sink: Sink, work: Callable[..., T], *args: Any) -> T | None:
+    """Do work of our own. If it raises, the recording stops, the result is `None`, and the run goes on."""
+    try:
+        return work(*args)
+    except faults() as error:
+        sink.fail(reason_for(error))
+        return None
