@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from datafetch.records.stages import RunningStage as RunningStage
     from datafetch.values.describe import describe as describe
 
-__version__ = "0.2.0"
+__version__ = "0.3.0.dev0"
 
 _HOMES = {
     "ApplyToKeys": "pipeline.keys",

@@ -19,7 +19,8 @@ def compared_in(function: FunctionType) -> set[int]:
         codes += [const for const in code.co_consts if isinstance(const, type(code))]
         latest: Any = None
         for one in dis.get_instructions(code):
-            if one.opname == "IS_OP" and callable(latest):
+            # An observed op does pass `op.__class__ is Flip`, so a class counts only where `type` is used.
+            if one.opname == "IS_OP" and callable(latest) and ("type" in code.co_names or not isinstance(latest, type)):
                 found.add(id(latest))
             elif one.opname == "LOAD_GLOBAL":
                 latest = function.__globals__.get(one.argval)

@@ -106,7 +106,7 @@ def test_ops_inside_a_compiled_function_stay_in_one_graph():
         def __call__(self, value):
             return self._run(value)
 
-    capture = recorded(Numbers(4, Compiled()))
+    capture = recorded(Numbers(4, Compiled()), notes=torch.__version__ < "2.7")
     assert ("Compiled (transform)" in ops_of(capture)) == (torch.__version__ >= "2.7")
     assert len(capture.select(stage="per_sample_transform", op=None).records) == 4
 
@@ -121,10 +121,9 @@ class Picky(Chain):
 
 def test_an_op_that_is_tested_with_is_stays_itself():
     dataset = Numbers(4, Picky(nn.Tanh(), torch.neg, nn.Identity()))
-    capture = recorded(dataset)
+    capture = recorded(dataset, notes=2)
     assert torch.equal(capture.select(stage="per_sample_transform", op=None).records[3].value[0], dataset[3][0])
     assert {op.split()[0] for op in ops_of(capture)} == {"Picky", "Identity"}
-    assert sum("with `is`" in note for note in capture.notes) == 2
 
 
 @pytest.mark.parametrize("with_context", [False, True])
