@@ -59,7 +59,7 @@ class Store:
     """Keeps the earliest batches, and a faulty one in place of an ordinary one. Of the rest it keeps totals.
 
     The thread that iterates a loader adds the logs. A live file's thread reads `budget`, `values_spent`, `run` and
-    `journal`, which say what else may change them. There is no lock.
+    `journal` without a lock.
     """
 
     def __init__(self, budget: int) -> None:
