@@ -121,7 +121,7 @@ class Picky(Chain):
 
 def test_an_op_that_is_tested_with_is_stays_itself():
     dataset = Numbers(4, Picky(nn.Tanh(), torch.neg, nn.Identity()))
-    capture = recorded(dataset, notes=2)
+    capture = recorded(dataset, "values", notes=2)
     assert torch.equal(capture.select(stage="per_sample_transform", op=None).records[3].value[0], dataset[3][0])
     assert {op.split()[0] for op in ops_of(capture)} == {"Picky", "Identity"}
 
