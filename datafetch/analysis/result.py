@@ -15,9 +15,9 @@ class Result:
         show(self)
 
     def __rich__(self) -> Any:
-        from datafetch.render.results import renderable
+        from datafetch.render.results import Blocks
 
-        return renderable(self)
+        return Blocks(self)
 
     def _repr_html_(self) -> str:
         from datafetch.render.report.page import result_html

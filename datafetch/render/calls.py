@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from datafetch.analysis.lineage.nesting import nested_by_depth
 from datafetch.records.entry import Entry
 from datafetch.records.log import BatchLog
 from datafetch.values.summary import Field
@@ -90,17 +91,8 @@ def calls_by_sample(log: BatchLog, entries: Iterable[Entry]) -> dict[int | None,
 
 
 def _nested(calls: list[Call]) -> list[Call]:
-    return _nested_by_time(calls) if any(call.entry.statement for call in calls) else _nested_by_depth(calls)
-
-
-def _nested_by_depth(calls: list[Call]) -> list[Call]:
-    """An op's record comes after those of the ops inside it, since it ends last."""
-    top: list[Call] = []
-    for call in calls:
-        while call.entry.op and top and top[-1].entry.depth > call.entry.depth:
-            call.inside.insert(0, top.pop())
-        top.append(call)
-    return top
+    has_statements = any(call.entry.statement for call in calls)
+    return _nested_by_time(calls) if has_statements else nested_by_depth(calls, lambda call: call.entry)
 
 
 def _nested_by_time(calls: list[Call]) -> list[Call]:

@@ -8,6 +8,7 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.padding import Padding
 from rich.text import Text
 
+from datafetch.analysis.checks.wording import loader_name
 from datafetch.records.journal.steps import Steps
 from datafetch.render import words
 from datafetch.render.terminal import encodable
@@ -28,11 +29,8 @@ class StepBatches:
             return encodable(Text(words.safe(content), style), options.encoding)
 
         for step, sources in self._batches:
-            loader = f" loader {step.loader}" if step.loader else ""
-            yield text(
-                f"step {step.step}  {step.split}{loader}, epoch {step.epoch}, batch {step.batch}, rank {step.rank}",
-                "bold",
-            )
+            loader = loader_name(step.split, step.loader)
+            yield text(f"step {step.step}  {loader}, epoch {step.epoch}, batch {step.batch}, rank {step.rank}", "bold")
             loss = "no loss seen" if step.loss is None else f"loss {step.loss:.6g}"
             finite = {True: "finite", False: "holds NaN or inf", None: "not tested for NaN"}[step.finite]
             lines = [f"{loss}, waited {words.duration(step.wait)}, {finite}"]

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from datafetch.analysis.lineage.nesting import nested_by_depth
+from datafetch.analysis.lineage.traces import LoaderKey
 from datafetch.records.entry import Entry, Line
 from datafetch.records.log import BatchLog
 from datafetch.records.selection import Selection
@@ -16,7 +18,6 @@ from datafetch.render.calls import Call, calls_by_sample, content_of
 from datafetch.values.summary import Summary
 from datafetch.values.walk import Path
 
-LoaderKey = tuple[str, int | None]
 # The calls of more samples would take long to add up, and would hardly change the figures.
 _MOST_SAMPLES = 1000
 
@@ -123,14 +124,7 @@ def outlines(selection: Selection) -> dict[LoaderKey, Outline]:
 
 
 def _from_totals(rows: Iterable[RowTotal]) -> list[Node]:
-    """A container's row comes after those of its ops, since it ends last."""
-    nodes: list[Node] = []
-    for row in rows:
-        inside: list[Node] = []
-        while row.op and nodes and nodes[-1].row.depth > row.depth:
-            inside.insert(0, nodes.pop())
-        nodes.append(Node(row, inside=inside))
-    return nodes
+    return nested_by_depth(map(Node, rows), lambda node: node.row)
 
 
 def _key(stage: str, op: str | None, line: Line | None) -> object:

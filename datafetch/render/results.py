@@ -15,7 +15,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from datafetch.analysis.checks.findings import Finding, Findings
-from datafetch.analysis.checks.wording import sample_name
+from datafetch.analysis.checks.wording import first_few, sample_name
 from datafetch.analysis.diff.diff import Diff
 from datafetch.analysis.profile.profile import Profile
 from datafetch.render import words
@@ -117,13 +117,7 @@ def roles_text(roles: Mapping[str, str]) -> str:
     by_role = defaultdict(list)
     for name, role in roles.items():
         by_role[role].append(name or "the sample")
-    listed = []
-    for role, names in by_role.items():
-        more = len(names) - _MOST_FIELDS_OF_A_ROLE
-        listed.append(
-            f"{role} ({', '.join(names[:_MOST_FIELDS_OF_A_ROLE])}{f' and {more:,} more' if more > 0 else ''})"
-        )
-    return ", ".join(listed)
+    return ", ".join(f"{role} ({first_few(names, _MOST_FIELDS_OF_A_ROLE)})" for role, names in by_role.items())
 
 
 def _profiled(profile: Profile) -> Iterator[Grid | Sentence]:
@@ -188,15 +182,11 @@ def _shown_lines(code: str) -> list[str]:
     return lines if len(lines) <= _MOST_LINES_OF_CODE else [*lines[: _MOST_LINES_OF_CODE - 1], "..."]
 
 
-def renderable(result: Any) -> _Blocks:
-    return _Blocks(section_of(result))
+class Blocks:
+    """A result, for rich to print. In a narrow terminal, a row's prose goes below its other cells."""
 
-
-class _Blocks:
-    """A section, for rich to print. In a narrow terminal, a row's prose goes below its other cells."""
-
-    def __init__(self, section: Section) -> None:
-        self._section = section
+    def __init__(self, result: Any) -> None:
+        self._section = section_of(result)
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         def text(content: str, tone: str = "") -> Text:

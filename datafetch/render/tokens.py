@@ -129,8 +129,7 @@ def _labelled_spans(sequences: Sequences, row: int, full: bool) -> Iterator[Span
     pairs = []
     for at in np.flatnonzero(sequences.scored[row]).tolist():
         label = int(sequences.labels[row, at])
-        is_token = vocabulary.mask is not None and vocabulary.mask in sequences.ids
-        target = run_text([label], vocabulary).strip() if is_token else label
+        target = run_text([label], vocabulary).strip() if sequences.has_mask_token() else label
         pairs.append(f"{run_text([int(ids[at])], vocabulary).strip()}={target}")
     if len(pairs) > _LONGEST_RUN // 2 and not full:
         kept = _LONGEST_RUN // 4

@@ -63,6 +63,7 @@ class Checker:
             for rule in self._rules:
                 if (is_for_all or rule.every_epoch) and batch.depth >= rule.depth and rule not in self._broken:
                     try:
+                        rule.ran |= rule.is_satisfied_by(batch)
                         rule.see(batch)
                     except faults() as error:
                         self._broken[rule] = repr(error)
@@ -96,12 +97,12 @@ class Checker:
 
     def _note_fields(self, batch: BatchTrace, seen: _Seen) -> None:
         """The roles of the first sample's fields, and of those that collation added under a name of their own."""
-        first = next((sample for sample in batch.samples if sample.output), None)
+        first = next(iter(batch.finished), None)
         kinds = dict(first.reading.kinds) if first else {}
-        if batch.collated and batch.collated.output:
-            added = [one.path for one in batch.collated.fields if one.path not in kinds]
+        if batch.delivered:
+            added = [one.path for one in batch.delivered.fields if one.path not in kinds]
             added = [path for path in added if not first or (path and all(isinstance(key, str) for key in path))]
-            kinds |= {path: batch.collated.reading.kinds[path] for path in added}
+            kinds |= {path: batch.delivered.reading.kinds[path] for path in added}
         for path, kind in kinds.items():
             if path[-1:] != ("...",) and (len(seen.roles) < _MOST_FIELDS or name_of(path) in seen.roles):
                 seen.roles[name_of(path)][kind.role] += 1

@@ -11,7 +11,7 @@ from datafetch.analysis.checks.context import CheckContext
 from datafetch.analysis.checks.findings import Finding, Findings
 from datafetch.analysis.checks.rule import Rule
 from datafetch.analysis.checks.unchecked import remedies_for
-from datafetch.analysis.checks.wording import folders_to_name, loader_name, sample_name
+from datafetch.analysis.checks.wording import first_few, folders_to_name, loader_name, sample_name
 from datafetch.analysis.lineage.traces import BatchTrace, batches_of
 from datafetch.analysis.rules import all_rules
 from datafetch.records.run import Run
@@ -137,8 +137,8 @@ def _finding_of(verdict: Verdict, selection: Selection) -> Finding:
         total = max(verdict.judged, count)
         folders = folders_to_name(selection.store.logs, (verdict.split, verdict.loader), (file for _, file in samples))
         which = f"{count:,}{f' of {total:,}' if verdict.judged else ''} sample{'s' if total > 1 else ''}: "
-        which += ", ".join(sample_name(*sample, folders) for sample in samples[:_SAMPLES_IN_A_MESSAGE])
-        which += f" and {count - _SAMPLES_IN_A_MESSAGE:,} more" if count > _SAMPLES_IN_A_MESSAGE else ""
+        names = [sample_name(*sample, folders) for sample in samples[:_SAMPLES_IN_A_MESSAGE]]
+        which += first_few(names, _SAMPLES_IN_A_MESSAGE, count)
     else:
         which = f"{verdict.hits:,} batch{'es' if verdict.hits > 1 else ''}"
     message = (f"Loader {verdict.loader}: " if verdict.loader else "") + verdict.message.replace(SAMPLES, which, 1)

@@ -9,7 +9,8 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from datafetch.analysis.checks.wording import folders_to_name
-from datafetch.analysis.lineage.traces import LoaderKey, SampleTrace
+from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
+from datafetch.analysis.signals.text.sequences import Sequences, sequences_of
 from datafetch.records.identity import Ledger
 from datafetch.records.incidents import Incident
 from datafetch.records.run import Run, Spike
@@ -31,6 +32,7 @@ class CheckContext:
         self.epoch_sizes: Counter[tuple[LoaderKey, int]] = Counter()  # the samples that were seen in each epoch
         self.examples: list[SampleTrace] = []  # the first cases of each fault, whose values a scan keeps
         self._signals: dict[type, Any] = {}
+        self._sequences: list[Sequences] = []  # of the latest batch
 
     def fact(self, loader: LoaderKey, name: str, default: Any = None) -> Any:
         """Something that was noted of a loader when it was iterated, such as whether it is a "stream"."""
@@ -39,6 +41,10 @@ class CheckContext:
     def is_outside_a_group(self, loader: LoaderKey) -> bool:
         """Whether a loader ran in no process group. A launcher's ranks are then each on their own."""
         return bool(self.fact(loader, "world_size") == 1)
+
+    def should_shuffle(self, loader: LoaderKey) -> bool:
+        """Whether it is a training loader. A bare dataset has no order, and `overfit_batches` fixes it on purpose."""
+        return loader[0] == "train" and not (self.fact(loader, "bare") or self.fact(loader, "overfits"))
 
     def ranks_of_a_replica(self, loader: LoaderKey) -> int:
         """How many ranks may get the same samples, as those do that hold parts of one copy of the model."""
@@ -65,6 +71,12 @@ class CheckContext:
             self._signals[kind] = kind()
         found: Signal = self._signals[kind]
         return found
+
+    def sequences_of(self, batch: BatchTrace) -> list[Sequences]:
+        """The token sequences of a batch, read once for all the rules."""
+        if not (self._sequences and self._sequences[0].trace.batch is batch):
+            self._sequences = list(sequences_of(batch, self.run))
+        return self._sequences
 
     @property
     def incidents(self) -> tuple[Incident, ...]:
@@ -93,14 +105,13 @@ class CheckContext:
         """What a scan has kept of every sample of those loaders."""
         return self.run.sketches if self._selection is None else self._selection.run().sketches
 
-    def sources_of(self, loader: LoaderKey, indices: set[int]) -> dict[int, str | None]:
-        """The files of some samples of a map-style dataset, as far as their records were kept."""
-        is_known = self._selection is not None and not self.fact(loader, "stream")
-        logs = [log for log, _ in self._selection.records.parts] if self._selection and is_known else []
-        samples = (
-            pair for log in logs if log.origin[:2] == loader for pair in zip(log.indices, log.sources, strict=False)
-        )
-        return {index: source for index, source in samples if type(index) is int and index in indices}
+    def with_sources(self, loader: LoaderKey, indices: list[int]) -> list[tuple[int, str | None]]:
+        """Each index with its sample's file, if the dataset is map-style and the sample's records were kept."""
+        parts = self._selection.records.parts if self._selection and not self.fact(loader, "stream") else ()
+        logs = (log for log, _ in parts if log.origin[:2] == loader)
+        samples = (pair for log in logs for pair in zip(log.indices, log.sources, strict=False))
+        sources = {index: source for index, source in samples if type(index) is int}
+        return [(index, sources.get(index)) for index in indices]
 
     def folders_to_name(self, loader: LoaderKey, files: Iterable[str | None]) -> int:
         """How many folders a message must name, to tell these files from each other and from the loader's others."""

@@ -17,7 +17,7 @@ _MOST_NAMED = 10_000
 # A sample counts once for all of its fields. Past those that are listed, it is remembered for so many more.
 _LARGEST_BATCH = 256
 # So many hits close together are a stretch of faulty data, such as one source of several, and no coincidence.
-_STRETCH = 64
+STRETCH = 64
 
 
 class Evidence:
@@ -34,6 +34,14 @@ class Evidence:
         self.examples: list[SampleTrace] | None = None  # where the first case is to be handed in
         self._is_stream = is_stream
         self._lately: deque[object] = deque(maxlen=_LARGEST_BATCH)  # of the unnamed samples
+
+    @classmethod
+    def naming(cls, loader: LoaderKey, samples: Iterable[tuple[Any, str | None]], step: Maker = NO_STEP) -> Evidence:
+        """Evidence that lists samples of which only the index and the file are known."""
+        evidence = cls(loader, step)
+        for index, source in samples:
+            evidence.name(index, source)
+        return evidence
 
     def add(self, samples: Sequence[SampleTrace], about: FieldVersion | None = None) -> None:
         """Count one case, which concerns these samples. One `about` a field of one sample names that field's file."""
@@ -62,7 +70,7 @@ class Evidence:
 class EvidenceTable:
     """Evidence by loader, step and kind of fault, with a count of how often each step was judged."""
 
-    def __init__(self, context: CheckContext, stretch: int = _STRETCH) -> None:
+    def __init__(self, context: CheckContext, stretch: int = STRETCH) -> None:
         self._context, self._stretch = context, stretch
         self._evidence: dict[object, Evidence] = {}
         self._judged: Counter[object] = Counter()  # calls
@@ -92,19 +100,23 @@ class EvidenceTable:
         detail: Any = None,
         kind: object = None,
         about: FieldVersion | None = None,
-    ) -> None:
+    ) -> Evidence:
         """Count a sample or batch that shows the fault. With `about`, the finding names that field's own file."""
         evidence = self.of(trace.batch.loader, step, kind, detail)
         evidence.add(trace.samples, about)
         recent = self._recent.setdefault(evidence, deque(maxlen=self._stretch))
-        recent.append(_count_for(evidence, self._judged))
+        recent.append(self.times_judged(evidence))
         if len(recent) == self._stretch and recent[-1] > recent[0]:
             share = min(1.0, self._stretch / (recent[-1] - recent[0] + 1))
             self._peaks[evidence] = max(share, self._peaks.get(evidence, 0.0))
+        return evidence
+
+    def times_judged(self, evidence: Evidence) -> int:
+        return _count_for(evidence, self._judged)
 
     def share(self, evidence: Evidence) -> float:
         """The share of all that was judged that showed the fault."""
-        return evidence.hits / (_count_for(evidence, self._judged) or 1)
+        return evidence.hits / (self.times_judged(evidence) or 1)
 
     def peak_share(self, evidence: Evidence) -> float:
         """The share in the stretch where the fault is densest, so that healthy data around it does not dilute it."""
@@ -114,6 +126,10 @@ class EvidenceTable:
         """What the evidence is to be set against in a message."""
         judged, size = _count_for(evidence, self._judged_samples), self._context.size_of(evidence.loader)
         return min(judged, size) if judged else size
+
+    def worst_of_each_loader(self) -> list[Evidence]:
+        """The step with the most hits in each loader."""
+        return first_of_each_loader(sorted(self, key=lambda one: -one.hits))
 
     def __iter__(self) -> Iterator[Evidence]:
         return iter(self._evidence.values())

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from typing import ClassVar
 
 from datafetch.analysis.checks.rule import Rule, Topic
-from datafetch.analysis.checks.wording import sample_name
-from datafetch.analysis.lineage.traces import BatchTrace
+from datafetch.analysis.checks.wording import first_few, sample_name
 from datafetch.records.incidents import Incident
 from datafetch.records.verdicts import Verdict
 
@@ -22,9 +21,6 @@ class IncidentRule(Rule):
     topic, spans_splits = Topic.LOOP, False
     compares_ranks = True  # so that it runs after a scan, when the ranks' incidents are together
 
-    def see(self, batch: BatchTrace) -> None:
-        """The batch of an incident has no records, as a rule."""
-
     def conclude(self) -> Iterator[Verdict]:
         self.ran = True
         causes: dict[object, list[Incident]] = defaultdict(list)
@@ -36,9 +32,8 @@ class IncidentRule(Rule):
             message = first.message
             if others := list(samples.values())[len(first.samples) :]:
                 folders = self.context.folders_to_name(first.origin[:2], (file for _, file in samples.values()))
-                named = ", ".join(sample_name(*sample, folders) for sample in others[:_OTHERS_NAMED])
-                more = f" and {len(others) - _OTHERS_NAMED:,} more" if len(others) > _OTHERS_NAMED else ""
-                message += f" It also happened with {named}{more}."
+                names = [sample_name(*sample, folders) for sample in others]
+                message += f" It also happened with {first_few(names, _OTHERS_NAMED)}."
             elif later:
                 message += f" It happened {len(later) + 1:,} times."
             split, loader = first.origin[:2]

@@ -1,4 +1,4 @@
-"""The base class of the rules in `rules/`."""
+"""The base classes of the rules in `rules/`."""
 
 from __future__ import annotations
 
@@ -7,14 +7,13 @@ from collections.abc import Iterable
 from typing import ClassVar
 
 from datafetch.analysis.checks.context import CheckContext
-from datafetch.analysis.checks.evidence import Evidence, EvidenceTable
+from datafetch.analysis.checks.evidence import STRETCH, Evidence, EvidenceTable
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey
-from datafetch.records.log import LIGHT
+from datafetch.records.log import LIGHT, STATS
 from datafetch.records.verdicts import Verdict
 
 # What a rule that could not run says that it needs.
 NEEDS_STATS = "statistics"
-NEEDS_VALUES = "values"
 NEEDS_SPLITS = "train and val or test"
 
 
@@ -47,14 +46,19 @@ class Rule:
     # Whether the same verdict at the same op in another split is the same cause, and so one finding.
     spans_splits: ClassVar[bool] = True
     explains: ClassVar[tuple[str, ...]] = ()  # codes that only follow from this fault, and that its alarm hides
+    stretch: ClassVar[int] = STRETCH  # how many successive hits `evidence.peak_share` is measured over
 
     def __init__(self, context: CheckContext) -> None:
         self.context = context
-        self.evidence = EvidenceTable(context)
+        self.evidence = EvidenceTable(context, self.stretch)
         self.ran = False  # whether it saw what it needs to tell a healthy pipeline from a faulty one
 
+    def is_satisfied_by(self, batch: BatchTrace) -> bool:
+        """Whether seeing this batch sets `ran`. A rule with other needs sets `ran` itself."""
+        return False
+
     def see(self, batch: BatchTrace) -> None:
-        raise NotImplementedError
+        """Take note of a batch. A rule that reads only the facts of the run has nothing to do here."""
 
     def conclude(self) -> Iterable[Verdict]:
         raise NotImplementedError
@@ -75,3 +79,21 @@ class Rule:
         step = evidence.step
         verdict = Verdict(self.code, severity, split, loader, step.label, message, samples, *counts, step.line)
         return verdict._replace(step=evidence.first_step)
+
+
+class StatisticsRule(Rule):
+    """A rule that can judge any batch whose statistics were recorded."""
+
+    depth, needs = STATS, NEEDS_STATS
+
+    def is_satisfied_by(self, batch: BatchTrace) -> bool:
+        return True
+
+
+class ValuesRule(Rule):
+    """A rule that needs the kept values of at least one batch."""
+
+    depth, needs = STATS, "values"
+
+    def is_satisfied_by(self, batch: BatchTrace) -> bool:
+        return batch.has_values

@@ -7,13 +7,12 @@ from collections.abc import Callable
 from typing import ClassVar
 
 from datafetch.analysis.checks.context import CheckContext
-from datafetch.analysis.checks.evidence import Evidence
-from datafetch.analysis.checks.rule import NEEDS_VALUES, Rule, Topic
+from datafetch.analysis.checks.evidence import NO_STEP, Evidence
+from datafetch.analysis.checks.rule import Topic, ValuesRule
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey
-from datafetch.analysis.lineage.versions import Maker
-from datafetch.analysis.signals.text.sequences import Sequences, TokenSequences
+from datafetch.analysis.lineage.versions import Maker, names_in
+from datafetch.analysis.signals.text.sequences import Sequences
 from datafetch.analysis.signals.text.token_history import sample_of
-from datafetch.records.log import STATS
 from datafetch.values.fields.tokens import key_of
 from datafetch.values.walk import Path
 
@@ -40,11 +39,10 @@ class Tally:
         return self.evidence.hits / max(1, self.judged)
 
 
-class TokenRule(Rule):
+class TokenRule(ValuesRule):
     """Hands each field of tokens to `judge`, and counts rows by loader, field and kind of fault."""
 
     topic: ClassVar[Topic] = Topic.TARGETS
-    depth, needs = STATS, NEEDS_VALUES
     splits: ClassVar[tuple[str, ...]] = ("train", "val", "test", "predict")
 
     def __init__(self, context: CheckContext) -> None:
@@ -52,9 +50,8 @@ class TokenRule(Rule):
         self.tallies: dict[tuple[LoaderKey, Path, object], Tally] = {}
 
     def see(self, batch: BatchTrace) -> None:
-        self.ran |= batch.has_values
         if batch.split in self.splits:
-            for sequences in self.context.signal(TokenSequences).of(batch, self.context.run):
+            for sequences in self.context.sequences_of(batch):
                 self.judge(sequences)
 
     def judge(self, sequences: Sequences) -> None:
@@ -64,9 +61,9 @@ class TokenRule(Rule):
         loader = sequences.trace.batch.loader
         # The rows of a list of samples are one field.
         path = sequences.fields.ids
-        key = loader, tuple(key for key in path if isinstance(key, str)) or path[-1:], kind
+        key = loader, tuple(names_in(path)) or path[-1:], kind
         if key not in self.tallies:
-            self.tallies[key] = Tally(self.evidence.of(loader, Maker("load_sample", None), key))
+            self.tallies[key] = Tally(self.evidence.of(loader, NO_STEP, key))
         return self.tallies[key]
 
     def hit(self, sequences: Sequences, kind: object, row: int, blame: Callable[[], Maker], detail: object) -> None:

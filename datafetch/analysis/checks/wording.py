@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import chain, count
 from typing import Any
 
@@ -32,6 +32,12 @@ def folders_to_name(logs: Iterable[BatchLog], loader: tuple[str, int | None], mo
 def loader_name(split: str, loader: int | None) -> str:
     """`val`, or `val loader 1` for any but the first of a split."""
     return f"{split} loader {loader}" if loader else split
+
+
+def first_few(names: Sequence[str], most: int, total: int | None = None) -> str:
+    """`a, b, c and 4 more`. The `total` is for a list that does not hold all that there are."""
+    more = (len(names) if total is None else total) - most
+    return ", ".join(names[:most]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def field_name(path: Path, otherwise: str = "the sample") -> str:

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from datafetch.analysis.diff.comparison import UNLIKELY, are_apart
-from datafetch.analysis.signals.images.relations import channel_axis
+from datafetch.analysis.lineage.traces import LoaderKey
+from datafetch.analysis.signals.images.relations import channel_axis, channel_count
 from datafetch.records.entry import Entry, OpInfo
 from datafetch.records.log import BatchLog
 from datafetch.records.selection import Selection
@@ -38,9 +39,9 @@ def step_name(stage: str, op: OpInfo | None) -> str:
     return f"{stage}: {op.label}" if op else stage
 
 
-def channel_means(selection: Selection) -> dict[tuple[str, int | None], Steps]:
+def channel_means(selection: Selection) -> dict[LoaderKey, Steps]:
     """The means of each loader's colour images, from the kept values or else from a baseline's facts."""
-    found: dict[tuple[str, int | None], Steps] = defaultdict(dict)
+    found: dict[LoaderKey, Steps] = defaultdict(dict)
     calls, facts = Counter[object](), selection.store.run.facts
     for log, positions in selection.records.parts:
         loader, entries = log.origin[:2], log.entries
@@ -99,8 +100,7 @@ def _of_value(log: BatchLog, summary: Summary | None, slot: int | None) -> dict[
 
 def _is_colour(field: Field) -> bool:
     shape = field.shape or ()
-    axis = channel_axis(shape) if field.std and is_planar(shape) and not field.note else None
-    return axis is not None and shape[axis] >= 3
+    return bool(field.std) and is_planar(shape) and not field.note and channel_count(shape) >= 3
 
 
 def _standardised(image: np.ndarray) -> list[float] | None:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from datafetch.analysis.checks.wording import shape_text
 from datafetch.records.entry import Entry
 from datafetch.values.summary import Field
 from datafetch.values.walk import Path, name_of
@@ -67,7 +68,7 @@ def _form(old: _Seen, new: _Seen, is_batch: bool, samples_vary: bool) -> tuple[s
                 differs |= (enough and len(set(ours)) == len(set(theirs)) == 1 and ours[0] != theirs[0]) or are_apart(
                     ours, theirs
                 )
-    was_shape, now_shape = ("×".join(map(str, side[0])) or "scalar" for side in shapes)
+    was_shape, now_shape = (shape_text(side[0]) for side in shapes)
     return ("shape", f"gave {was_shape}, and now gives {now_shape}") if differs else None
 
 

@@ -11,13 +11,13 @@ from typing import Any
 
 from datafetch.analysis.diff.channels import Means, channel_means, is_reordered, is_reordered_at_random, step_name
 from datafetch.analysis.diff.comparison import Calls, difference_in
+from datafetch.analysis.lineage.traces import LoaderKey
 from datafetch.analysis.result import Result
 from datafetch.pickling import stored
 from datafetch.records.selection import Selection
 from datafetch.records.totals import LoaderTotal, RowTotal
 from datafetch.values.plain import jsonable, plain_options
 
-Key = tuple[str, int | None]
 _MOST_CALLS = 1000
 # A branch that one run never took is a difference only if chance is this unlikely to explain it.
 _UNLIKELY = 1e-6
@@ -76,18 +76,18 @@ class _Side:
     def __init__(self, selection: Selection) -> None:
         self.totals, self.run = selection.totals(), selection.store.run
         self.channels = channel_means(selection)
-        self.calls: dict[tuple[Key, str, str | None], Calls] = defaultdict(list)
+        self.calls: dict[tuple[LoaderKey, str], Calls] = defaultdict(list)
         for log, positions in selection.records.parts:
             entries = log.entries
             for entry in (entries[position] for position in positions):
-                calls = self.calls[log.origin[:2], entry.stage, entry.op.label if entry.op else None]
+                calls = self.calls[log.origin[:2], step_name(entry.stage, entry.op)]
                 if entry.summary and len(calls) < _MOST_CALLS:
                     calls.append(entry)
 
-    def of(self, key: Key, row: RowTotal) -> Calls:
-        return self.calls[key, row.stage, row.op.label if row.op else None]
+    def of(self, key: LoaderKey, row: RowTotal) -> Calls:
+        return self.calls[key, step_name(row.stage, row.op)]
 
-    def channels_of(self, key: Key, row: RowTotal) -> dict[str, list[Means]]:
+    def channels_of(self, key: LoaderKey, row: RowTotal) -> dict[str, list[Means]]:
         return self.channels.get(key, {}).get(step_name(row.stage, row.op), {})
 
 
@@ -103,7 +103,9 @@ def diff_of(first: Selection, second: Selection) -> Diff:
     pairs = {key: (rename.get(key[0], key[0]), key[1]) for key in old.totals}
     if len(old.totals) == len(new.totals) == 1:
         pairs = dict(zip(old.totals, new.totals, strict=True))
-    found, notes = list(_setups(old.run.setup, new.run.setup)), []
+    found, notes = [], []
+    if changes := _changes(old.run.setup, new.run.setup):
+        found.append(Difference("set-up", "", "set-up", None, f"The Fabric set-up changed: {changes}."))
     for ours, theirs in pairs.items():
         if theirs in new.totals:
             found += _steps(old, new, ours, theirs)
@@ -125,17 +127,12 @@ def diff_of(first: Selection, second: Selection) -> Diff:
     return Diff(found, notes + ([f"Versions, which are no difference: {', '.join(versions)}."] if versions else []))
 
 
-def _setups(old: dict[str, Any], new: dict[str, Any]) -> Iterator[Difference]:
-    if changes := _changes(old, new):
-        yield Difference("set-up", "", "set-up", None, f"The Fabric set-up changed: {changes}.")
-
-
 def _changes(old: dict[str, Any], new: dict[str, Any]) -> str:
     keys = [key for key in old | new if repr(jsonable(old.get(key))) != repr(jsonable(new.get(key)))]
     return "; ".join(f"{key} was {old.get(key)}, is {new.get(key)}" for key in keys)
 
 
-def _steps(old: _Side, new: _Side, ours: Key, theirs: Key) -> list[Difference]:
+def _steps(old: _Side, new: _Side, ours: LoaderKey, theirs: LoaderKey) -> list[Difference]:
     totals, found = (old.totals[ours], new.totals[theirs]), list[Difference]()
     split = theirs[0] if ours[0] == theirs[0] else f"{ours[0]} to {theirs[0]}"
 

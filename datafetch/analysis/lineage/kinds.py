@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from datafetch.analysis.lineage.tracer import Fields
-from datafetch.analysis.lineage.versions import FieldVersion
+from datafetch.analysis.lineage.versions import FieldVersion, names_in
 from datafetch.values.fields.roles import (
     Reading,
     Traits,
@@ -32,7 +32,7 @@ def mark_given_roles(fields: Fields, roles: Mapping[str, str]) -> None:
     users = Counter(version for final in set(fields.values()) for version in final.lineage())
     for path, final in fields.items():
         own = [version for version in final.lineage() if version is final or users[version] == 1]
-        paths = [version.field.path for version in own if any(isinstance(key, str) for key in version.field.path)]
+        paths = [version.field.path for version in own if names_in(version.field.path)]
         named = [role for name, role in roles.items() if is_called(path, name)]
         named += [role for name, role in former.items() if any(is_called(one, name) for one in paths)]
         for version in own if named else ():

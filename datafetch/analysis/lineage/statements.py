@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from datafetch.analysis.lineage.inputs import ReadValue, main_input
 from datafetch.analysis.lineage.syntax import syntax_of
-from datafetch.analysis.lineage.tracer import Fields, FieldTracer, Logged, content_of
+from datafetch.analysis.lineage.tracer import Fields, FieldTracer, Invocation, Logged, content_of, invocations
 from datafetch.analysis.lineage.versions import FieldVersion, KeptValue, Maker
 from datafetch.records.entry import Entry
 from datafetch.records.log import PROBE, BatchLog
@@ -22,15 +22,6 @@ _SAME_SCALE = 1.5
 _MOST_COMPARED = 8
 # Stands for the variable of an argument, which has none.
 _UNBOUND = " "
-
-
-class _Node(NamedTuple):
-    """An entry, with those that ran inside it. Only that of an op or a stage has a `position`."""
-
-    position: int | None
-    log: BatchLog
-    entry: Entry
-    inside: list[_Node]
 
 
 class _Running(NamedTuple):
@@ -125,8 +116,8 @@ class StatementTracer:
         pool = self._pool_of.get(version)
         return pool is not None and version in pool.members
 
-    def _follow(self, node: _Node, caller: _Running | None) -> None:
-        if node.position is None:
+    def _follow(self, node: Invocation, caller: _Running | None) -> None:
+        if node.entry.statement:
             self._follow_statement(node, caller)
             return
         if node.entry.op:
@@ -191,7 +182,7 @@ class StatementTracer:
             scaled = earlier
         whole.step = whole.step._replace(line=scaled.step.line)
 
-    def _follow_statement(self, node: _Node, caller: _Running | None) -> None:
+    def _follow_statement(self, node: Invocation, caller: _Running | None) -> None:
         entry = node.entry
         running = _Running(entry, self._turn, self._inputs(entry, caller), [], [])
         for inner in node.inside:
@@ -376,19 +367,16 @@ def _by_position(inputs: list[ReadValue]) -> dict[object, list[ReadValue]]:
     return dict(found) if len(inputs) > _MOST_COMPARED or (are_samples and len(found) > 2) else {}
 
 
-def _nested(entries: Logged, statements: Logged) -> Sequence[_Node]:
+def _nested(entries: Logged, statements: Logged) -> Sequence[Invocation]:
     """Rebuild the tree of calls from their times. A stage's entry stands for the moment at which it ended."""
-    nodes = [_Node(position, log, entry, []) for position, (log, entry) in enumerate(entries)]
-    nodes += [_Node(None, log, entry, []) for log, entry in statements]
-    top: list[_Node] = []
-    for node in sorted(nodes, key=lambda node: node.entry.stop):
-        is_call = node.position is None or node.entry.op is not None
-        while is_call and top and _start(top[-1]) > node.entry.start:
+    top: list[Invocation] = []
+    for node in sorted([*invocations(entries), *invocations(statements)], key=lambda node: node.entry.stop):
+        while (node.entry.statement or node.entry.op) and top and _start(top[-1]) > node.entry.start:
             node.inside.append(top.pop())
         node.inside.reverse()
         top.append(node)
     return top
 
 
-def _start(node: _Node) -> float:
-    return node.entry.start if node.position is None or node.entry.op else node.entry.stop
+def _start(node: Invocation) -> float:
+    return node.entry.start if node.entry.statement or node.entry.op else node.entry.stop

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from datafetch.analysis.lineage.nesting import nested_by_depth
 from datafetch.analysis.lineage.versions import FieldVersion, KeptValue, Maker
 from datafetch.records.entry import Entry
 from datafetch.records.log import PROBE, BatchLog
@@ -15,13 +16,17 @@ Fields = dict[Path, FieldVersion]
 Logged = Sequence[tuple[BatchLog, Entry]]
 
 
-class _Call(NamedTuple):
+class Invocation(NamedTuple):
     """An entry, with the calls that ran inside it."""
 
     position: int
     log: BatchLog
     entry: Entry
-    inside: list[_Call]
+    inside: list[Invocation]
+
+
+def invocations(entries: Logged) -> list[Invocation]:
+    return [Invocation(position, log, entry, []) for position, (log, entry) in enumerate(entries)]
 
 
 class FieldTracer:
@@ -40,7 +45,7 @@ class FieldTracer:
         self._unused = list(start)
         self._is_batch, self._turn = bool(start), 0
         self._previous: tuple[Summary | None, Fields] = None, {}
-        for call in _nested(entries):
+        for call in nested_by_depth(invocations(entries), lambda call: call.entry):
             self._follow(call, None)
 
     @property
@@ -51,7 +56,7 @@ class FieldTracer:
     def changes(self) -> list[FieldVersion]:
         return self.made
 
-    def _follow(self, call: _Call, outer: Maker | None) -> None:
+    def _follow(self, call: Invocation, outer: Maker | None) -> None:
         log, entry = call.log, call.entry
         self._is_batch |= entry.sample is None
         given = self._see(log, entry.given, entry.given_slot, outer or Maker(entry.stage, None), None)
@@ -139,14 +144,3 @@ def _parents(fresh: list[Field], sources: list[FieldVersion], inputs: Fields | N
         # Views and patches all come from the one input.
         return {field.path: sources[0] for field in fresh if field.size > 1 or len(fresh) == 1} | found
     return found
-
-
-def _nested(entries: Logged) -> list[_Call]:
-    """Rebuild the tree of calls. An op's entry comes after those of the ops inside it."""
-    top: list[_Call] = []
-    for position, (log, entry) in enumerate(entries):
-        inside: list[_Call] = []
-        while entry.op and top and top[-1].entry.depth > entry.depth:
-            inside.insert(0, top.pop())
-        top.append(_Call(position, log, entry, inside))
-    return top

@@ -16,6 +16,7 @@ from datafetch.records.log import STATS, BatchLog
 from datafetch.records.selection import Records
 from datafetch.records.stages import STAGES
 from datafetch.values.fields.roles import Kind, Reading, is_planar
+from datafetch.values.fields.tokens import TokenFields, token_fields
 from datafetch.values.summary import Field
 from datafetch.values.walk import Path
 
@@ -52,6 +53,11 @@ class SampleTrace:
         """The samples that this trace is about."""
         return self.batch.samples if self.sample is None else [self]
 
+    @property
+    def token_fields(self) -> list[TokenFields]:
+        """The sequences of tokens in the output."""
+        return token_fields(self.fields, self.sample is None, self.batch.given_roles)
+
     @cached_property
     def logged_statements(self) -> Logged:
         """The entries of the user's statements, in the order in which they ended, each with its log."""
@@ -63,7 +69,7 @@ class SampleTrace:
 
     @cached_property
     def _traced(self) -> FieldTracer | StatementTracer:
-        done = [sample.final for sample in self.batch.samples if sample.output] if self.sample is None else []
+        done = [sample.final for sample in self.batch.finished] if self.sample is None else []
         pools = pooled([{path: version.by_op for path, version in final.items()} for final in done])
         ops = FieldTracer(self.logged, pools)
         tracer: FieldTracer | StatementTracer = ops
@@ -144,7 +150,7 @@ class SampleTrace:
 
     def _kinds_from_samples(self, fields: Fields) -> dict[Path, Kind]:
         """A field of a batch is what it was in the samples, whether collation stacked it or put it in a list."""
-        done = [sample for sample in self.batch.samples if sample.output]
+        done = self.batch.finished
         found, unstacked = {}, []
         for path, version in fields.items():
             in_sample = done[0].final.get(path) if done else None
@@ -180,6 +186,8 @@ class BatchTrace:
         whole = by_sample.pop(None, None)
         self.samples = [SampleTrace(self, sample, logged) for sample, logged in by_sample.items()]
         self.collated = SampleTrace(self, None, whole) if whole else None
+        self.finished = [sample for sample in self.samples if sample.output]  # those that did not raise
+        self.delivered = self.collated if self.collated and self.collated.output else None  # unless it raised
         self.traces = [*self.samples, self.collated] if self.collated else self.samples
         # What the model gets: the batch, or the samples of a dataset that has no loader.
         self.ends = [trace for trace in ([self.collated] if self.collated else self.samples) if trace.output]
@@ -208,6 +216,11 @@ class BatchTrace:
     @property
     def has_values(self) -> bool:
         return any(log.values for log in self.logs)
+
+    @property
+    def failures(self) -> list[Entry]:
+        """The entries of the calls that raised."""
+        return [log.entries[position] for log in self.logs for position in log.failures]
 
     def release(self) -> None:
         """Free the values that were thawed. Traces point at each other, so they would wait for the collector."""

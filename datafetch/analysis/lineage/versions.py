@@ -134,11 +134,17 @@ class FieldVersion:
     @property
     def names(self) -> list[str]:
         """The keys under which it was made, or else its variable."""
-        return [key for key in self.field.path if isinstance(key, str)] or ([self.variable] if self.variable else [])
+        return names_in(self.field.path) or ([self.variable] if self.variable else [])
 
     @property
     def numbers(self) -> np.ndarray | None:
         return self.value.numbers(self.field.path) if self.value else None
+
+    @property
+    def rows(self) -> np.ndarray | None:
+        """The numbers as rows along their last axis. A single number has none."""
+        numbers = self.numbers
+        return numbers.reshape(-1, numbers.shape[-1]) if numbers is not None and numbers.ndim else None
 
     @property
     def leaf(self) -> Any:
@@ -192,6 +198,11 @@ class FieldVersion:
     def history(self) -> list[FieldVersion]:
         """The lineage within the sample, or within the batch stages for a batch, earliest first."""
         return [version for version in self.lineage() if version.is_batch == self.is_batch][::-1]
+
+
+def names_in(path: Path) -> list[str]:
+    """The keys of a path, without its positions in lists."""
+    return [key for key in path if isinstance(key, str)]
 
 
 def pooled(samples: Sequence[dict[Path, FieldVersion]]) -> list[FieldVersion]:

@@ -23,7 +23,7 @@ import numpy as np
 
 from datafetch.analysis.checks.context import CheckContext
 from datafetch.analysis.checks.evidence import Evidence
-from datafetch.analysis.checks.rule import NEEDS_VALUES, Rule, Topic
+from datafetch.analysis.checks.rule import Topic, ValuesRule
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion, Maker
 from datafetch.analysis.signals.images import boxes as formats
@@ -37,7 +37,6 @@ from datafetch.analysis.signals.images.boxes import (
     is_filler,
 )
 from datafetch.analysis.signals.images.detections import Boxes, boxes_of, image_of, may_hold_boxes, size_of
-from datafetch.records.log import STATS
 from datafetch.records.verdicts import SAMPLES, Verdict
 from datafetch.values.fields.roles import Kind
 
@@ -63,14 +62,15 @@ _REMEDY = {
 
 
 @dataclass
-class _Field:
+class _BoxField:
     """One field of boxes in one loader."""
 
+    loader: LoaderKey
     name: str
     is_named: bool
     stated: tuple[str, str] | None  # an order, and who says so
     is_for_torchvision: bool
-    assembled: Evidence  # all samples, at the step that put the numbers in their order
+    assembled_by: Maker  # the step that put the numbers in their order
     votes: FormatVotes = field(default_factory=FormatVotes)
     loaded: FormatVotes = field(default_factory=FormatVotes)  # of the boxes before the first op
     flaws: dict[tuple[BoxFormat, str], Evidence] = field(default_factory=dict)
@@ -80,18 +80,16 @@ class _Field:
     is_converted_later: bool = False
 
 
-class BadBoxes(Rule):
+class BadBoxes(ValuesRule):
     code, topic = "bad-boxes", Topic.TARGETS
-    depth, needs = STATS, NEEDS_VALUES
 
     def __init__(self, context: CheckContext) -> None:
         super().__init__(context)
-        self._fields: dict[tuple[LoaderKey, str], _Field] = {}
+        self._fields: dict[tuple[LoaderKey, str], _BoxField] = {}
         self._added_up: dict[object, tuple[Evidence, FormatVotes]] = {}  # steps that add a corner to a size
         self._canvases: dict[LoaderKey, Evidence] = {}
 
     def see(self, batch: BatchTrace) -> None:
-        self.ran |= batch.has_values
         for sample in batch.samples if batch.has_values else ():
             image = image_of(sample) if any(may_hold_boxes(one.shape) for one in sample.fields) else None
             size = image and size_of(image)
@@ -99,18 +97,18 @@ class BadBoxes(Rule):
                 if image and size and (known := self._field(sample, boxes)):
                     self._see_boxes(known, sample, boxes, image, size)
 
-    def _field(self, sample: SampleTrace, boxes: Boxes) -> _Field | None:
+    def _field(self, sample: SampleTrace, boxes: Boxes) -> _BoxField | None:
         key = (sample.batch.loader, boxes.name)
         if key not in self._fields and len(self._fields) < _MOST_FIELDS:
             by_type, by_key = formats.stated_order(boxes.version.leaf), formats.named_order(boxes.name)
             stated = (by_type, "its BoundingBoxes") if by_type else (by_key, "its key") if by_key else None
             keys = {path[-1] for path in sample.final if path}
             is_for_torchvision = boxes.name.split(".")[-1] == "boxes" and "labels" in keys and boxes.rows.shape[1] == 4
-            assembled = Evidence(key[0], _assembling_step(sample, boxes.version))
-            self._fields[key] = _Field(boxes.name, boxes.is_named, stated, is_for_torchvision, assembled)
+            step = _assembling_step(sample, boxes.version)
+            self._fields[key] = _BoxField(*key, boxes.is_named, stated, is_for_torchvision, step)
         return self._fields.get(key)
 
-    def _see_boxes(self, known: _Field, sample: SampleTrace, boxes: Boxes, image: FieldVersion, size: Size) -> None:
+    def _see_boxes(self, known: _BoxField, sample: SampleTrace, boxes: Boxes, image: FieldVersion, size: Size) -> None:
         loader, filler = sample.batch.loader, is_filler(boxes.rows)
         if len(known.lengths) < 2:
             known.lengths.add(len(boxes.rows))
@@ -120,7 +118,6 @@ class BadBoxes(Rule):
         rows = boxes.rows[~filler]
         if not len(rows):
             return
-        known.assembled.add([sample])
         for form, flaw in known.votes.add(rows, size).items():
             if flaw and (form, flaw[0]) not in known.flaws:
                 step = _first_flawed(boxes.version, form, flaw[0], size)
@@ -134,7 +131,9 @@ class BadBoxes(Rule):
         if known.votes.samples <= _MOST_FOLLOWED:
             self._see_history(known, sample, boxes, image, size)
 
-    def _see_history(self, known: _Field, sample: SampleTrace, boxes: Boxes, image: FieldVersion, size: Size) -> None:
+    def _see_history(
+        self, known: _BoxField, sample: SampleTrace, boxes: Boxes, image: FieldVersion, size: Size
+    ) -> None:
         """Look at what the boxes were before the ops, and at what collation makes of them."""
         sizes = [one for version in image.history() if version.is_picture and (one := size_of(version))] or [size]
         if sizes[0] != size and (sample.batch.split != "train" or sample.of_kind(Kind.DETAIL)):
@@ -168,7 +167,7 @@ class BadBoxes(Rule):
                 yield self.verdict(evidence, "error", message, 0)
         for (loader, _), known in self._fields.items():
             if loader not in explained and known.votes.samples:
-                verdicts = list(self._judge(loader, known))
+                verdicts = list(self._judge(known))
                 explained |= {loader} if verdicts else set()
                 yield from verdicts
         for loader, evidence in self._canvases.items():
@@ -179,13 +178,13 @@ class BadBoxes(Rule):
                 )
                 yield self.verdict(evidence, "error", message)
 
-    def _judge(self, loader: LoaderKey, known: _Field) -> Iterator[Verdict]:
+    def _judge(self, known: _BoxField) -> Iterator[Verdict]:
         votes, best = known.votes, known.votes.best()
         if known.stated and known.stated[0] not in {form.order for form in votes.fits}:
             return  # rotated boxes
         if not known.is_named and (votes.share(best) < _MOSTLY or votes.samples < _FEWEST_UNNAMED):
             return
-        declared = [formats.NAMED_FORMATS.get(name) for name in self.context.fact(loader, "box_formats", ())]
+        declared = [formats.NAMED_FORMATS.get(name) for name in self.context.fact(known.loader, "box_formats", ())]
         form, sayer = best, ""
         if known.stated:
             form, sayer = votes.of_order(known.stated[0]), known.stated[1]
@@ -207,7 +206,9 @@ class BadBoxes(Rule):
         if flaws:
             yield self._flawed(known, form, flaws, is_sure=bool(sayer))
 
-    def _flawed(self, known: _Field, form: BoxFormat, flaws: list[tuple[str, Evidence]], *, is_sure: bool) -> Verdict:
+    def _flawed(
+        self, known: _BoxField, form: BoxFormat, flaws: list[tuple[str, Evidence]], *, is_sure: bool
+    ) -> Verdict:
         flaw, commonest = max(flaws, key=lambda pair: pair[1].hits)
         evidence = Evidence(commonest.loader, commonest.step)
         for _, one in flaws:
@@ -224,7 +225,7 @@ class BadBoxes(Rule):
         return self.verdict(evidence, "error" if is_sure and flaw != formats.OUTSIDE else "warning", message)
 
     def _other_format(
-        self, known: _Field, votes: FormatVotes, form: BoxFormat, sayer: str, severity: str = "error"
+        self, known: _BoxField, votes: FormatVotes, form: BoxFormat, sayer: str, severity: str = "error"
     ) -> Verdict:
         best = votes.best()
         message = (
@@ -233,7 +234,7 @@ class BadBoxes(Rule):
             f"outside its image. Convert them to {form}"
         )
         message += f", unless the model takes {best}." if severity == "info" else "."
-        return self.verdict(Evidence(known.assembled.loader, known.assembled.step), severity, message, 0)
+        return self.verdict(Evidence(known.loader, known.assembled_by), severity, message, 0)
 
 
 def _fits_better(votes: FormatVotes, one: BoxFormat, other: BoxFormat) -> bool:

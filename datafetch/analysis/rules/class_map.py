@@ -43,8 +43,8 @@ class ClassMap(Rule):
         numbers = self._numbers.setdefault(batch.loader, {})
         if batch.depth < STATS or batch.loader in self._unrelated or len(numbers) >= _MOST_CLASSES:
             return
-        for sample in batch.samples:
-            label = label_of(sample.final, sample.reading) if sample.output else None
+        for sample in batch.finished:
+            label = label_of(sample.final, sample.reading)
             name = _class_name(sample) if label and isinstance(label.value, int) else None
             if label and name is not None and numbers.setdefault(name, label.value) != label.value:
                 self._unrelated.add(batch.loader)

@@ -22,14 +22,13 @@ import numpy as np
 
 from datafetch.analysis.checks.context import CheckContext
 from datafetch.analysis.checks.evidence import EvidenceTable, first_of_each_loader
-from datafetch.analysis.checks.rule import NEEDS_VALUES, Rule, Topic
+from datafetch.analysis.checks.rule import Topic, ValuesRule
 from datafetch.analysis.checks.wording import span
 from datafetch.analysis.lineage.syntax import syntax_of
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion
-from datafetch.analysis.signals.images.relations import fit_summaries, side_by_side
+from datafetch.analysis.signals.images.relations import fit_summaries, is_comparison, side_by_side
 from datafetch.analysis.signals.images.stored_pixels import file_of, stored_pixels
-from datafetch.records.log import STATS
 from datafetch.records.verdicts import SAMPLES, Verdict
 from datafetch.values.fields.roles import Kind
 from datafetch.values.statistics import FEW
@@ -48,18 +47,16 @@ _FIRST_FILES, _BRIGHT = 32, 0.7
 _STRETCH, _LEAST_SHARE = 16, 0.5
 
 
-class ClippedValues(Rule):
+class ClippedValues(ValuesRule):
     code, topic = "clipped-values", Topic.VALUES
-    depth, needs = STATS, NEEDS_VALUES
+    stretch = _STRETCH
 
     def __init__(self, context: CheckContext) -> None:
         super().__init__(context)
-        self.evidence = EvidenceTable(context, _STRETCH)
         self._certain = EvidenceTable(context)
         self._opened: Counter[LoaderKey] = Counter()
 
     def see(self, batch: BatchTrace) -> None:
-        self.ran |= batch.has_values
         for trace in batch.traces if batch.has_values else ():
             for final in trace.of_kind(Kind.IMAGE, Kind.WAVEFORM).values():
                 history = final.history()
@@ -140,13 +137,10 @@ def _cut_off(before: FieldVersion, after: FieldVersion) -> str | None:
     old, new = (np.abs(one.astype(np.float32)) if is_signed else one for one in (before.numbers, after.numbers))
     beyond, at_top = float((old >= limit).mean()), float((new >= limit).mean())
     is_enough = at_top >= (_CONVERTED if _narrows(before, after) else _CLAMPED) and abs(beyond - at_top) < _SAME_SHARE
-    if not (is_enough and _has_tones(old) and _loses_tones(old, limit)) or _is_thresholded(after):
+    is_thresholded = is_comparison(after) and 0 < len(after.levels or ()) <= 2
+    if not (is_enough and _has_tones(old) and _loses_tones(old, limit)) or is_thresholded:
         return None
     return f"cuts {span(given.min, given.max)} off at {limit:g}, which saturates {at_top:.0%} of it"
-
-
-def _is_thresholded(version: FieldVersion) -> bool:
-    return version.step.is_statement and syntax_of(version.step.line).compares and 0 < len(version.levels or ()) <= 2
 
 
 def _truncated(before: FieldVersion, after: FieldVersion) -> str | None:

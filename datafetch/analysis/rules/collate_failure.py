@@ -53,7 +53,7 @@ class CollateFailure(Rule):
         is_surveying = self._surveyed[batch.loader] < _MOST_SURVEYED
         if is_surveying:
             self._survey(batch)
-        for entry in (log.entries[position] for log in batch.logs for position in log.failures):
+        for entry in batch.failures:
             if self.context.run.incidents and tells_of_shared_memory(entry.error or ""):
                 continue  # `worker-death` says so, and blames no sample
             if entry.stage == "collate" and is_surveying:
@@ -83,7 +83,7 @@ class CollateFailure(Rule):
             yield self.verdict(evidence, "error", f"Collation failed on {SAMPLES}. {why} {error_of(entry)}")
 
     def _explain(self, batch: BatchTrace, entry: Entry) -> None:
-        done = [sample for sample in batch.samples if sample.output]
+        done = batch.finished
         for aspect in range(len(_ASPECTS)):
             oddities = [(one, found) for one in done if (found := self._oddity(one, one.entries[-1], aspect))]
             odd = {sample for sample, _ in oddities}

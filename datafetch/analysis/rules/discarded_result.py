@@ -57,16 +57,15 @@ class DiscardedResult(Rule):
                     continue
                 if entry.statement.result == "discarded" and not _has_side_effects(trace, entry):
                     if _is_lost(trace, entry):
-                        self._hit(trace, entry, "computes a new value and throws it away", "warning")
+                        self.evidence.hit(
+                            trace, Maker.of(entry), ("computes a new value and throws it away", "warning")
+                        )
                     continue
                 how = _how_unread(trace, at) if searches and _calls_an_op(trace, entry) else None
                 if how and _is_lost(trace, entry):
                     what = f"binds an op's result to {entry.statement.names[0]}, which {how}"
                     is_sure = how != "is never read" or not _meets_another_op(trace, entry)
-                    self._hit(trace, entry, what, "warning" if is_sure else "info")
-
-    def _hit(self, trace: SampleTrace, entry: Entry, what: str, severity: str) -> None:
-        self.evidence.hit(trace, Maker.of(entry), (what, severity))
+                    self.evidence.hit(trace, Maker.of(entry), (what, "warning" if is_sure else "info"))
 
     def conclude(self) -> Iterator[Verdict]:
         for evidence in self.evidence:

@@ -22,12 +22,12 @@ import numpy as np
 
 from datafetch.analysis.checks.context import CheckContext
 from datafetch.analysis.checks.evidence import NO_STEP, Evidence
-from datafetch.analysis.checks.rule import NEEDS_STATS, Rule, Topic
+from datafetch.analysis.checks.rule import StatisticsRule, Topic
 from datafetch.analysis.checks.wording import span
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey
 from datafetch.analysis.signals.images.ranges import ONE_LEVEL, ImageRanges
+from datafetch.analysis.signals.images.relations import MOST_CHANNELS
 from datafetch.analysis.signals.images.scalings import Change, Scale, Scaling, Scalings, standardising
-from datafetch.records.log import STATS
 from datafetch.records.totals import FieldTotal
 from datafetch.records.verdicts import SAMPLES, Verdict
 
@@ -37,8 +37,6 @@ _DIVISORS = (127.5, 255, 32768, 65535)
 _SCALED_UNSIGNED, _SCALED_SIGNED = 1.5, 4
 # No spread of data in 0..1 is this large, so a step that standardises by it is meant for bytes.
 _LEAST_BYTE_SPREAD = 30
-# More lines than an image has channels are those of a table's columns.
-_MOST_CHANNELS = 4
 # The largest mean and the range of the spread of a standardised table, and of images under borrowed constants.
 _STANDARD_TABLE, _ROUGHLY_STANDARD = (0.3, 0.7, 1.4), (1.2, 0.3, 2)
 # How much further from mean 0 and spread 1 a second step must lead to be no mere refinement.
@@ -49,16 +47,14 @@ _BRIGHTEST = 0.7
 _MOST_STRETCH = 6
 
 
-class DoubleScaling(Rule):
+class DoubleScaling(StatisticsRule):
     code, topic = "double-scaling", Topic.VALUES
-    depth, needs = STATS, NEEDS_STATS
 
     def __init__(self, context: CheckContext) -> None:
         super().__init__(context)
         self._scalings, self._ranges = context.signal(Scalings), context.signal(ImageRanges)
 
     def see(self, batch: BatchTrace) -> None:
-        self.ran = True
         self._scalings.see(batch)
         self._ranges.see(batch)
 
@@ -115,7 +111,7 @@ def _standardises_again(scaling: Scaling, earlier: list[Scaling]) -> bool:
     if scaling.step.is_statement and (np.isclose(line.slope, 1) & np.isclose(line.shift, 0, atol=1e-6)).any():
         return False
     # A table that was stored standardised, and meets each column's constants again.
-    is_by_column = len(line.slope) > _MOST_CHANNELS and _is_within(before, _STANDARD_TABLE)
+    is_by_column = len(line.slope) > MOST_CHANNELS and _is_within(before, _STANDARD_TABLE)
     if not (earlier or scaling.has_constants or is_by_column):
         return False
     if any(one.affine and line.is_like(one.affine) for one in earlier):

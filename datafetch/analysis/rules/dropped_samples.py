@@ -69,9 +69,7 @@ class DroppedSamples(Rule):
             else:
                 faults = [*self._of_length(loader), *self._of_sampler(loader), *self._of_last_batch(loader)]
             for severity, message, indices in sorted(faults, key=lambda fault: fault[0] == "info")[:1]:
-                evidence = Evidence(loader)
-                for index in indices:
-                    evidence.name(index, None)
+                evidence = Evidence.naming(loader, ((index, None) for index in indices))
                 yield self.verdict(evidence, severity, message, self._extent(loader)["length"] or 0)
 
     def _severity(self, loader: LoaderKey, share: float) -> str:

@@ -140,9 +140,8 @@ class DuplicatedSamples(Rule):
                 alike.add(other[0])
                 if other[0] != first[0] and len(alike) <= self.context.ranks_of_a_replica(loader):
                     continue
-                evidence = Evidence(loader)
-                for index in indices[first][np.isin(mine, shared)].tolist():
-                    evidence.name(index, None)
+                repeated = indices[first][np.isin(mine, shared)].tolist()
+                evidence = Evidence.naming(loader, ((index, None) for index in repeated))
                 who = (
                     f"Ranks {first[0]} and {other[0]}" if first[0] != other[0] else f"Workers {first[1]} and {other[1]}"
                 )

@@ -45,8 +45,7 @@ class FixedOrder(Rule):
         self._traits: dict[object, dict[object, list[tuple[object, object]]]] = defaultdict(lambda: defaultdict(list))
 
     def see(self, batch: BatchTrace) -> None:
-        is_exempt = self.context.fact(batch.loader, "bare") or self.context.fact(batch.loader, "overfits")
-        if batch.split == "train" and batch.samples and not is_exempt:
+        if batch.samples and self.context.should_shuffle(batch.loader):
             batches = self._orders[batch.loader, batch.origin.rank].setdefault(batch.origin.epoch, {})
             if len(batches) * len(batch.samples) < _MOST_COMPARED or len(batches) < 2:
                 is_stream = any(self.context.fact(batch.loader, name) for name in ("stream", "ignores_index"))

@@ -15,11 +15,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from datafetch.analysis.checks.rule import NEEDS_STATS, Rule, Topic
+from datafetch.analysis.checks.rule import StatisticsRule, Topic
 from datafetch.analysis.checks.wording import field_name
 from datafetch.analysis.lineage.traces import BatchTrace, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion
-from datafetch.records.log import STATS
 from datafetch.records.verdicts import SAMPLES, Verdict
 from datafetch.values.fields.roles import Kind
 
@@ -27,12 +26,10 @@ from datafetch.values.fields.roles import Kind
 _LEAST_SIZE = 0.25
 
 
-class Float64(Rule):
+class Float64(StatisticsRule):
     code, topic = "float64", Topic.VALUES
-    depth, needs = STATS, NEEDS_STATS
 
     def see(self, batch: BatchTrace) -> None:
-        self.ran = True
         if "64" in self.context.fact(batch.loader, "precision", ""):
             return
         for end in batch.ends:

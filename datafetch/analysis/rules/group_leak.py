@@ -115,10 +115,8 @@ class GroupLeak(Rule):
             self.ran = True
             leaks = [leak for leak in self._leaks(train, other) if leak.found.any()]
             if leak := min(leaks, key=lambda leak: not leak.is_alarm, default=None):
-                evidence, indices = Evidence(other), leak.held["index"][leak.found].tolist()
-                sources = self.context.sources_of(other, set(indices))
-                for index in indices:
-                    evidence.name(index, sources.get(index))
+                indices = leak.held["index"][leak.found].tolist()
+                evidence = Evidence.naming(other, self.context.with_sources(other, indices))
                 yield self.verdict(evidence, "warning" if leak.is_alarm else "info", leak.message, len(leak.held))
 
     def _leaks(self, train: LoaderKey, other: LoaderKey) -> Iterator[_Leak]:

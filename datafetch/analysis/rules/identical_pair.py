@@ -18,14 +18,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from datafetch.analysis.checks.evidence import first_of_each_loader
-from datafetch.analysis.checks.rule import NEEDS_STATS, Rule, Topic
+from datafetch.analysis.checks.rule import StatisticsRule, Topic
 from datafetch.analysis.lineage.traces import BatchTrace, SampleTrace
 from datafetch.analysis.lineage.versions import Maker
 from datafetch.analysis.signals.pairs import NOISE, PREFERENCE, UNNAMED, Pair, equal_twins, named_pairs
-from datafetch.analysis.signals.text.sequences import Sequences, TokenSequences
+from datafetch.analysis.signals.text.sequences import Sequences
 from datafetch.analysis.signals.text.token_history import sample_of, step_of_ids
-from datafetch.records.log import STATS
 from datafetch.records.verdicts import SAMPLES, Verdict
 from datafetch.values.walk import name_of
 
@@ -38,14 +36,12 @@ _ADVICE = {
 }
 
 
-class IdenticalPair(Rule):
+class IdenticalPair(StatisticsRule):
     code, topic = "identical-pair", Topic.TARGETS
-    depth, needs = STATS, NEEDS_STATS
 
     def see(self, batch: BatchTrace) -> None:
-        self.ran = True
         in_rows = self._equal_rows(batch)
-        for sample in (sample for sample in batch.samples if sample.output):
+        for sample in batch.finished:
             self.evidence.judged(sample)
             pair = _equal_pair(sample)
             if pair is not None and not _is_told_apart_later(batch, pair):
@@ -56,12 +52,11 @@ class IdenticalPair(Rule):
 
     def _equal_rows(self, batch: BatchTrace) -> dict[SampleTrace, tuple[Maker, Pair]]:
         """The samples whose two sides became equal only in the batch, as when the collator cuts them."""
-        end = batch.collated
+        end, samples = batch.delivered, batch.finished
         found: dict[SampleTrace, tuple[Maker, Pair]] = {}
-        if end is None or not end.output:
+        if end is None:
             return {}
-        by_path = {one.fields.ids: one for one in self.context.signal(TokenSequences).of(batch, self.context.run)}
-        samples = [sample for sample in batch.samples if sample.output]
+        by_path = {one.fields.ids: one for one in self.context.sequences_of(batch)}
         for pair in named_pairs(end.fields):
             first, second = map(by_path.get, pair.paths)
             if first and second and len(first.ids) == len(second.ids):
@@ -77,7 +72,7 @@ class IdenticalPair(Rule):
         return found
 
     def conclude(self) -> Iterator[Verdict]:
-        for evidence in first_of_each_loader(sorted(self.evidence, key=lambda one: -one.hits)):
+        for evidence in self.evidence.worst_of_each_loader():
             pair = evidence.detail
             alike = [one for one in self.evidence if one.loader == evidence.loader and one.detail.kind == pair.kind]
             is_common = sum(map(self.evidence.share, alike)) >= _NEARLY_ALL

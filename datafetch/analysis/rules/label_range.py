@@ -23,14 +23,14 @@ from statistics import median
 
 from datafetch.analysis.checks.context import CheckContext
 from datafetch.analysis.checks.evidence import Evidence
-from datafetch.analysis.checks.rule import NEEDS_STATS, Rule, Topic
+from datafetch.analysis.checks.rule import StatisticsRule, Topic
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion, Maker
 from datafetch.analysis.signals.class_ids import BOX_LABELS, LABELS, MASK_IDS, class_ids, id_fields
-from datafetch.records.log import STATS
+from datafetch.analysis.signals.images.masks import VOID
 from datafetch.records.verdicts import SAMPLES, Verdict
+from datafetch.values.fields.tokens import IGNORED
 
-_IGNORED, _VOID = -100, 255
 # A field with more ids than this holds no classes. Each id names so many of its samples.
 _MOST_IDS, _MOST_NAMED, _MOST_FIELDS = 32_768, 16, 32
 # An id is common in so many samples, and stray in at most this share of them, of which there must be so many.
@@ -58,7 +58,7 @@ class _Ids:
 
     def add(self, ids: list[int], sample: SampleTrace, version: FieldVersion) -> None:
         self.samples += 1
-        counted = [one for one in ids if one not in (_IGNORED, -1, _VOID)] or ids
+        counted = [one for one in ids if one not in (IGNORED, -1, VOID)] or ids
         if counted and len(self.extremes) <= _MOST_IDS:
             self.extremes[min(counted), max(counted)] += 1
         for one in ids if len(self.counts) <= _MOST_IDS else ():
@@ -74,19 +74,16 @@ class _Ids:
         return max([at_the_ends, *(self.counts[one] for one in ids)])
 
 
-class LabelRange(Rule):
+class LabelRange(StatisticsRule):
     code, topic = "label-range", Topic.TARGETS
-    depth, needs = STATS, NEEDS_STATS
 
     def __init__(self, context: CheckContext) -> None:
         super().__init__(context)
         self._fields: dict[tuple[LoaderKey, str], _Ids] = {}
 
     def see(self, batch: BatchTrace) -> None:
-        self.ran = True
-        done = [sample for sample in batch.samples if sample.output and batch.split != "predict"]
         by_name: dict[tuple[str, str], list[tuple[SampleTrace, FieldVersion]]] = {}
-        for sample in done:
+        for sample in batch.finished if batch.split != "predict" else ():
             for sort, version, name in id_fields(sample):
                 by_name.setdefault((sort, name), []).append((sample, version))
         for (sort, name), pairs in by_name.items():
@@ -104,26 +101,24 @@ class LabelRange(Rule):
             everywhere = sum((one.counts for key, one in self._fields.items() if key[1] == name), Counter[int]())
             if len(everywhere) <= _MOST_IDS and (found := next(self._faults(loader, known, everywhere), None)):
                 severity, ids, message = found
-                evidence = Evidence(loader, known.shift or known.step)
-                for one in ids:
-                    for index, source in known.examples.get(one, ()):
-                        evidence.name(index, source)
+                examples = (example for one in ids for example in known.examples.get(one, ()))
+                evidence = Evidence.naming(loader, examples, known.shift or known.step)
                 evidence.unnamed = max(0, known.samples_with(ids) - len(evidence.samples))
                 yield self.verdict(evidence, severity, message, known.samples)
 
     def _faults(self, loader: LoaderKey, known: _Ids, everywhere: Counter[int]) -> Iterator[tuple[str, list[int], str]]:
         """The severity, the ids at fault and the message of each fault, the surest first."""
-        ignored = {_IGNORED, -1, _VOID} if known.sort != LABELS else {_IGNORED}
+        ignored = {IGNORED, -1, VOID} if known.sort != LABELS else {IGNORED}
         what = f"The {known.sort}{f' in {known.name}' if known.name[:1].isalpha() else ''}"
-        if known.sort == MASK_IDS and set(everywhere) == {0, _VOID} and known.counts[_VOID]:
+        if known.sort == MASK_IDS and set(everywhere) == {0, VOID} and known.counts[VOID]:
             message = f"{what} are 0 and 255, where a loss takes 0 and 1. Divide the mask by 255, or compare it with 0"
             is_final = known.dtype != "uint8"
             yield "warning" if is_final else "info", [], message + ("." if is_final else ", unless the model does.")
         if "float" in known.dtype:
             return
         ids = sorted(set(everywhere) - ignored)
-        if _VOID in ids and _VOID - 1 not in ids:
-            ids.remove(_VOID)
+        if VOID in ids and VOID - 1 not in ids:
+            ids.remove(VOID)
         own = [one for one in ids if known.counts[one]]
         model = self.context.run.model
         if not own or (model and model.outputs == 1):
@@ -147,8 +142,9 @@ class LabelRange(Rule):
         fits = bool(model and outputs and model.outputs_are_sure)
         if strays := [one for one in _strays(known, ids, everywhere, declared) if not (fits and one >= 0)]:
             rest = [one for one in ids if one not in strays]
+            listed = " or ".join(map(str, strays[:_IDS_IN_A_MESSAGE]))
             message = (
-                f"{what} run from {rest[0]} to {rest[-1]}, but {_listed(strays)} turns up in {SAMPLES}. Correct it, or "
+                f"{what} run from {rest[0]} to {rest[-1]}, but {listed} turns up in {SAMPLES}. Correct it, or "
                 "map it to the loss's ignore_index."
             )
             yield "warning", strays, message
@@ -215,7 +211,3 @@ def _shift_in(final: FieldVersion) -> Maker | None:
         if (before.min, after.min) == (0, -1) and before.size == after.size > 1 and before.max == (after.max or 0) + 1:
             return version.step
     return None
-
-
-def _listed(ids: list[int]) -> str:
-    return " or ".join(map(str, ids[:_IDS_IN_A_MESSAGE]))

@@ -27,7 +27,7 @@ class LoadFailure(Rule):
 
     def see(self, batch: BatchTrace) -> None:
         self.ran = True
-        for entry in (log.entries[position] for log in batch.logs for position in log.failures):
+        for entry in batch.failures:
             trace = next((trace for trace in batch.traces if trace.sample == entry.sample), None)
             if trace and entry.stage != "collate":
                 exception = (entry.error or "").partition(":")[0]

@@ -22,12 +22,12 @@ import numpy as np
 
 from datafetch.analysis.checks.context import CheckContext
 from datafetch.analysis.checks.evidence import Evidence, EvidenceTable, first_of_each_loader
-from datafetch.analysis.checks.rule import NEEDS_VALUES, Rule, Topic
+from datafetch.analysis.checks.rule import Topic, ValuesRule
 from datafetch.analysis.lineage.syntax import syntax_of
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion
 from datafetch.analysis.signals.images.masks import mask_histories
-from datafetch.records.log import PROBE, STATS
+from datafetch.records.log import PROBE
 from datafetch.records.verdicts import SAMPLES, Verdict
 from datafetch.values.fields.roles import are_ids, has_word
 from datafetch.values.statistics import FEW
@@ -47,9 +47,8 @@ _MASK_WORDS = ("mask", "label", "seg", "segmentation", "gt")
 Levels = frozenset[float] | None
 
 
-class MaskValues(Rule):
+class MaskValues(ValuesRule):
     code, topic = "mask-values", Topic.TARGETS
-    depth, needs = STATS, NEEDS_VALUES
 
     def __init__(self, context: CheckContext) -> None:
         super().__init__(context)
@@ -108,8 +107,7 @@ class MaskValues(Rule):
             self._relabelled.hit(trace, changed.step, (ids, last), about=changed)
 
     def _hit(self, trace: SampleTrace, path: Path, version: FieldVersion, ids: Levels, levels: Levels) -> Evidence:
-        self.evidence.hit(trace, version.step, (ids, levels), about=version)
-        evidence = self.evidence.of(trace.batch.loader, version.step)
+        evidence = self.evidence.hit(trace, version.step, (ids, levels), about=version)
         if path in trace.reading.guessed and trace.sample is not None:
             self._guessed[evidence] = path
         return evidence

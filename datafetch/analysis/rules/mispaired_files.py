@@ -107,9 +107,8 @@ class MispairedFiles(Rule):
         severity = self._severity(triples, is_target, is_partly_right=len(wrong) < _SAME_NAMES * len(samples))
         if severity is None:
             return None
-        evidence = Evidence(loader, self._readers[loader, at])
-        for sample, _ in wrong:
-            evidence.name(sample.index, sample.files[at])
+        named = ((sample.index, sample.files[at]) for sample, _ in wrong)
+        evidence = Evidence.naming(loader, named, self._readers[loader, at])
         folders = self.context.folders_to_name(loader, (file for sample in samples for file in sample.files))
         one, given, own = (short_path(file, folders) for file in triples[0])
         message = (

@@ -30,7 +30,7 @@ from datafetch.analysis.signals.text.sequences import vocabulary_for
 from datafetch.records.model import ModelFacts
 from datafetch.records.verdicts import SAMPLES, Verdict
 from datafetch.values.fields.roles import Kind
-from datafetch.values.fields.tokens import TokenFields, key_of, token_fields
+from datafetch.values.fields.tokens import TokenFields, key_of
 
 # Embeddings are padded to a round size, and tokenizers get a few more tokens, by less than this share.
 _SPARE_ROWS = 0.04
@@ -49,16 +49,15 @@ class ModelMismatch(Rule):
     def __init__(self, context: CheckContext) -> None:
         super().__init__(context)
         self._ranges: dict[LoaderKey, tuple[float, float]] = {}  # of all the pixels
-        self._beyond: dict[LoaderKey, Counter[bool]] = defaultdict(
-            Counter
-        )  # whether each image passes the expected one
+        # How many images lie outside the range that the model expects, and how many inside it.
+        self._beyond: dict[LoaderKey, Counter[bool]] = defaultdict(Counter)
 
     def see(self, batch: BatchTrace) -> None:
         self.ran, model = True, self.context.run.model
         for end in batch.ends if model else ():
             assert model is not None
             self.evidence.judged(end)
-            for fields in token_fields(end.fields, end.sample is None, batch.given_roles) if model.vocabulary else ():
+            for fields in end.token_fields if model.vocabulary else ():
                 self._judge_tokens(end, fields, model)
             is_for_images = model.mean or model.image_size
             if is_for_images and (image := end.model_input) and end.reading.kinds.get(image.field.path) is Kind.IMAGE:

@@ -18,13 +18,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from datafetch.analysis.checks.context import CheckContext
-from datafetch.analysis.checks.evidence import EvidenceTable
-from datafetch.analysis.checks.rule import NEEDS_STATS, Rule, Topic
+from datafetch.analysis.checks.rule import StatisticsRule, Topic
 from datafetch.analysis.checks.wording import field_name
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion
-from datafetch.analysis.signals.text.sequences import Task, TokenSequences
-from datafetch.records.log import STATS
+from datafetch.analysis.signals.text.sequences import Task
 from datafetch.records.verdicts import SAMPLES, Verdict
 from datafetch.values.fields.roles import Kind
 from datafetch.values.walk import Path
@@ -39,25 +37,19 @@ _ALL = 0.98
 _STRETCH = 256
 
 
-class NoLabels(Rule):
+class NoLabels(StatisticsRule):
     code, topic = "no-labels", Topic.TARGETS
-    depth, needs = STATS, NEEDS_STATS
+    stretch = _STRETCH
     explains = ("truncation", "masked-end")
 
     def __init__(self, context: CheckContext) -> None:
         super().__init__(context)
-        self.evidence = EvidenceTable(context, _STRETCH)
         self._causal: set[tuple[LoaderKey, Path]] = set()  # the labels of rows that each hold one whole sample
 
     def see(self, batch: BatchTrace) -> None:
-        self.ran = True
-        for one in self.context.signal(TokenSequences).of(batch, self.context.run):
-            if (
-                one.task is Task.CAUSAL
-                and not one.is_packed
-                and one.scored.sum() > 2 * len(one.ids)
-                and not one.real.all()
-            ):
+        for one in self.context.sequences_of(batch):
+            is_one_sample_a_row = one.task is Task.CAUSAL and not one.is_packed and not one.real.all()
+            if is_one_sample_a_row and one.scored.sum() > 2 * len(one.ids):
                 self._causal.add((batch.loader, one.target))
         for end in batch.ends if batch.split in ("train", "val") else ():
             suspects = [field.path for field in end.fields if field.min in (-100, -1) or field.max == 255]

@@ -63,11 +63,9 @@ class NonFinite(Rule):
         origin = _origin(bad) if bad else None
         if end.sample is not None:
             self._blame(batch, [end], origin, is_metadata)
-            return
-        if self._blame_samples(batch, origin, is_metadata):
-            return
-        rows = origin.field.bad_rows if origin and origin.shape[:1] == (len(batch.samples),) else None
-        self._blame(batch, [batch.samples[row] for row in rows] if rows else batch.samples, origin, is_metadata)
+        elif not self._blame_samples(batch, origin, is_metadata):
+            rows = origin.field.bad_rows if origin and origin.shape[:1] == (len(batch.samples),) else None
+            self._blame(batch, [batch.samples[row] for row in rows] if rows else batch.samples, origin, is_metadata)
 
     def _blame_samples(self, batch: BatchTrace, origin: FieldVersion | None, is_metadata: bool) -> bool:
         """Blame the samples that brought the bad numbers into the batch, and say whether there were any."""

@@ -13,18 +13,17 @@ Fix: Pad to the longest sample of each batch, and group samples of similar lengt
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import product
 
 import numpy as np
 
 from datafetch.analysis.checks.context import CheckContext
-from datafetch.analysis.checks.evidence import EvidenceTable, first_of_each_loader
-from datafetch.analysis.checks.rule import NEEDS_VALUES, Rule, Topic
+from datafetch.analysis.checks.rule import Topic, ValuesRule
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey
 from datafetch.analysis.lineage.versions import FieldVersion
-from datafetch.records.log import PROBE, STATS
+from datafetch.records.log import PROBE
 from datafetch.records.verdicts import Verdict
 from datafetch.values.fields.roles import Kind
 
@@ -37,20 +36,18 @@ _STRETCH, _LEAST_PEAK_SHARE, _LEAST_SHARE_OF_A_STRETCH = 16, 0.9, 0.2
 _SHORTEST_SEQUENCE, _FEWEST_REAL, _RARE = 16, 3, 0.1
 
 
-class Padding(Rule):
+class Padding(ValuesRule):
     code, topic = "padding", Topic.TARGETS
-    depth, needs = STATS, NEEDS_VALUES
+    stretch = _STRETCH
 
     def __init__(self, context: CheckContext) -> None:
         super().__init__(context)
-        self.evidence = EvidenceTable(context, _STRETCH)
         self._shares: dict[LoaderKey, float] = defaultdict(float)  # summed over the batches that are mostly padding
-        self._batches: Counter[LoaderKey] = Counter()
 
     def see(self, batch: BatchTrace) -> None:
-        self.ran |= batch.depth >= PROBE or batch.has_values
-        trace = batch.collated
-        main = trace.model_input if trace and trace.output else None
+        self.ran |= batch.depth >= PROBE
+        trace = batch.delivered
+        main = trace.model_input if trace else None
         if trace is None or main is None:
             return
         attention = next((one for one in trace.of_kind(Kind.ATTENTION).values() if one.shape == main.shape[:2]), None)
@@ -59,7 +56,6 @@ class Padding(Rule):
         if all(share is None for share in shares):
             return
         self.evidence.judged(trace)
-        self._batches[batch.loader] += 1
         if (share := next(filter(None, shares), 0.0)) >= _MOSTLY_PADDING:
             self._shares[batch.loader] += share
             as_wide = [one for one in main.lineage() if one.sample_shape == main.sample_shape]
@@ -67,11 +63,9 @@ class Padding(Rule):
             self.evidence.hit(trace, as_wide[0].step if grown else as_wide[-1].step, main.shape)
 
     def conclude(self) -> Iterator[Verdict]:
-        for evidence in first_of_each_loader(sorted(self.evidence, key=lambda evidence: -evidence.hits)):
-            hits, batches = (
-                sum(one.hits for one in self.evidence if one.loader == evidence.loader),
-                self._batches[evidence.loader],
-            )
+        for evidence in self.evidence.worst_of_each_loader():
+            hits = sum(one.hits for one in self.evidence if one.loader == evidence.loader)
+            batches = self.evidence.times_judged(evidence)
             is_stretch = self.evidence.peak_share(evidence) >= _LEAST_PEAK_SHARE
             if hits / batches > (_LEAST_SHARE_OF_A_STRETCH if is_stretch else _LEAST_SHARE):
                 message = (

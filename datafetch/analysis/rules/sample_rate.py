@@ -23,12 +23,11 @@ from statistics import median
 
 from datafetch.analysis.checks.context import CheckContext
 from datafetch.analysis.checks.evidence import Evidence
-from datafetch.analysis.checks.rule import NEEDS_VALUES, Rule, Topic
+from datafetch.analysis.checks.rule import Topic, ValuesRule
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion
 from datafetch.analysis.signals.audio.resampling import channels_of, is_excerpt, is_wave, rate_ratio
 from datafetch.analysis.signals.audio.sound_files import is_sound, read_sound
-from datafetch.records.log import STATS
 from datafetch.records.verdicts import SAMPLES, Verdict
 from datafetch.values.fields.roles import is_sample_rate
 from datafetch.values.summary import Field
@@ -59,16 +58,14 @@ class _Clips:
         return int(float(f"{median(known):.4g}")) if is_steady else None
 
 
-class SampleRate(Rule):
+class SampleRate(ValuesRule):
     code, topic = "sample-rate", Topic.VALUES
-    depth, needs = STATS, NEEDS_VALUES
 
     def __init__(self, context: CheckContext) -> None:
         super().__init__(context)
         self._clips: dict[tuple[LoaderKey, int], _Clips] = {}
 
     def see(self, batch: BatchTrace) -> None:
-        self.ran |= batch.has_values
         for sample in batch.samples if batch.has_values else ():
             # Only a scan is sure to run where the files are.
             names = [*sample.files, sample.source or ""] if self.context.is_streaming else []

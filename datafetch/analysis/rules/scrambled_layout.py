@@ -20,12 +20,11 @@ import numpy as np
 
 from datafetch.analysis.checks.context import CheckContext
 from datafetch.analysis.checks.evidence import Evidence, first_of_each_loader
-from datafetch.analysis.checks.rule import NEEDS_STATS, Rule, Topic
+from datafetch.analysis.checks.rule import StatisticsRule, Topic
 from datafetch.analysis.checks.wording import shape_text
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion
 from datafetch.analysis.signals.images.relations import fit
-from datafetch.records.log import STATS
 from datafetch.records.verdicts import SAMPLES, Verdict
 
 # A step must scramble this share of a stretch of samples, or this share of all samples and so many.
@@ -40,9 +39,8 @@ _SMALLEST_SIDE, _ROWS_READ = 16, 32
 _SMOOTHER = 0.6
 
 
-class ScrambledLayout(Rule):
+class ScrambledLayout(StatisticsRule):
     code, topic = "scrambled-layout", Topic.VALUES
-    depth, needs = STATS, NEEDS_STATS
 
     def __init__(self, context: CheckContext) -> None:
         super().__init__(context)
@@ -55,7 +53,6 @@ class ScrambledLayout(Rule):
         return self._seen[key] <= _FIRST_SAMPLES or self._seen[key] % _INTERVAL == 0 or key[0] in self._suspected
 
     def see(self, batch: BatchTrace) -> None:
-        self.ran = True
         for trace in filter(self._takes, batch.traces):
             finals = (final for final in trace.final.values() if final.field.size > 1)
             for version in dict.fromkeys(one for final in finals for one in _without_round_trips(final.history())):

@@ -43,7 +43,7 @@ _MOST_CLASSES = 100_000
 
 
 @dataclass
-class _Batches:
+class _ClassCounts:
     """Counts over the batches of one loader."""
 
     classes: Counter[Any] = dataclasses.field(default_factory=Counter)
@@ -60,14 +60,13 @@ class SortedLabels(Rule):
 
     def __init__(self, context: CheckContext) -> None:
         super().__init__(context)
-        self._loaders: dict[LoaderKey, _Batches] = defaultdict(_Batches)
+        self._loaders: dict[LoaderKey, _ClassCounts] = defaultdict(_ClassCounts)
 
     def see(self, batch: BatchTrace) -> None:
         seen = self._loaders[batch.loader]
-        is_exempt = self.context.fact(batch.loader, "bare") or self.context.fact(batch.loader, "overfits")
-        if batch.split != "train" or is_exempt or len(seen.classes) > _MOST_CLASSES:
+        if not self.context.should_shuffle(batch.loader) or len(seen.classes) > _MOST_CLASSES:
             return
-        labels = [label for one in batch.samples if one.output and (label := label_of(one.final, one.reading))]
+        labels = [label for one in batch.finished if (label := label_of(one.final, one.reading))]
         if len(labels) > 1:
             counts = Counter(label.value for label in labels)
             seen.classes.update(counts)

@@ -95,10 +95,8 @@ class SplitLeak(Rule):
             if not (self.context.fact(train, "stream") or self.context.fact(other, "stream")):
                 is_leaked |= np.isin(theirs[:, 2], np.intersect1d(_own_files(ours), _own_files(theirs)))
             if is_leaked.any():
-                evidence, indices = Evidence(other), theirs[is_leaked, 0].view(np.int64).tolist()
-                sources = self.context.sources_of(other, set(indices))
-                for index in indices:
-                    evidence.name(index, sources.get(index))
+                indices = theirs[is_leaked, 0].view(np.int64).tolist()
+                evidence = Evidence.naming(other, self.context.with_sources(other, indices))
                 message = (
                     f"The {other[0]} split shares samples with train, in {SAMPLES}. "
                     "Its scores will be too good. Split once, with a fixed seed, and remove duplicates first."

@@ -56,7 +56,7 @@ _MOST_SHAPES = 256
 
 
 @dataclass
-class _Input:
+class _ModelInput:
     """The model's input in one loader."""
 
     first: FieldVersion
@@ -78,7 +78,7 @@ class SplitMismatch(Rule):
         super().__init__(context)
         self._scalings = context.signal(Scalings)
         self._orders = context.signal(ChannelOrders)
-        self._inputs: dict[LoaderKey, _Input] = {}
+        self._inputs: dict[LoaderKey, _ModelInput] = {}
 
     def see(self, batch: BatchTrace) -> None:
         self._scalings.see(batch)
@@ -86,13 +86,12 @@ class SplitMismatch(Rule):
         for end in batch.ends:
             if (version := end.model_input) is None or end.reading.model_input is None:
                 continue
-            known = self._inputs.setdefault(batch.loader, _Input(version))
+            known = self._inputs.setdefault(batch.loader, _ModelInput(version))
             known.total.add_numbers(version.field)
             if len(known.shapes) < _MOST_SHAPES:
                 known.shapes.add(version.sample_shape)
-            if len(known.steps) < _MOST_MEASURED and end.reading.kinds[end.reading.model_input] is Kind.OTHER:
-                known.steps += _steps_of(version, end)
             if end.reading.kinds[end.reading.model_input] is Kind.OTHER:
+                known.steps += _steps_of(version, end) if len(known.steps) < _MOST_MEASURED else []
                 known.columns.add(version)
 
     def conclude(self) -> Iterator[Verdict]:
@@ -107,10 +106,8 @@ class SplitMismatch(Rule):
             shapes = [one.first.shape[-rank:] for one in (ours, theirs)]
             is_to_blame: Callable[[Scaling], bool]
             if _layouts_differ(ours, theirs, *shapes):
-                what, is_to_blame = (
-                    f"{shape_text(shapes[0])} in train, but {shape_text(shapes[1])} in {split}",
-                    _rearranges,
-                )
+                what = f"{shape_text(shapes[0])} in train, but {shape_text(shapes[1])} in {split}"
+                is_to_blame = _rearranges
             elif _scales_differ(ours, theirs, *by_op) or (
                 _are_all_seen(ours, theirs, steps) and _scales_differ(ours, theirs, *steps)
             ):
@@ -145,14 +142,14 @@ def _one_reverses(steps: list[list[Scaling]]) -> bool:
     return len({sum(map(_reverses, some)) % 2 for some in steps}) > 1
 
 
-def _are_loaded_alike(ours: _Input, theirs: _Input) -> bool:
+def _are_loaded_alike(ours: _ModelInput, theirs: _ModelInput) -> bool:
     """Whether both splits start from arrays that the datasets hold, or from files that the same code reads."""
     one, other = (list(side.first.lineage())[-1] for side in (ours, theirs))
     texts = {root.step.line and root.step.line.text for root in (one, other)}
     return len(texts) == 1 or (one.field.type == other.field.type and not (one.files or other.files))
 
 
-def _are_all_seen(ours: _Input, theirs: _Input, steps: list[list[Scaling]]) -> bool:
+def _are_all_seen(ours: _ModelInput, theirs: _ModelInput, steps: list[list[Scaling]]) -> bool:
     """Whether each statement that rescales has a line, so that the lines of the two splits can be compared."""
     return _are_loaded_alike(ours, theirs) and all(one.affine or not _rescales(one) for some in steps for one in some)
 
@@ -168,7 +165,7 @@ def _steps_of(version: FieldVersion, end: SampleTrace) -> list[float]:
     return list(min(steps, key=np.mean)) if steps else []
 
 
-def _layouts_differ(ours: _Input, theirs: _Input, one: tuple[int, ...], other: tuple[int, ...]) -> bool:
+def _layouts_differ(ours: _ModelInput, theirs: _ModelInput, one: tuple[int, ...], other: tuple[int, ...]) -> bool:
     """Sizes may differ, as a crop's does; the order of the axes and the number of channels may not."""
     if len(one) >= 3:
         axes = [channel_axis(shape) for shape in (one, other)]
@@ -182,7 +179,7 @@ def _layouts_differ(ours: _Input, theirs: _Input, one: tuple[int, ...], other: t
     return len(one) == 2 and is_swapped and not our_axes & their_axes
 
 
-def _fixed_axes(side: _Input, shape: tuple[int, ...]) -> set[tuple[int, int]]:
+def _fixed_axes(side: _ModelInput, shape: tuple[int, ...]) -> set[tuple[int, int]]:
     """The axes that have one size in all samples, each with that size."""
     shapes = [seen[-len(shape) :] for seen in side.shapes if len(seen) >= len(shape)]
     return {(axis, size) for axis, size in enumerate(shape) if all(seen[axis] == size for seen in shapes)}
@@ -215,7 +212,9 @@ def _chained_line(steps: list[Scaling]) -> tuple[float, float]:
     return slope, shift
 
 
-def _scales_differ(ours: _Input, theirs: _Input, our_steps: list[Scaling], their_steps: list[Scaling]) -> bool:
+def _scales_differ(
+    ours: _ModelInput, theirs: _ModelInput, our_steps: list[Scaling], their_steps: list[Scaling]
+) -> bool:
     one, other = ours.total, theirs.total
     are_whole = not (ours.first.is_float or theirs.first.is_float or ours.first.is_picture)
     if are_whole or not (one.finite and other.finite and one.std and other.std):
@@ -237,7 +236,7 @@ def _scales_differ(ours: _Input, theirs: _Input, our_steps: list[Scaling], their
     return is_recentred or gap > _LARGE_GAP or (ratio > _LARGE_RATIO and _ratio(*ranges) > _LARGE_RANGE_RATIO)
 
 
-def _is_one_drifting_series(ours: _Input, theirs: _Input) -> bool:
+def _is_one_drifting_series(ours: _ModelInput, theirs: _ModelInput) -> bool:
     """Whether the samples are windows of a series whose level wanders, and whose steps are alike in both splits."""
     if not (ours.steps and theirs.steps):
         return False

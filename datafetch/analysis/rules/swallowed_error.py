@@ -65,7 +65,7 @@ class SwallowedError(Rule):
     def see(self, batch: BatchTrace) -> None:
         self.ran |= bool(batch.statements)
         sound, still_open = self._sound[batch.loader], self._open[batch.loader]
-        for sample in (sample for sample in batch.samples if sample.output and sample.statements):
+        for sample in (sample for sample in batch.finished if sample.statements):
             failed = next(
                 (one for one in sample.statements if one.error and not one.error.startswith(_NO_ERRORS)), None
             )

@@ -21,12 +21,11 @@ import numpy as np
 
 from datafetch.analysis.checks.context import CheckContext
 from datafetch.analysis.checks.evidence import Evidence
-from datafetch.analysis.checks.rule import NEEDS_VALUES, Rule, Topic
+from datafetch.analysis.checks.rule import Topic, ValuesRule
 from datafetch.analysis.checks.wording import field_name
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion
 from datafetch.analysis.signals.columns import column_names
-from datafetch.records.log import STATS
 from datafetch.records.verdicts import Verdict
 from datafetch.values.fields.roles import Kind, has_word
 from datafetch.values.walk import Path
@@ -62,16 +61,14 @@ class _Rows:
             self.features, self.targets, self.stride = self.features[::2], self.targets[::2], 2 * self.stride
 
 
-class TargetLeak(Rule):
+class TargetLeak(ValuesRule):
     code, topic = "target-leak", Topic.TARGETS
-    depth, needs = STATS, NEEDS_VALUES
 
     def __init__(self, context: CheckContext) -> None:
         super().__init__(context)
         self._rows: dict[LoaderKey, dict[tuple[Path, Path], _Rows]] = {}
 
     def see(self, batch: BatchTrace) -> None:
-        self.ran |= batch.has_values
         pairs = self._rows.setdefault(batch.loader, {})
         for end in batch.ends if batch.has_values else ():
             for paths in _features_and_targets(end):
@@ -128,13 +125,8 @@ def _features_and_targets(end: SampleTrace) -> Iterator[tuple[Path, Path]]:
             )
             is_input = path == end.reading.model_input or (path not in named and not is_tuple) or path < target
             is_larger = max(_FEWEST_COLUMNS, 2 * sizes[target]) <= size <= _MOST_COLUMNS
-            if (
-                is_table
-                and is_larger
-                and path not in named
-                and is_input
-                and not has_word(str(path), ("label", "target"))
-            ):
+            is_a_target = path in named or has_word(str(path), ("label", "target"))
+            if is_table and is_larger and is_input and not is_a_target:
                 yield path, target
 
 

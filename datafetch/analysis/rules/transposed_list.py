@@ -36,8 +36,8 @@ class TransposedList(Rule):
 
     def see(self, batch: BatchTrace) -> None:
         self.ran = True
-        done, collated = [sample for sample in batch.samples if sample.output], batch.collated
-        if not done or collated is None or collated.output is None:
+        done, collated = batch.finished, batch.delivered
+        if not done or collated is None:
             return
         for field in done[0].fields:
             if field.type in ("list", "tuple") and field.dtype and field.shape:

@@ -47,13 +47,10 @@ class Truncation(TokenRule):
             self.tally(sequences, Shortening.SEEN).clear()
             self.tally(sequences, Shortening.POSSIBLE).clear()
         for row, cut in longest:
-            # The second tally holds the rows of the first too.
-            for kind in {
-                Shortening.SEEN: (Shortening.SEEN, Shortening.POSSIBLE),
-                Shortening.POSSIBLE: (Shortening.POSSIBLE,),
-                Shortening.WHOLE: (),
-            }[cut]:
-                self.hit(sequences, kind, row.number, partial(step_of_ids, sequences, row), sequences.name)
+            # A row that was seen to be cut also counts among those that were possibly cut.
+            for kind in (Shortening.SEEN, Shortening.POSSIBLE):
+                if cut in (kind, Shortening.SEEN):
+                    self.hit(sequences, kind, row.number, partial(step_of_ids, sequences, row), sequences.name)
 
     def conclude(self) -> Iterator[Verdict]:
         cut = [(key, self._profiles[tally]) for key, tally in self.tallies.items() if tally in self._profiles]

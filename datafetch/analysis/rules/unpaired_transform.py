@@ -23,8 +23,7 @@ from typing import NamedTuple
 import numpy as np
 
 from datafetch.analysis.checks.context import CheckContext
-from datafetch.analysis.checks.evidence import EvidenceTable, first_of_each_loader
-from datafetch.analysis.checks.rule import NEEDS_VALUES, Rule, Topic
+from datafetch.analysis.checks.rule import Topic, ValuesRule
 from datafetch.analysis.lineage.syntax import syntax_of
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion, Maker
@@ -39,7 +38,6 @@ from datafetch.analysis.signals.images.registration import (
     find_warp,
     likeness,
 )
-from datafetch.records.log import STATS
 from datafetch.records.verdicts import SAMPLES, Verdict
 from datafetch.values.fields.roles import Kind
 
@@ -74,7 +72,7 @@ class _State(NamedTuple):
 
 
 @dataclass
-class _Pace:
+class _Schedule:
     """Chooses which samples of a loader are compared."""
 
     seen: int = 0
@@ -97,24 +95,23 @@ class _Pace:
         self.in_a_row = _IN_A_ROW if self.hits < _ENOUGH_HITS else 0
 
 
-class UnpairedTransform(Rule):
+class UnpairedTransform(ValuesRule):
     code, topic = "unpaired-transform", Topic.TARGETS
     explains = ("bad-boxes",)
-    depth, needs = STATS, NEEDS_VALUES
+    stretch = _STRETCH
 
     def __init__(self, context: CheckContext) -> None:
         super().__init__(context)
-        self.evidence = EvidenceTable(context, _STRETCH)
-        self._paces: dict[LoaderKey, _Pace] = defaultdict(_Pace)
+        self._schedules: dict[LoaderKey, _Schedule] = defaultdict(_Schedule)
         self._batches: Counter[LoaderKey] = Counter()
 
     def see(self, batch: BatchTrace) -> None:
         if not batch.has_values:
             return
-        self.ran, pace = True, self._paces[batch.loader]
+        schedule = self._schedules[batch.loader]
         for sample in batch.samples:
-            if _has_targets(sample) and pace.takes_next() and self._judge(sample, sample, None):
-                pace.hit()
+            if _has_targets(sample) and schedule.takes_next() and self._judge(sample, sample, None):
+                schedule.hit()
         self._batches[batch.loader] += 1
         if batch.collated and self._batches[batch.loader] <= _BATCHES and _has_targets(batch.collated):
             for row, sample in enumerate(batch.samples[:_ROWS_OF_A_BATCH]):
@@ -139,7 +136,7 @@ class UnpairedTransform(Rule):
         return bool(found)
 
     def conclude(self) -> Iterator[Verdict]:
-        for evidence in first_of_each_loader(sorted(self.evidence, key=lambda evidence: -evidence.hits)):
+        for evidence in self.evidence.worst_of_each_loader():
             is_common = evidence.hits >= _FEWEST_HITS and self.evidence.share(evidence) >= _LEAST_SHARE
             if is_common or (evidence.hits >= _STRETCH and self.evidence.peak_share(evidence) >= _LEAST_PEAK_SHARE):
                 message = (
@@ -149,10 +146,10 @@ class UnpairedTransform(Rule):
                 yield self.verdict(evidence, "error", message)
 
     def limit(self, loader: LoaderKey) -> str | None:
-        pace = self._paces[loader]
-        if pace.compared == pace.seen:
+        schedule = self._schedules[loader]
+        if schedule.compared == schedule.seen:
             return None
-        return f"{self.code} compared the pixels of {pace.compared:,} samples, spread over all {pace.seen:,}."
+        return f"{self.code} compared the pixels of {schedule.compared:,} samples, spread over all {schedule.seen:,}."
 
 
 def _parting(
@@ -192,9 +189,14 @@ def _states(history: list[FieldVersion], row: int | None, *, is_mask: bool = Fal
     return list(map(_State, pictures, map(Plane, without_void(arrays) if is_mask else arrays)))
 
 
+def _alignment(image: Plane, mask: Plane) -> float:
+    """The share of the image's variance that the mask explains."""
+    return association(image.small, mask.small)
+
+
 def _step_that_parts_mask(images: list[_State], masks: list[_State]) -> Maker | None:
     """The step at which an image and its mask were moved apart, if they were."""
-    first, last = (association(images[at].plane.small, masks[at].plane.small) for at in (0, -1))
+    first, last = (_alignment(images[at].plane, masks[at].plane) for at in (0, -1))
     if last >= max(_TELLING, _STILL_ALIGNED * first):
         return None
     if len(images) == len(masks) == 1:
@@ -218,20 +220,15 @@ def _step_that_parts_mask(images: list[_State], masks: list[_State]) -> Maker | 
     alone: list[tuple[Maker, np.ndarray]] = []
     for before, after in pairwise(images):
         mask = mask_moves.pop(after.version.turn, None)
-        if mask and association(after.plane.small, mask[1].small) >= max(
-            _TELLING, _KEPT_BY_A_STEP * association(before.plane.small, mask[0].small)
-        ):
+        least = max(_TELLING, _KEPT_BY_A_STEP * _alignment(before.plane, mask[0])) if mask else 0.0
+        if mask and _alignment(after.plane, mask[1]) >= least:
             continue
         warp = find_warp(before.plane, after.plane)
         if mask is not None:
             if _differ(before.plane, after.plane, warp, *mask):
                 return after.version.step
         elif warp is None:
-            if (
-                len(masks) == 1
-                and first >= _TELLING
-                and association(after.plane.small, masks[0].plane.small) < _LOST * first
-            ):
+            if len(masks) == 1 and first >= _TELLING and _alignment(after.plane, masks[0].plane) < _LOST * first:
                 return after.version.step
             return None
         elif warp is not IDENTITY:
@@ -269,12 +266,10 @@ def _differ(image: Plane, moved: Plane, warp: np.ndarray | None, mask: Plane, mo
         return False
     own = find_warp(mask, moved_mask) if np.ptp(mask.small) and np.ptp(moved_mask.small) else None
     if warp is None or own is None:
-        before = association(image.small, mask.small)
+        before = _alignment(image, mask)
         # A crop may show one class only; a mask that still has several must still fit.
         varied = moved_mask.small.std() > _KEPT_BY_A_STEP * mask.small.std()
-        return bool(
-            varied and before >= 2 * _TELLING and association(moved.small, moved_mask.small) < _LOST_IN_A_STEP * before
-        )
+        return bool(varied and before >= 2 * _TELLING and _alignment(moved, moved_mask) < _LOST_IN_A_STEP * before)
     # A blob fits many warps, so each side's own must also be clearly wrong for the other.
     sure = (
         likeness(mask, moved_mask, own) > _MATCHES
@@ -308,9 +303,9 @@ def _step_that_parts_points(images: list[_State], version: FieldVersion, row: in
         return None
     warps = []
     for before, after in pairwise(images):
-        warps.append((after.version.step, find_warp(before.plane, after.plane)))
-        if warps[-1][1] is None:
+        if (found := find_warp(before.plane, after.plane)) is None:
             return None
+        warps.append((after.version.step, found))
     if not warps or _explains(given, made, _chained(warp for _, warp in warps), sizes):
         return None
     resized = (

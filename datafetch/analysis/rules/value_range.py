@@ -20,15 +20,13 @@ import numpy as np
 
 from datafetch.analysis.checks.context import CheckContext
 from datafetch.analysis.checks.evidence import Evidence, EvidenceTable
-from datafetch.analysis.checks.rule import NEEDS_STATS, Rule, Topic
+from datafetch.analysis.checks.rule import StatisticsRule, Topic
 from datafetch.analysis.checks.wording import span
-from datafetch.analysis.lineage.syntax import syntax_of
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey
 from datafetch.analysis.lineage.versions import FieldVersion
 from datafetch.analysis.signals.images.ranges import NORMALISED_BYTES, ImageRanges
-from datafetch.analysis.signals.images.relations import side_by_side
+from datafetch.analysis.signals.images.relations import is_comparison, side_by_side
 from datafetch.analysis.signals.images.scalings import LEAST_BYTES, Scale, Scalings, standardising
-from datafetch.records.log import STATS
 from datafetch.records.verdicts import SAMPLES, Verdict
 from datafetch.values.summary import Field
 
@@ -56,9 +54,8 @@ _LEAST_MOVE, _EXPLAINED = 8, 0.95
 _DARK, _LEAST_DARK, _LOST = -0.3, 0.05, 0.5
 
 
-class ValueRange(Rule):
+class ValueRange(StatisticsRule):
     code, topic = "value-range", Topic.VALUES
-    depth, needs = STATS, NEEDS_STATS
     explains = ("double-scaling",)
 
     def __init__(self, context: CheckContext) -> None:
@@ -67,12 +64,11 @@ class ValueRange(Rule):
         self._of_standardised = EvidenceTable(context)
 
     def see(self, batch: BatchTrace) -> None:
-        self.ran = True
         self._scalings.see(batch)
         self._ranges.see(batch)
         for trace in batch.traces:
             for before, after in trace.changes:
-                if not (before.is_picture and before.is_float) or _is_a_threshold(after):
+                if not (before.is_picture and before.is_float) or is_comparison(after):
                     continue
                 if LEAST_BYTES < (before.field.max or 0) <= _HIGHEST_PIXEL:
                     self.evidence.judged(trace, after.step)
@@ -126,11 +122,6 @@ class ValueRange(Rule):
                     images.evidence,
                     f"{start}, as if 0..255 was normalised with constants for 0..1. Divide by 255 first.",
                 )
-
-
-def _is_a_threshold(version: FieldVersion) -> bool:
-    """Whether a statement made a mask of a picture, as `(depth > 0).float()` does."""
-    return version.step.is_statement and syntax_of(version.step.line).compares
 
 
 def _expects(evidence: Evidence, given: Field) -> str:

@@ -24,14 +24,13 @@ import numpy as np
 
 from datafetch.analysis.checks.context import CheckContext
 from datafetch.analysis.checks.evidence import Evidence, EvidenceTable, first_of_each_loader
-from datafetch.analysis.checks.rule import NEEDS_VALUES, Rule, Topic
+from datafetch.analysis.checks.rule import Topic, ValuesRule
 from datafetch.analysis.checks.wording import span
 from datafetch.analysis.lineage.syntax import syntax_of
 from datafetch.analysis.lineage.traces import BatchTrace, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion
 from datafetch.analysis.signals.images.relations import Pair, fit_summaries, paired, side_by_side
 from datafetch.analysis.signals.text.wrapped_ids import wrapped_ids
-from datafetch.records.log import STATS
 from datafetch.records.verdicts import SAMPLES, Verdict
 from datafetch.values.fields.roles import has_word
 from datafetch.values.summary import Field
@@ -68,18 +67,16 @@ _PILED = 3
 _REPAIRED, _UNTOUCHED = 0.9, 0.1
 
 
-class Wraparound(Rule):
+class Wraparound(ValuesRule):
     code, topic = "wraparound", Topic.VALUES
-    depth, needs = STATS, NEEDS_VALUES
+    stretch = _STRETCH
 
     def __init__(self, context: CheckContext) -> None:
         super().__init__(context)
-        self.evidence = EvidenceTable(context, _STRETCH)
         self._certain: set[Evidence] = set()
         self._stored_ids = EvidenceTable(context)
 
     def see(self, batch: BatchTrace) -> None:
-        self.ran |= batch.has_values
         for trace, version, stored_as in wrapped_ids(batch, self.context.run):
             self._stored_ids.hit(trace, version.step, stored_as)
         for trace in batch.traces:
@@ -91,12 +88,11 @@ class Wraparound(Rule):
                 if _keeps_distribution(before.field, after.field) or not (pair := _whole_numbers(before, after)):
                     continue
                 is_certain = _wraps(*pair, np.iinfo(dtype), is_cast=before.field.dtype != dtype)
-                if is_certain is not None and after.step.is_statement and _is_harmless(trace, after, pair):
+                if is_certain is None or (after.step.is_statement and _is_harmless(trace, after, pair)):
                     continue
-                if is_certain is not None:
-                    self.evidence.hit(trace, after.step, (before.field, dtype), about=after)
+                evidence = self.evidence.hit(trace, after.step, (before.field, dtype), about=after)
                 if is_certain:
-                    self._certain.add(self.evidence.of(batch.loader, after.step))
+                    self._certain.add(evidence)
 
     def conclude(self) -> Iterator[Verdict]:
         found = first_of_each_loader(filter(self._is_enough, self.evidence))

@@ -27,7 +27,7 @@ import numpy as np
 from datafetch.analysis.checks.context import CheckContext
 from datafetch.analysis.checks.token_rule import Tally, TokenRule
 from datafetch.analysis.signals.text.prompt_masks import mask_splits_a_text, meant_to_be_trained
-from datafetch.analysis.signals.text.sequences import Sequences, Task, TokenSequences, count_token
+from datafetch.analysis.signals.text.sequences import Sequences, Task, count_token
 from datafetch.analysis.signals.text.token_history import step_of_labels
 from datafetch.records.verdicts import SAMPLES, Verdict
 from datafetch.values.fields.tokens import IGNORED, key_of
@@ -124,10 +124,7 @@ class WrongLossMask(TokenRule):
 
     def _judge_other_text(self, labels: Sequences) -> None:
         """Labels that are a text of their own need a model with an encoder, whose tokenizer closes each text."""
-        model, found = (
-            self.context.run.model,
-            self.context.signal(TokenSequences).of(labels.trace.batch, self.context.run),
-        )
+        model, found = self.context.run.model, self.context.sequences_of(labels.trace.batch)
         for ids in (one for one in found if one.trace is labels.trace and one.ids.shape == labels.ids.shape):
             vocabulary = ids.vocabulary
             if key_of(ids.fields.ids) == "input_ids" and self.is_for_transformers(labels):

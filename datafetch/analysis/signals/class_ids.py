@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from datafetch.analysis.lineage.traces import BatchTrace, SampleTrace
-from datafetch.analysis.lineage.versions import FieldVersion
+from datafetch.analysis.lineage.versions import FieldVersion, names_in
 from datafetch.analysis.signals.images.detections import may_hold_boxes
 from datafetch.analysis.signals.labels import label_of
 from datafetch.values.fields.roles import Kind, are_ids, has_word
@@ -27,7 +27,7 @@ def id_fields(sample: SampleTrace) -> Iterator[tuple[str, FieldVersion, str]]:
         version = sample.final[path]
         if kind not in (Kind.MASK, Kind.LABEL) or version.field.min is None:
             continue
-        name = ".".join(key for key in path if isinstance(key, str)) or str(path)
+        name = ".".join(names_in(path)) or str(path)
         if kind is Kind.MASK:
             if not has_word(name, ("instance", "inst", "valid", "pad", "padding")):
                 yield MASK_IDS, version, name
@@ -51,12 +51,12 @@ def class_ids(
 ) -> Iterator[tuple[SampleTrace, FieldVersion, list[int]]]:
     """The ids of each sample's field. Where collation or a hook changed them, they are read from the batch's rows."""
     first = pairs[0][1]
-    if not batch.collated or not batch.collated.output or _is_handed_on(batch.collated, [one for _, one in pairs]):
+    if not batch.delivered or _is_handed_on(batch.delivered, [one for _, one in pairs]):
         for sample, version in pairs:
             if (ids := _ids_of(version)) is not None:
                 yield sample, version, ids
         return
-    later = batch.collated.final.get(next(path for path, one in pairs[0][0].final.items() if one is first))
+    later = batch.delivered.final.get(next(path for path, one in pairs[0][0].final.items() if one is first))
     if later and later.numbers is not None and later.shape[:1] == (len(pairs),) and not later.is_float:
         for (sample, _), row in zip(pairs, later.numbers, strict=True):
             yield sample, later, np.unique(row).tolist()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
+from datafetch.analysis.lineage.versions import names_in
 from datafetch.analysis.signals.images.boxes import (
     BoxFormat,
     FormatVotes,
@@ -41,4 +42,4 @@ def _format_of(part: Drawable, formats: Mapping[str, BoxFormat]) -> BoxFormat | 
 
 
 def _keys(part: Drawable) -> str:
-    return ".".join(key for key in part.path if isinstance(key, str))
+    return ".".join(names_in(part.path))

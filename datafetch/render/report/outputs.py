@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from datafetch.analysis.lineage.traces import BatchTrace, SampleTrace, batches_of
+from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace, batches_of
 from datafetch.analysis.signals.images.boxes import BoxFormat
 from datafetch.records.entry import Entry
 from datafetch.records.log import BatchLog
 from datafetch.records.selection import Selection
 from datafetch.render.calls import Call, calls_by_sample
-from datafetch.render.outline import LoaderKey, Node, Outline
+from datafetch.render.outline import Node, Outline
 from datafetch.render.report.box_formats import settled_formats, with_formats
 from datafetch.render.report.normalisations import Normalisations, Norms
 from datafetch.render.report.parts import Drawable, parts_of

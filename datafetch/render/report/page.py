@@ -31,12 +31,12 @@ _MOST_IN_FULL = 2000
 
 
 @cache
-def _templates() -> jinja2.Environment:
+def _template(whole_page: bool) -> jinja2.Template:
     loader = jinja2.PackageLoader("datafetch.render", "templates")
     options = {"trim_blocks": True, "lstrip_blocks": True, "undefined": jinja2.StrictUndefined}
     environment = jinja2.Environment(loader=loader, autoescape=True, **options)  # type: ignore[arg-type]
     environment.filters["plain"] = words.safe
-    return environment
+    return environment.get_template("page.html" if whole_page else "view.html")
 
 
 def capture_html(
@@ -63,8 +63,7 @@ def capture_html(
     # The page has the capture's notes at its top, and the roles above each table.
     own_notes = [note for note in findings.notes if note not in notes]
     shown = Findings(findings, findings.skipped, own_notes, judged=findings.judged, remedies=findings._remedies)
-    template = _templates().get_template("page.html" if whole_page else "view.html")
-    return template.render(
+    return _template(whole_page).render(
         loaders=loaders,
         numeric=NUMERIC,
         notes=notes,
@@ -76,8 +75,9 @@ def capture_html(
 
 
 def result_html(result: Any, *, whole_page: bool = False) -> str:
-    template = _templates().get_template("page.html" if whole_page else "view.html")
-    return template.render(loaders=[], notes=[], timeline=None, profile=None, sections=[section_of(result)])
+    return _template(whole_page).render(
+        loaders=[], notes=[], timeline=None, profile=None, sections=[section_of(result)]
+    )
 
 
 def in_notebook() -> bool:

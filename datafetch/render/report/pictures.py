@@ -62,7 +62,7 @@ def picture_of(
     return picture
 
 
-def mask_picture(part: Drawable, side: int = SIDE) -> Picture:
+def mask_picture(part: Drawable, side: int) -> Picture:
     classes = _classes(part.numbers)
     rgb = np.zeros((*classes.shape, 3), np.uint8)
     _tint(rgb, classes, 1.0)
@@ -70,7 +70,7 @@ def mask_picture(part: Drawable, side: int = SIDE) -> Picture:
     return Picture(image, (words.count(len(np.unique(classes)), "value"),), exact=True)
 
 
-def frames_picture(part: Drawable, norms: Norms = (), masks: Sequence[Drawable] = (), side: int = SIDE) -> Picture:
+def frames_picture(part: Drawable, norms: Norms, masks: Sequence[Drawable], side: int) -> Picture:
     frames = frames_of(part.numbers)
     count = min(_FRAMES_SHOWN, len(frames))
     chosen = [(2 * at + 1) * len(frames) // (2 * count) for at in range(count)]
@@ -86,7 +86,7 @@ def frames_picture(part: Drawable, norms: Norms = (), masks: Sequence[Drawable] 
     return contact_sheet(tiles, 2, captions)
 
 
-def heat_map(part: Drawable, side: int = SIDE) -> Picture:
+def heat_map(part: Drawable, side: int) -> Picture:
     matrix = part.numbers.reshape(-1, part.numbers.shape[-1]).astype(np.float64)
     scaled, low, high = _rescaled(matrix)
     stops = np.linspace(0, 1, len(_HEAT))
@@ -96,7 +96,7 @@ def heat_map(part: Drawable, side: int = SIDE) -> Picture:
     return _finished(rgb, ~np.isfinite(matrix), side, [f"heat map of {words.span(low, high)}"], (size[0], size[1]))
 
 
-def contact_sheet(pictures: Sequence[Picture], columns: int, captions: Sequence[str] = ()) -> Picture:
+def contact_sheet(pictures: Sequence[Picture], columns: int, captions: Sequence[str]) -> Picture:
     width, height = (max(one.image.size[axis] for one in pictures) + 2 for axis in (0, 1))
     columns = min(columns, len(pictures))
     sheet = Image.new("RGB", (width * columns - 2, height * math.ceil(len(pictures) / columns) - 2), (128, 128, 128))

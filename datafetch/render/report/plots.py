@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from datafetch.analysis.signals.text.sequences import vocabulary_for
+from datafetch.analysis.signals.text.sequences import MOST_TAGS, vocabulary_for
 from datafetch.records.vocabulary import UNKNOWN, Vocabulary
 from datafetch.render import words
 from datafetch.render.report.parts import Drawable
 from datafetch.values.fields.roles import Kind
+from datafetch.values.fields.tokens import IGNORED
 
 _WIDTH, _HEIGHT, _BINS = 128, 48, 24
-_IGNORED, _MOST_TAGS = -100, 200
 _MOST_TOKENS, _MOST_ROWS, _MOST_COLUMNS = 48, 8, 12
 
 
@@ -83,7 +83,7 @@ def token_rows(part: Drawable, siblings: list[Drawable], vocabularies: Sequence[
         None,
     )
     # Small labels are classes or tags, and a row of zeros and ones is a mask, whatever it is called.
-    is_tags = part.kind is Kind.LABEL and ids.max(initial=0) < min(_MOST_TAGS, (vocabulary.size or _MOST_TAGS * 4) // 4)
+    is_tags = part.kind is Kind.LABEL and ids.max(initial=0) < min(MOST_TAGS, (vocabulary.size or MOST_TAGS * 4) // 4)
     is_flag = part.kind in (Kind.ATTENTION, Kind.POSITIONS) or is_tags or ids.max(initial=0) <= 1
     if attention is not None:
         padding = np.atleast_2d(attention == 0 if attention.min() >= 0 else attention < 0)
@@ -99,7 +99,7 @@ def token_rows(part: Drawable, siblings: list[Drawable], vocabularies: Sequence[
 
 def _tokens(ids: np.ndarray, padding: np.ndarray, vocabulary: Vocabulary) -> list[Token]:
     """One row as tokens. Runs of padding and of ignored labels become a count, so that a long row shows its end."""
-    kinds = np.where(ids == _IGNORED, "ignored", np.where(padding, "pad", "token"))
+    kinds = np.where(ids == IGNORED, "ignored", np.where(padding, "pad", "token"))
     starts = [0, *(np.flatnonzero(kinds[1:] != kinds[:-1]) + 1)]
     tokens: list[Token] = []
     for start, end in zip(starts, [*starts[1:], len(ids)], strict=True):

@@ -6,12 +6,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from datafetch.analysis.lineage.traces import LoaderKey
 from datafetch.records.entry import Entry, Line
 from datafetch.records.selection import Selection
 from datafetch.records.vocabulary import Vocabulary
 from datafetch.render import words
 from datafetch.render.calls import content_of
-from datafetch.render.outline import LoaderKey, Node, Outline, outermost_first
+from datafetch.render.outline import Node, Outline, outermost_first
 from datafetch.render.report import plots, views
 from datafetch.render.report.outputs import Output, outputs_by_batch
 from datafetch.render.report.views import SampleView

@@ -7,10 +7,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
+from datafetch.analysis.lineage.traces import LoaderKey
 from datafetch.records.stages import COLLATE, LOAD, PER_SAMPLE
 from datafetch.records.totals import FieldTotal, RowTotal
 from datafetch.render import words
-from datafetch.render.outline import LoaderKey, Node, Outline, outermost_first, shown_path
+from datafetch.render.outline import Node, Outline, outermost_first, shown_path
 from datafetch.render.table import folds
 from datafetch.render.table.field_lines import (
     COLUMNS,
@@ -22,7 +23,7 @@ from datafetch.render.table.field_lines import (
     is_spoilt,
     line_of,
 )
-from datafetch.render.table.field_notes import class_counts, named_columns
+from datafetch.render.table.field_notes import class_counts, kinds_of, named_columns
 from datafetch.values.walk import Path, name_of
 
 # Past the first number of rows, the insides of functions are folded, and past the second those of containers too.
@@ -189,8 +190,9 @@ class _StepMaker:
     ) -> list[tuple[FieldLine, FieldTotal]]:
         """Give a stage's labels their class counts in the place of a mean and spread, and its rows their columns."""
         outline, is_batch = self._outline, row.stage not in (LOAD, PER_SAMPLE)
-        labels = class_counts(row.fields, outline.roles, is_batch=is_batch)
-        notes = labels | named_columns(row.fields, outline.columns, outline.roles, is_batch=is_batch)
+        kinds = kinds_of(row.fields, outline.roles, is_batch=is_batch)
+        labels = class_counts(row.fields, kinds)
+        notes = labels | named_columns(row.fields, kinds, outline.columns, is_batch=is_batch)
         paths, found = {id(field): path for path, field in row.fields.items()}, []
         for line, field in lines:
             # A line that merges several fields has no path.

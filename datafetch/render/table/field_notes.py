@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from datafetch.analysis.checks.wording import first_few
 from datafetch.analysis.signals.columns import column_names
 from datafetch.records.totals import FieldTotal
+from datafetch.render.table.field_lines import Fields
 from datafetch.values.fields.roles import Kind, Traits, is_called, read_sample
 from datafetch.values.walk import Path
 
 _MOST_LISTED = 12
 
 
-def class_counts(fields: Mapping[Path, FieldTotal], roles: Mapping[str, str], *, is_batch: bool) -> dict[Path, str]:
+def class_counts(fields: Fields, kinds: Mapping[Path, Kind]) -> dict[Path, str]:
     """A sentence for each field of labels. It is empty where the classes were not counted."""
-    kinds, labels = _kinds(fields, roles, is_batch), {}
+    labels = {}
     for path, field in fields.items():
         if kinds[path] is Kind.LABEL and field.classes is not None and field.finite:
             labels[path] = _counted(field.classes) if sum(field.classes.values()) == field.finite else ""
@@ -29,20 +31,15 @@ def _counted(classes: dict[int, int]) -> str:
 
 
 def named_columns(
-    fields: Mapping[Path, FieldTotal],
-    declared: Mapping[str, Sequence[str]],
-    roles: Mapping[str, str],
-    *,
-    is_batch: bool,
+    fields: Fields, kinds: Mapping[Path, Kind], declared: Mapping[str, Sequence[str]], *, is_batch: bool
 ) -> dict[Path, str]:
     """A sentence for each row or window that is as wide as a list of column names that the dataset holds."""
-    kinds, found = _kinds(fields, roles, is_batch), {}
+    found = {}
     for path, field in fields.items():
         shape = _shape(field)[is_batch:]
         names = column_names(declared, shape[-1]) if shape and kinds[path] in (Kind.OTHER, Kind.TOKENS) else None
         if names:
-            more = f" and {len(names) - _MOST_LISTED:,} more" if len(names) > _MOST_LISTED else ""
-            found[path] = f"columns {', '.join(map(str, names[:_MOST_LISTED]))}{more}"
+            found[path] = f"columns {first_few(list(map(str, names)), _MOST_LISTED)}"
     return found
 
 
@@ -50,7 +47,7 @@ def _shape(field: FieldTotal) -> tuple[int, ...]:
     return tuple(high for _, high in next(iter(field.shapes.values()), ())) if field.dtypes else ()
 
 
-def _kinds(fields: Mapping[Path, FieldTotal], roles: Mapping[str, str], is_batch: bool) -> dict[Path, Kind]:
+def kinds_of(fields: Fields, roles: Mapping[str, str], *, is_batch: bool) -> dict[Path, Kind]:
     traits = []
     for path, field in fields.items():
         given = next((role for name, role in roles.items() if is_called(path, name)), None)

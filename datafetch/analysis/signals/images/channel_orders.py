@@ -12,7 +12,7 @@ from PIL import Image
 from datafetch.analysis.lineage.syntax import syntax_of
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion, Maker
-from datafetch.analysis.signals.images.relations import channel_axis
+from datafetch.analysis.signals.images.relations import channel_axis, channel_count
 from datafetch.analysis.signals.images.stored_pixels import file_of, stored_pixels
 
 # A way of reading treats all files alike, so this many samples of each are enough.
@@ -52,14 +52,14 @@ class ChannelOrders:
         if batch is self._batch:
             return
         self._batch, self.latest = batch, []
-        for row, sample in enumerate(sample for sample in batch.samples if sample.output):
+        for row, sample in enumerate(batch.finished):
             history = list(filter(_is_colour, sample.model_input.history())) if sample.model_input else []
             if not history or history[0].value is None:
                 continue
             self._followed[key := (batch.loader, history[0].step.key)] += 1
             if self._followed[key] > _MOST_FOLLOWED:
                 continue
-            collated = batch.collated.model_input if batch.collated and batch.collated.output else None
+            collated = batch.delivered.model_input if batch.delivered else None
             history += filter(_is_colour, collated.history() if collated else ())
             orders = _orders(sample, row, history, may_read_files)
             self.latest.append((sample, orders))
@@ -77,9 +77,7 @@ class ChannelOrders:
 
 
 def _is_colour(version: FieldVersion) -> bool:
-    shape = version.sample_shape
-    axis = channel_axis(shape)
-    return version.is_picture and len(shape) == 3 and axis is not None and shape[axis] == 3
+    return version.is_picture and len(version.sample_shape) == 3 and channel_count(version.sample_shape) == 3
 
 
 def _orders(sample: SampleTrace, row: int, history: list[FieldVersion], may_read_files: bool) -> list[Order]:

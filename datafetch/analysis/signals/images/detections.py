@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from datafetch.analysis.lineage.traces import SampleTrace
-from datafetch.analysis.lineage.versions import FieldVersion
+from datafetch.analysis.lineage.versions import FieldVersion, names_in
 from datafetch.analysis.signals.images.boxes import Size, box_rows
 from datafetch.analysis.signals.images.relations import channel_axis
 from datafetch.values.fields.roles import Kind, has_word
@@ -53,7 +53,7 @@ def boxes_of(sample: SampleTrace) -> list[Boxes]:
     # A document model has a box for each token, on a grid of its own.
     token_counts = {one.shape[0] for one in sample.of_kind(Kind.ATTENTION).values() if one.shape}
     for path, version in sample.final.items():
-        kind, name = reading.kinds[path], ".".join(key for key in path if isinstance(key, str))
+        kind, name = reading.kinds[path], ".".join(names_in(path))
         is_named = kind is Kind.BOXES and path not in reading.guessed
         is_unnamed = not name or kind in (Kind.LABEL, Kind.BOXES)
         is_guess = len(version.shape) == 2 and is_unnamed and kind is not Kind.IMAGE and not version.given_role

@@ -6,11 +6,11 @@ import numpy as np
 
 from datafetch.analysis.lineage.traces import SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion
-from datafetch.analysis.signals.images.relations import channel_axis
+from datafetch.analysis.signals.images.relations import channel_count
 from datafetch.values.fields.roles import Kind, are_ids, are_scaled_ids
 from datafetch.values.walk import Path
 
-_VOID = 255
+VOID = 255
 
 
 def mask_histories(trace: SampleTrace) -> dict[Path, list[FieldVersion]]:
@@ -28,12 +28,12 @@ def mask_histories(trace: SampleTrace) -> dict[Path, list[FieldVersion]]:
 def without_void(states: list[np.ndarray]) -> list[np.ndarray]:
     """The states of one mask, with 0 in the place of an ignore index. Beside a few ids, 255 would drown them all."""
     # `to_tensor` divides the ids by 255.
-    states = [np.rint(one * _VOID) if ((one > 0) & (one < 1)).any() and one.max() <= 1 else one for one in states]
-    highest = [one.max(where=one != _VOID, initial=0) for one in states]
-    has_void = max(highest, default=0) < _VOID // 2
+    states = [np.rint(one * VOID) if ((one > 0) & (one < 1)).any() and one.max() <= 1 else one for one in states]
+    highest = [one.max(where=one != VOID, initial=0) for one in states]
+    has_void = max(highest, default=0) < VOID // 2
     # A mask of only 0 and 255 has no ignore index, unless it had other ids than 1 before.
     return [
-        np.where((one < 0) | (one == _VOID), 0, one) if has_void and (own or max(highest) > 1) else one
+        np.where((one < 0) | (one == VOID), 0, one) if has_void and (own or max(highest) > 1) else one
         for one, own in zip(states, highest, strict=True)
     ]
 
@@ -69,5 +69,4 @@ def _since_painted(history: list[FieldVersion]) -> list[FieldVersion]:
 
 
 def _has_colours(version: FieldVersion) -> bool:
-    axis = channel_axis(version.sample_shape)
-    return axis is not None and version.sample_shape[axis] >= 3
+    return channel_count(version.sample_shape) >= 3

@@ -14,8 +14,8 @@ import numpy as np
 from datafetch.analysis.checks.evidence import Evidence
 from datafetch.analysis.lineage.traces import BatchTrace, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion
-from datafetch.analysis.signals.images.relations import channel_axis
-from datafetch.analysis.signals.images.scalings import FEWEST_OF_A_SOURCE, LEAST_BYTES
+from datafetch.analysis.signals.images.relations import channel_axis, channel_count
+from datafetch.analysis.signals.images.scalings import FEWEST_OF_A_SOURCE, has_tones
 from datafetch.records.totals import FieldTotal
 
 # The widest channel of so many images shows whether they are all flat.
@@ -73,9 +73,7 @@ class ImageRanges:
     def _range(self, batch: BatchTrace, version: FieldVersion, group: str) -> ImageRange:
         key = ((batch.loader, version.step.key), group)
         if key not in self._ranges:
-            axis = channel_axis(version.shape)
-            is_colour = axis is not None and version.shape[axis] == 3
-            self._ranges[key] = ImageRange(Evidence(batch.loader, version.step), is_colour)
+            self._ranges[key] = ImageRange(Evidence(batch.loader, version.step), channel_count(version.shape) == 3)
         return self._ranges[key]
 
     def __iter__(self) -> Iterator[ImageRange]:
@@ -89,8 +87,7 @@ class ImageRanges:
 
 def _extremes(version: FieldVersion) -> Iterator[str]:
     one = version.field
-    has_tones = one.distinct is None or one.distinct > LEAST_BYTES
-    if has_tones and (one.min or 0) >= 0 and (one.max or 0) < ONE_LEVEL and (one.std or 0) > _SHRUNKEN_SPREAD:
+    if has_tones(one) and (one.min or 0) >= 0 and (one.max or 0) < ONE_LEVEL and (one.std or 0) > _SHRUNKEN_SPREAD:
         yield "shrunken"
     if (one.max or 0) > NORMALISED_BYTES:
         yield "stretched"

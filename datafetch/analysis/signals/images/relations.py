@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from datafetch.analysis.lineage.syntax import syntax_of
 from datafetch.analysis.lineage.versions import FieldVersion
 from datafetch.values.summary import Field
 
@@ -14,7 +15,7 @@ Pair = tuple[np.ndarray, np.ndarray]
 # So many numbers are enough to fit a line and to see a wrap, and few enough to do so for every sample.
 _MOST_NUMBERS = 8192
 # No usual image has more channels than RGBA.
-_MOST_CHANNELS = 4
+MOST_CHANNELS = 4
 # Two lines are the same within this share, which allows for the rounding of bytes and half floats.
 _SAME_LINE = 0.02
 # A line fits if it leaves no more than this share of the output's spread unexplained.
@@ -38,7 +39,18 @@ def channel_axis(shape: tuple[int, ...]) -> int | None:
     """The axis that holds the channels of an image, or of a batch of images."""
     if len(shape) < 3:
         return None
-    return len(shape) - 1 if shape[-1] <= _MOST_CHANNELS else len(shape) - 3 if shape[-3] <= _MOST_CHANNELS else None
+    return len(shape) - 1 if shape[-1] <= MOST_CHANNELS else len(shape) - 3 if shape[-3] <= MOST_CHANNELS else None
+
+
+def channel_count(shape: tuple[int, ...]) -> int:
+    """How many channels an image or a batch of images has, and 0 for any other array."""
+    axis = channel_axis(shape)
+    return 0 if axis is None else shape[axis]
+
+
+def is_comparison(version: FieldVersion) -> bool:
+    """Whether a statement made it by comparing, as `(depth > 0).float()` makes a mask of a picture."""
+    return version.step.is_statement and syntax_of(version.step.line).compares
 
 
 def side_by_side(version: FieldVersion) -> Pair | None:

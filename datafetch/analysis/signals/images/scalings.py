@@ -17,6 +17,7 @@ from datafetch.analysis.lineage.versions import FieldVersion, Maker
 from datafetch.analysis.signals.images.norms import Norm, norm_of
 from datafetch.analysis.signals.images.relations import Affine, fit, fit_summaries, side_by_side
 from datafetch.records.totals import FieldTotal
+from datafetch.values.summary import Field
 
 # Data that reaches this is not in 0..1 with some noise on top.
 LEAST_BYTES = 16
@@ -175,15 +176,18 @@ def standardising(steps: list[Scaling]) -> list[Scaling]:
     return [one for one in (step.with_previous or step for step in steps) if one.standardises]
 
 
+def has_tones(one: Field) -> bool:
+    """Whether it has many levels. The darkest picture in 0..255 has only two, and so does the quietest sound."""
+    return one.distinct is None or one.distinct > LEAST_BYTES
+
+
 def _scale_of(version: FieldVersion) -> Scale | None:
     one = version.field
     low, high = one.min or 0, one.max or 0
     if low >= 0 and high > LEAST_BYTES:
         return Scale.BYTES
-    # The darkest picture in 0..255 has two levels, and so does the quietest sound, with its sign.
-    has_tones = one.distinct is None or one.distinct > LEAST_BYTES
-    is_unit = version.is_float and has_tones and _UNIT_PEAK < max(-low, high) <= 1 and (one.std or 0) > _UNIT_SPREAD
-    return Scale.UNIT if is_unit else None
+    fills_unit_range = _UNIT_PEAK < max(-low, high) <= 1 and (one.std or 0) > _UNIT_SPREAD
+    return Scale.UNIT if version.is_float and has_tones(one) and fills_unit_range else None
 
 
 class Scalings:

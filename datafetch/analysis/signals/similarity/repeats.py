@@ -33,8 +33,7 @@ class Repeats:
         groups = self.groups[batch.loader, batch.origin.rank]
         if len(groups) >= _MOST_REMEMBERED or batch.origin.sanity:
             return
-        first = next((sample for sample in batch.samples if sample.output), None)
-        label_path = first.reading.class_label if first else None
+        label_path = batch.finished[0].reading.class_label if batch.finished else None
         for sample in batch.samples:
             if (content := _content(sample, label_path)) is not None:
                 label = next((field.fingerprint for field in sample.fields if field.path == label_path), None)

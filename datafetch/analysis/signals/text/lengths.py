@@ -63,7 +63,7 @@ class LengthProfile:
         keys = [key_of(path) for path in sequences.trace.final]
         self._is_windowed |= any(has_word(key, _WINDOW_WORDS) for key in keys)
         has_class = sequences.trace.reading.class_label is not None
-        has_decoder = any(key == "labels" for key in keys) and sequences.fields.labels is None
+        has_decoder = "labels" in keys and sequences.fields.labels is None
         self._is_stream_like |= not (has_class or has_decoder or sequences.task is Task.DECODER)
         found, worker = [], sequences.trace.batch.worker
         for row in rows:
@@ -178,10 +178,8 @@ def _place_of(tokens: np.ndarray, row: np.ndarray) -> int | None:
 def _is_in_another_field(sequences: Sequences, row: TokenRow, tokens: np.ndarray) -> bool:
     """Whether tokens reach the model all the same, as the continuation that is to be predicted does."""
     for path, version in sequences.trace.final.items():
-        numbers = version.numbers if path != sequences.fields.ids and is_whole(version.field) else None
-        rows = numbers.reshape(-1, numbers.shape[-1]) if numbers is not None and numbers.ndim else ()
-        other = rows[row.number] if len(rows) == len(sequences.ids) else np.array([])
-        if _place_of(tokens, other) is not None:
+        rows = version.rows if path != sequences.fields.ids and is_whole(version.field) else None
+        if rows is not None and len(rows) == len(sequences.ids) and _place_of(tokens, rows[row.number]) is not None:
             return True
     return False
 

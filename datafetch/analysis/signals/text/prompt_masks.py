@@ -7,7 +7,6 @@ from itertools import accumulate
 
 from datafetch.analysis.signals.text.sequences import Sequences, TokenRow
 from datafetch.analysis.signals.text.token_history import sample_of, spelt, texts_of
-from datafetch.values.fields.tokens import token_fields
 from datafetch.values.walk import name_of
 
 _QUOTED = 24
@@ -16,7 +15,7 @@ _QUOTED = 24
 def meant_to_be_trained(sequences: Sequences, row: TokenRow) -> tuple[str, int, bool] | None:
     """If the row's sample masks a prompt: the field that does, how many tokens it leaves, and whether it is labels."""
     sample = sample_of(sequences, row.number)
-    found = token_fields(sample.fields, False, sample.batch.given_roles) if sample.sample is not None else []
+    found = sample.token_fields if sample.sample is not None else []
     for fields in (one for one in found if one.ids[-1:] == sequences.fields.ids[-1:] and one.ids != one.labels):
         for path, lowest in ((fields.labels, 0), (fields.loss_mask, 1)):
             numbers = None if path is None else sample.final[path].numbers

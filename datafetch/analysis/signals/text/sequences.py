@@ -14,7 +14,7 @@ from datafetch.analysis.lineage.traces import BatchTrace, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion
 from datafetch.records.run import Run
 from datafetch.records.vocabulary import UNKNOWN, Vocabulary
-from datafetch.values.fields.tokens import IGNORED, TokenFields, key_of, side_of, token_fields
+from datafetch.values.fields.tokens import IGNORED, TokenFields, key_of, side_of
 from datafetch.values.walk import Path, name_of
 
 # Labels are copies of the ids, at some offset, if this share of them are equal. Noise and replaced tokens are the rest.
@@ -22,7 +22,7 @@ _COPIED = 0.9
 # A padding value that no tokenizer vouches for is rarer than this inside the sequences.
 _RARE = 0.05
 # Labels that all lie below this are tags, and not the tokens of another text.
-_MOST_TAGS = 200
+MOST_TAGS = 200
 _MOST_COUNTED = 256
 
 
@@ -127,14 +127,13 @@ class Sequences:
 
     def has_labels_of_their_own(self) -> bool:
         """Whether the labels are another text, which only happens to be padded to the width of the ids."""
-        if self.task is not Task.OTHER or self.labels is None or self.labels.max() < _MOST_TAGS:
+        if self.task is not Task.OTHER or self.labels is None or self.labels.max() < MOST_TAGS:
             return False
         is_text = self.labels >= 0
         is_one_run = is_text.any(axis=1).all() and (_inside(is_text) == is_text).all()
         if not is_one_run or not (is_text[:, 0] | (self.real[:, -1] & ~self.real[:, 0]).any()).all():
             return False
-        is_masked = self.vocabulary.mask is not None and (self.ids == self.vocabulary.mask).any()
-        return not is_masked and is_text.sum(axis=1).max() > 1 and not self.copied_elsewhere().any()
+        return not self.has_mask_token() and is_text.sum(axis=1).max() > 1 and not self.copied_elsewhere().any()
 
     def copied_elsewhere(self) -> np.ndarray:
         """The rows whose labels are the end of their ids, but do not stand beside those."""
@@ -148,12 +147,14 @@ class Sequences:
             found[row.number] = is_copy and not is_beside and (row.left > 0 or not scored[0])
         return found
 
+    def has_mask_token(self) -> bool:
+        return self.vocabulary.mask is not None and self.vocabulary.mask in self.ids
+
     def version(self, path: Path | None = None) -> FieldVersion:
         return self.trace.final[self.fields.ids if path is None else path]
 
     def _rows_of(self, path: Path | None) -> np.ndarray | None:
-        numbers = None if path is None else self.trace.final[path].numbers
-        return None if numbers is None else numbers.reshape(-1, numbers.shape[-1])
+        return None if path is None else self.trace.final[path].rows
 
     def _attention(self) -> np.ndarray | None:
         """Where a mask says that the tokens are real. Torch's padding masks are the other way round."""
@@ -198,8 +199,7 @@ class Sequences:
             equal = (self.labels == np.roll(self.ids, -shift, axis=1))[counted]
             if equal.size and equal.mean() > shares:
                 best, shares = shift, equal.mean()
-        is_masked = best == 0 and self.vocabulary.mask is not None and (self.ids == self.vocabulary.mask).any()
-        return None if is_masked else best
+        return None if best == 0 and self.has_mask_token() else best
 
 
 def count_token(counts: Counter[int], token: int) -> None:
@@ -237,24 +237,10 @@ def _edge_value(ids: np.ndarray, vocabulary: Vocabulary) -> int | None:
     return None
 
 
-class TokenSequences:
-    """Reads the sequences of a batch once, for all the rules."""
-
-    def __init__(self) -> None:
-        self._batch: BatchTrace | None = None
-        self._found: list[Sequences] = []
-
-    def of(self, batch: BatchTrace, run: Run) -> list[Sequences]:
-        if batch is not self._batch:
-            self._found = list(sequences_of(batch, run))
-            self._batch = batch if self._found else None
-        return self._found
-
-
 def sequences_of(batch: BatchTrace, run: Run) -> Iterator[Sequences]:
     """The sequences of what the model gets, as far as their values were kept."""
     for end in batch.ends if batch.has_values else ():
-        for fields in token_fields(end.fields, end.sample is None, batch.given_roles):
+        for fields in end.token_fields:
             paths = [path for path in fields[:-1] if isinstance(path, tuple)]
             if any(end.final[path].numbers is None for path in paths):
                 continue

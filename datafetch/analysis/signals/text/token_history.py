@@ -90,11 +90,8 @@ def first_step(sequences: Sequences, path: Path, row: int, holds: Callable[[np.n
             own = set(sample.made)
             version = next((one for one in version.members if one in own), None)
             continue
-        numbers = version.numbers
-        if numbers is None or not numbers.ndim:
-            break
-        rows = numbers.reshape(-1, numbers.shape[-1])
-        if not holds(rows[row if len(rows) == len(sequences.ids) else 0]):
+        rows = version.rows
+        if rows is None or not holds(rows[row if len(rows) == len(sequences.ids) else 0]):
             break
         step, version = version.step, version.parent
     return step
@@ -102,11 +99,10 @@ def first_step(sequences: Sequences, path: Path, row: int, holds: Callable[[np.n
 
 def step_of_labels(sequences: Sequences, row: int) -> Maker:
     """The last step that changed which labels of a row count, or what they are."""
-    numbers = sequences.version(sequences.target).numbers
-    assert numbers is not None
+    rows = sequences.version(sequences.target).rows
+    assert rows is not None
     lowest = 0 if sequences.fields.loss_mask is None else 1
-    final = numbers.reshape(-1, numbers.shape[-1])[row]
-    counted = final[final >= lowest]
+    counted = rows[row][rows[row] >= lowest]
     return first_step(sequences, sequences.target, row, lambda one: np.array_equal(one[one >= lowest], counted))
 
 

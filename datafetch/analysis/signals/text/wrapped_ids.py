@@ -10,7 +10,7 @@ from datafetch.analysis.lineage.traces import BatchTrace, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion
 from datafetch.analysis.signals.text.sequences import vocabulary_for
 from datafetch.records.run import Run
-from datafetch.values.fields.tokens import is_whole, token_fields
+from datafetch.values.fields.tokens import is_whole
 
 # Ignore indices and the placeholders for images lie above this.
 _LOWEST_MARKER = -1000
@@ -23,7 +23,7 @@ _SPARE_IDS = 1.05
 def wrapped_ids(batch: BatchTrace, run: Run) -> Iterator[tuple[SampleTrace, FieldVersion, str]]:
     """Each sample with such ids, with their earliest version and the dtype that was too narrow."""
     for sample in batch.samples:
-        for fields in token_fields(sample.fields, False, batch.given_roles)[:1]:
+        for fields in sample.token_fields[:1]:
             ids, size = sample.final[fields.ids], vocabulary_for(fields.ids, run.vocabularies_of(batch.loader)).size
             history = [one for one in ids.history() if is_whole(one.field)]
             low, high = ids.field.min or 0, ids.field.max or 0
