@@ -14,9 +14,9 @@ from datafetch.analysis.lineage.versions import FieldVersion, Maker
 NO_STEP = Maker("load_sample", None)
 # A finding lists this many samples at most, and counts the rest.
 _MOST_NAMED = 10_000
-# A sample counts once for all of its fields. Past those that are listed, it is remembered for so many more.
+# A sample with several faulty fields counts once. When the list is full, the last 256 are remembered to ensure that.
 _LARGEST_BATCH = 256
-# So many hits close together are a stretch of faulty data, such as one source of several, and no coincidence.
+# 64 hits close together are no coincidence, but a stretch of faulty data, such as one source of several.
 STRETCH = 64
 
 

@@ -42,9 +42,9 @@ from datafetch.values.fields.roles import Kind
 
 # A format that fits this share of the samples is the one that the boxes are really in.
 _NEARLY_ALL = 0.95
-# A stated format is wrong if another fits this share of the samples more, and at least so many.
+# A stated format is wrong if another one fits more samples: at least 10% of all, and at least 3.
 _CLEARLY_BETTER, _FEWEST_MISFITS = 0.1, 3
-# An array with no telling name holds boxes if this share of the samples fits one format, of so many.
+# An array whose name does not say "boxes" is judged only if one format fits 80% of at least 8 samples.
 _MOSTLY, _FEWEST_UNNAMED = 0.8, 8
 # The history of so many samples' boxes is followed. A wrong conversion is made on all of them.
 _MOST_FOLLOWED = 256

@@ -35,15 +35,15 @@ from datafetch.values.statistics import FEW
 
 _LIMITS = (1, 255, 32767)
 _WIDE_FILES, _WIDE_MODES = (".png", ".tif", ".tiff", ".pgm"), ("I", "F")
-# The share of a field that is cut off: by a clamp, and where wide integers become bytes, which nobody means as one.
+# A clamp must cut off half of a field. A tenth is enough where wide integers become bytes, as that is never meant.
 _CLAMPED, _CONVERTED = 0.5, 0.1
 # An augmentation overshoots the range by less than this factor.
 _OVERSHOOT = 4
 # Shares that two ways of counting give may differ by this much, which allows for resampling.
 _SAME_SHARE = 0.05
-# So many files of a loader are opened. After them, only those of a picture whose mean is this share of white.
+# A loader's first 32 files are opened. Later ones are opened only if the picture's mean is at least 70% of white.
 _FIRST_FILES, _BRIGHT = 32, 0.7
-# A random gain clips now and then, so a step must do it in this share of a stretch of samples.
+# A random gain clips now and then, so a step must clip half of all samples, or half of a stretch with 16 hits.
 _STRETCH, _LEAST_SHARE = 16, 0.5
 
 

@@ -33,11 +33,11 @@ from datafetch.records.verdicts import SAMPLES, Verdict
 
 # What bytes and 16-bit samples are divided by.
 _DIVISORS = (127.5, 255, 32768, 65535)
-# Data is already scaled if it stays within this: 0..1 with overshoot, or, with a sign, four standard deviations.
+# Data counts as already scaled if it stays within 0..1.5, or within -4..4 where it has negative numbers.
 _SCALED_UNSIGNED, _SCALED_SIGNED = 1.5, 4
 # No spread of data in 0..1 is this large, so a step that standardises by it is meant for bytes.
 _LEAST_BYTE_SPREAD = 30
-# The largest mean and the range of the spread of a standardised table, and of images under borrowed constants.
+# What counts as standardised, as (largest mean, lowest std, highest std): for a table, and more loosely for images.
 _STANDARD_TABLE, _ROUGHLY_STANDARD = (0.3, 0.7, 1.4), (1.2, 0.3, 2)
 # How much further from mean 0 and spread 1 a second step must lead to be no mere refinement.
 _FURTHER_OFF = 0.5

@@ -33,11 +33,11 @@ from datafetch.analysis.signals.similarity.repeats import Repeats, Served
 from datafetch.records.identity import UNKNOWN
 from datafetch.records.verdicts import SAMPLES, Verdict
 
-# Two readers that begin with so many equal samples, of which so many differ from each other, run in step.
+# Two workers or ranks run in step if their first 64 samples are equal, and at least 4 of those are distinct.
 _MOST_IN_STEP, _FEWEST_DISTINCT = 64, 4
-# Otherwise this share of the samples must be shared, plus so many times the share that repeats within one reader.
+# Otherwise they must share 20% of their samples, plus 4 times the share that repeats within one of them.
 _LEAST_SHARE, _TIMES_CHANCE = 0.2, 4
-# Within one rank, so many samples and this share of them must have a copy. With no cause in sight, this share must.
+# Within one rank, 16 samples and 10% of all must have a copy. If no cause is found, half of all must.
 _FEWEST_REPEATED, _LEAST_REPEATED, _MANY_REPEATED = 16, 0.1, 0.5
 _NEARLY_ALL = 0.9
 _MAYBE_MEANT = "info", "That is no fault if the data is repeated on purpose."

@@ -38,7 +38,7 @@ from datafetch.records.verdicts import SAMPLES, Verdict
 from datafetch.values.fields.subjects import GROUPS, NOUNS, PERSONS, subject_in_path, subject_noun, subject_number
 from datafetch.values.statistics import text_fingerprint
 
-# The share of the held-out samples for a warning. Twins below the second share, or so many, are not worth a word.
+# A warning needs over half of the held-out samples. Twins in under 10% of them, or in fewer than 4, are not reported.
 _MOST, _SOME, _FEWEST = 0.5, 0.1, 4
 # Windows that were split at random have training windows on both sides. Each side must show in this share of them.
 _BOTH_SIDES = 0.25

@@ -31,11 +31,11 @@ from datafetch.analysis.signals.images.masks import VOID
 from datafetch.records.verdicts import SAMPLES, Verdict
 from datafetch.values.fields.tokens import IGNORED
 
-# A field with more ids than this holds no classes. Each id names so many of its samples.
+# Limits on memory: the distinct ids in a field of classes, the samples named for each id, and the fields followed.
 _MOST_IDS, _MOST_NAMED, _MOST_FIELDS = 32_768, 16, 32
-# An id is common in so many samples, and stray in at most this share of them, of which there must be so many.
+# An id is common if 3 samples have it, and rare if at most 5% do. Telling them apart takes at least 24 samples.
 _COMMON, _RARE, _FEWEST_SAMPLES = 3, 0.05, 24
-# Stray ids lie at least so far beyond the others, and as far as those reach. There are no more of them than this.
+# Up to 3 ids count as strays if the gap below them is at least 4, and at least as large as the highest other id.
 _LEAST_GAP, _MOST_STRAYS = 4, 3
 # A -1 is a class if its count is within this factor of the median class's.
 _LIKE_A_CLASS = 1.25

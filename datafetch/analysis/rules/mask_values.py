@@ -35,7 +35,7 @@ from datafetch.values.walk import Path
 
 # Pasting an object can add an id between the old ones, so that must happen in this share of a stretch of samples.
 _LEAST_SHARE = 0.05
-# A field that only its values speak for is a mask if it looks like one in this share of the samples.
+# A field that was guessed to be a mask from its values alone must look like one in 80% of the samples.
 _USUALLY = 0.8
 # A relabelling gives no more than so many new ids for each old one, and a fill value or two.
 _MOST_NEW_IDS = 2

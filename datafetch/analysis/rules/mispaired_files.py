@@ -32,11 +32,11 @@ from datafetch.analysis.signals.images.stored_pixels import stored_pixels
 from datafetch.records.verdicts import SAMPLES, Verdict
 from datafetch.values.fields.roles import has_word
 
-# A sample of more files than this is a clip or a mosaic. So many samples of a loader are remembered.
+# A sample of more than 6 files is a clip or a mosaic, and is skipped. 100,000 samples of a loader are remembered.
 _MOST_FILES, _MOST_SAMPLES = 6, 100_000
-# So many different files make a list, and this share of their names must be in the other list too.
+# Inputs and targets are compared if each has at least 8 files, and 80% of their names occur on both sides.
 _FEWEST_FILES, _SAME_NAMES = 8, 0.8
-# The pixels of so many pairs are compared. One pairing is better if it wins this share, of at least so many.
+# The pixels of up to 24 pairs are compared. A pairing is the better one if it wins 75% of at least 8 comparisons.
 _MOST_COMPARED, _MOSTLY, _FEWEST_COMPARED = 24, 0.75, 8
 # A picture and its own second view explain this share of each other's variance, and two photos do not.
 _SAME_SCENE = 0.3

@@ -33,7 +33,7 @@ _NEARLY_ALL, _MANY = 0.8, 0.3
 _SOME_ANSWERS = 0.05
 # A lone -1 may be a class, or mark the unlabelled part of a semi-supervised set, so practically all must have it.
 _ALL = 0.98
-# So many samples with hardly a labelled one between them are no run of bad luck.
+# A warning needs 256 unlabelled samples almost in a row, as fewer can be chance.
 _STRETCH = 256
 
 

@@ -29,10 +29,12 @@ from datafetch.values.fields.roles import Kind
 
 # Padding to the longest of a batch commonly wastes up to half.
 _MOSTLY_PADDING = 0.6
-# The share of all batches that must be so. Or a stretch of them is, nearly throughout, and they make this share.
+# A warning needs over half of all batches to be mostly padding.
 _LEAST_SHARE = 0.5
+# A fifth of all batches is enough if 16 of those come close together, making up 90% of their stretch.
 _STRETCH, _LEAST_PEAK_SHARE, _LEAST_SHARE_OF_A_STRETCH = 16, 0.9, 0.2
-# Runs show in sequences from this length, with so many real positions each, among which the value is this rare.
+# A run of one value at the end of a sequence counts as padding if the sequences are at least 16 long, have 3 other
+# positions on average, and hold that value in under 10% of those.
 _SHORTEST_SEQUENCE, _FEWEST_REAL, _RARE = 16, 3, 0.1
 
 

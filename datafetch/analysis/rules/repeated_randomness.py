@@ -34,7 +34,7 @@ from datafetch.records.verdicts import SAMPLES, Verdict
 _GLOBAL = {"torch": "torch's", "numpy": "NumPy's", "python": "Python's"}
 # Seeds are set when a worker or an epoch starts, so a repeat shows in the first batches.
 _FIRST_BATCHES = 64
-# So many draws of a worker, and this share of them, must be repeats.
+# A finding needs at least 2 of a worker's draws, and half of them all, to repeat earlier ones.
 _FEWEST_REPEATS, _LEAST_SHARE = 2, 0.5
 
 

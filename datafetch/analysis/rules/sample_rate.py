@@ -32,7 +32,7 @@ from datafetch.records.verdicts import SAMPLES, Verdict
 from datafetch.values.fields.roles import is_sample_rate
 from datafetch.values.summary import Field
 
-# So many clips of each rate are followed, over at most so many frames.
+# Limits on cost: the clips of each rate that are followed, the frames read of a clip, and the rates told apart.
 _MOST_FOLLOWED, _MOST_FRAMES, _MOST_RATES = 6, 1 << 20, 64
 # Rates within this share of each other are the same, as lengths are rounded.
 _SAME_RATE = 0.01

@@ -27,13 +27,13 @@ from datafetch.analysis.lineage.versions import FieldVersion
 from datafetch.analysis.signals.images.relations import fit
 from datafetch.records.verdicts import SAMPLES, Verdict
 
-# A step must scramble this share of a stretch of samples, or this share of all samples and so many.
+# A step must scramble 60% of a stretch of samples, or else 10% of all samples and at least 16.
 _LEAST_PEAK_SHARE, _LEAST_SHARE, _FEWEST_HITS = 0.6, 0.1, 16
-# Reading pixels is dear, and a fault that is common enough to report shows in one sample of so many.
+# Reading pixels is slow, so after 64 samples only every fifth is read. A fault worth reporting still shows.
 _FIRST_SAMPLES, _INTERVAL = 64, 5
 # So many numbers show whether a step kept their order.
 _MOST_NUMBERS = 4096
-# Smoothness means little in a smaller image, and a band of so many rows shows it for a larger one.
+# Smoothness means little in an image with a side under 16 pixels. In a larger one, about 32 rows are measured.
 _SMALLEST_SIDE, _ROWS_READ = 16, 32
 # Read the right way, a scrambled image has less than this share of its roughness.
 _SMOOTHER = 0.6

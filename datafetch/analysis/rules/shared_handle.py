@@ -27,7 +27,7 @@ from datafetch.analysis.lineage.versions import Maker
 from datafetch.records.verdicts import Verdict
 from datafetch.values.state.open_files import file_name, read_positions
 
-# After so many batches of a loader, the positions are read for one in so many.
+# The positions of the files are read at each of a loader's first 64 batches, and then at every 16th.
 _FIRST_BATCHES, _INTERVAL = 64, 16
 _READING_CALLS = (".seek", ".read", ".readline", ".readinto", ".extractfile")
 

@@ -25,7 +25,7 @@ from datafetch.records.verdicts import SAMPLES, Verdict
 from datafetch.values.fields.roles import has_word
 from datafetch.values.fields.tokens import key_of
 
-# A shift holds for all rows. A few agree by chance, and so many labels must show it.
+# Over half of the rows must be shifted. A batch with fewer than 8 labels is skipped, as those can agree by chance.
 _LEAST_SHARE, _FEWEST_LABELS = 0.5, 8
 _FAULTS = {
     "twice": "one token ahead of {ids} in {samples}. {who} shifts labels itself, so it learns to predict the token "

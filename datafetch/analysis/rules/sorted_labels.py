@@ -32,11 +32,11 @@ from datafetch.records.verdicts import Verdict
 
 # Fewer batches than this may be alike by chance.
 _FEWEST_BATCHES = 4
-# Chance must give a batch so many classes, and all batches together so many beyond their first, for a lack to show.
+# Sorting shows only if a shuffled batch would hold 1.4 classes, and all batches 4 in total beyond their first.
 _LEAST_CLASSES, _LEAST_EXTRA_CLASSES = 1.4, 4
 # The share of those extra classes below which batches count as sorted.
 _SORTED = 0.35
-# The share of doubtful labels from which they are no classes, and of even batches from which a sampler made them.
+# If 90% of the labels may be quantities, they are no classes. If 90% of the batches are even, a sampler made them.
 _NEARLY_ALL = 0.9
 # More distinct labels than this are ids or quantities, and counting them would grow without end.
 _MOST_CLASSES = 100_000

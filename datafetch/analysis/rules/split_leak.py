@@ -30,15 +30,15 @@ from datafetch.records.log import PROBE
 from datafetch.records.verdicts import SAMPLES, Verdict
 from datafetch.values.summary import Field
 
-# So many samples of a training loader show whether two can be equal by chance, and this share must say that none can.
+# Up to 512 training samples are surveyed. If 90% are detailed, two samples cannot be equal by chance.
 _MOST_SURVEYED, _NEARLY_ALL = 512, 0.9
 # No two texts of this length are equal by chance, nor two arrays with so many distinct numbers.
 _LONG_TEXT, _MANY_NUMBERS = 40, 24
-# Content that training holds more than so many times as often as is usual is a placeholder, such as a blank image.
+# Content that training holds over twice as often as its usual sample is a placeholder, such as a blank image.
 _PLACEHOLDER = 2
-# Discrete rows must match so many times as often as they repeat within training, and so many more.
+# Discrete rows repeat by chance, so the matches must exceed 4 times what the repeats in training predict, plus 2.
 _TIMES_CHANCE, _MARGIN = 4, 2
-# One constant sample in both splits is a blank, but so many different ones are shared data.
+# One constant sample in both splits is only a blank, but 4 different ones are shared data.
 _FEWEST_CONSTANTS = 4
 
 

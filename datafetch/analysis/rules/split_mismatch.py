@@ -37,12 +37,12 @@ from datafetch.records.totals import FieldTotal
 from datafetch.records.verdicts import Verdict
 from datafetch.values.fields.roles import Kind
 
-# Two splits' fixed steps differ from this ratio of their slopes, or this gap of their shifts in standard deviations.
-# The same ratio of the data's spreads, or gap of its means, then confirms it.
+# The fixed steps of two splits differ if their slopes differ by a factor of 1.25, or their shifts by 0.3 standard
+# deviations. The data must confirm it, by the same factor in its spreads or the same gap in its means.
 _SMALL_RATIO, _SMALL_GAP = 1.25, 0.3
-# With no step to blame, the means must be so many deviations apart, or spreads and ranges differ by these ratios.
+# With no step to blame, the means must be 4 deviations apart, or the spreads differ 4-fold and the ranges 3-fold.
 _LARGE_GAP, _LARGE_RATIO, _LARGE_RANGE_RATIO = 4, 4, 3
-# Data is centred if this share of its range is negative. If only one split is, this gap of the means is enough.
+# Data is centred if a quarter of its range is negative. If only one split is, means 0.5 deviations apart are enough.
 _CENTRED, _RECENTRED_GAP = 0.25, 0.5
 # A step without a line rescales if it changes the spread by this ratio.
 _RESCALING_RATIO = 2

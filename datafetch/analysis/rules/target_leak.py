@@ -34,7 +34,7 @@ _FEWEST_ROWS, _MOST_ROWS = 24, 512
 _FEWEST_COLUMNS, _MOST_COLUMNS, _MOST_TARGETS, _MOST_PAIRS = 3, 8192, 64, 8
 # What is left of the target after the best line through a column, as a share of its spread. It allows for float16.
 _EXACT = 1e-3
-# A target with no more values than this has classes. Each side of a match needs so many rows to be no coincidence.
+# A target with up to 32 values has classes. A typical class needs 5 rows, as fewer can match a column by chance.
 _MOST_CLASSES, _FEWEST_OF_A_CLASS = 32, 5
 # Rows that span no more dimensions than this follow a formula, as a ramp or a sine does, and so does their target.
 _MOST_FORMULA_RANK = 3

@@ -41,24 +41,25 @@ from datafetch.analysis.signals.images.registration import (
 from datafetch.records.verdicts import SAMPLES, Verdict
 from datafetch.values.fields.roles import Kind
 
-# So many samples in a row are compared at the start, and after each hit until the hits are enough for any finding.
+# The first 24 samples are all compared, and so are the 24 after each misaligned one, until 48 are misaligned.
 _IN_A_ROW, _ENOUGH_HITS = 24, 48
-# In between, the interval is this share of the samples so far, so a tenth of the data gets six or more comparisons.
+# In between, the gap is 1/64 of the samples so far and at least 4, so each tenth of the data gets six comparisons.
 _INTERVAL, _LEAST_INTERVAL = 1 / 64, 4
 # A transfer hook treats all batches alike, so some rows of the first ones are enough.
 _BATCHES, _ROWS_OF_A_BATCH = 2, 8
-# A warp is now and then misjudged. So many hits must make this share of all, or so many this share of a stretch.
+# A warp is now and then misjudged, so a finding needs 2 misaligned samples, and 12% of those that were compared.
 _FEWEST_HITS, _LEAST_SHARE = 2, 0.12
+# 8 misaligned samples close together are enough too, if they make up a third of their stretch.
 _STRETCH, _LEAST_PEAK_SHARE = 8, 1 / 3
 # Corners further apart than this share of the picture have parted. Warps are found to about half of it.
 _APART = 0.06
 # A mask that explains less of its image's variance than this says nothing about their alignment.
 _TELLING = 0.25
-# Shares of that explained variance: what an aligned mask keeps over all steps, and over one.
+# A mask is still aligned if it keeps 80% of that explained variance over all steps, or 70% over one step.
 _STILL_ALIGNED, _KEPT_BY_A_STEP = 0.8, 0.7
-# And what is left at most of a mask that has parted from its image, over all steps and over one.
+# It has parted from its image if it keeps under 25% over all steps, or under 15% over one step.
 _LOST, _LOST_IN_A_STEP = 0.25, 0.15
-# A mask must explain this much of the mirrored image, and so many times more than of the image itself.
+# A mask belongs to the mirrored image if it explains 60% of that, and 3 times as much as of the image itself.
 _MIRROR_FIT, _MIRROR_GAIN = 0.6, 3
 # Correlations: a mask followed the image's warp; two planes match; one warp fits better than another by this much.
 _FOLLOWS, _MATCHES, _CLEARLY_BETTER = 0.8, 0.85, 0.15

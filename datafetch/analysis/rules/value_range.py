@@ -34,7 +34,7 @@ from datafetch.values.summary import Field
 _LEAST_SHARE = 0.3
 # Nothing above 16 bits is a picture that someone forgot to scale.
 _HIGHEST_PIXEL = 65535
-# Standardised photos reach below the first, and never below the second.
+# The lowest pixel of a standardised photo lies between -0.5 and -4.
 _STANDARDISED_LOW = (-0.5, -4)
 # Output with a mean beyond this was not standardised by its own constants.
 _FAR_FROM_ZERO = 5
@@ -44,13 +44,13 @@ _MOST_UNIT_SPREAD = 0.55
 _MOST_NORMALISED_BYTES = 1400
 # A picture with no more levels than this is a mask, which people clamp to make it binary.
 _MOST_MASK_LEVELS = 8
-# Clamping turns this share of a picture white. Without values, the mean must show that nearly all of it is.
+# Clamping turns over 70% of a picture white. Where only statistics were kept, its mean must be above 0.97.
 _MOSTLY, _NEARLY_ALL = 0.7, 0.97
-# Pixels above this level cannot be 1 after a proper scaling, unless they were white, which this share of the peak is.
+# Pixels above 4 that come out as 1 were clamped, unless the picture was white: its mean was 90% of its peak.
 _NOT_BLACK, _NEAR_WHITE = 4, 0.9
-# An overflow moves the pixels by more than so many levels on average, and explains this share of them.
+# An overflow moves the pixels by over 8 levels on average, and must account for 95% of the output.
 _LEAST_MOVE, _EXPLAINED = 8, 0.95
-# Pixels below this are clearly negative. This share of a picture must be, and this share of them must become 0.
+# A clamp has cut off the negatives if 5% of a picture was below -0.3, and over half of those pixels became 0.
 _DARK, _LEAST_DARK, _LOST = -0.3, 0.05, 0.5
 
 

@@ -44,26 +44,26 @@ _EXACT = 1e-4
 _LEAST_JUMP = 0.25
 # A cast must explain this share of the numbers, which leaves room for rounding.
 _EXPLAINED = 0.98
-# About one heavily augmented photo in a thousand looks like wrapped noise. So this share of a stretch of samples must,
-# and so many of them unless they are half of all.
+# About one heavily augmented photo in a thousand looks like wrapped noise. So a finding needs 1 sample in 32, of all or
+# of a stretch with 8 hits. It also needs 3 such samples, unless they are half of all.
 _LEAST_SHARE, _STRETCH, _FEWEST_HITS = 1 / 32, 8, 3
-# A gain that wraps more often than this shows no straight pieces, and one further off its line than this is no gain.
+# A gain is recognised if it wraps at most 64 times, and then lies within 1.5 levels of a straight line.
 _MOST_DROPS, _MOST_OFF_LINE = 64, 1.5
 # So many levels must lie on each side of a drop. Solarising the two brightest levels looks like a wrap.
 _FEWEST_ON_A_SIDE = 4
 # A shift or noise moves the numbers this much alike, on a scale where a pure shift is 1.
 _COHERENT = 0.6
-# Distances from the mean move: these numbers did not wrap, these are ambiguous, and these wrapped.
+# A number whose move is within 0.3 of the mean move did not wrap, one beyond 0.7 did, and 0.35..0.65 is unclear.
 _NEAR, _MIDDLE, _FAR = 0.3, (0.35, 0.65), 0.7
-# The least share that did not wrap, the fewest numbers that did, and the most ambiguous ones for each of those.
+# Wrapped noise needs over 2% of the numbers unwrapped, 3 wrapped, and under one unclear for every 10 wrapped.
 _LEAST_NEAR, _FEWEST_FAR, _MOST_MIDDLE = 0.02, 3, 0.1
-# Noise correlates with the input less than this, and gives more than so many outputs for each level of it.
+# Noise correlates with the input by less than 0.1. Unlike a lookup table, it gives over 3 outputs for each level.
 _UNCORRELATED, _OUTPUTS_OF_A_TABLE = 0.1, 3
-# Of a difference of like arrays, this share lies near 0, this share at each of -1, -2 and -3, and this share jumps.
+# In a wrapped difference, 80% of the numbers lie near 0, 0.5% at each of -1, -2 and -3, and 5% jump from the last.
 _HEAPED, _LEAST_BELOW_ZERO, _LEAST_JUMPING = 0.8, 0.005, 0.05
-# Clipping piles more numbers on the top level than so many times those on the next.
+# If the top level holds 3 times as many numbers as the next one, they were clipped and did not wrap.
 _PILED = 3
-# A repair changes this share of the numbers that wrapped, and less than this share of the others.
+# A later statement repairs a wrap if it changes 90% of the wrapped numbers, and under 10% of the others.
 _REPAIRED, _UNTOUCHED = 0.9, 0.1
 
 
