@@ -47,7 +47,9 @@ class Program:
         """Run the program in a new `__main__` module, which stays in place afterwards."""
         module = sys.modules["__main__"] = ModuleType("__main__")
         names = vars(module)
-        names.update(__builtins__=builtins, __annotations__={})
+        names.update(__builtins__=builtins)
+        if sys.version_info < (3, 14):  # From then on, a module computes its annotations when they are asked for.
+            names.update(__annotations__={})
         if spec := self._spec():
             code = spec.loader.get_code(spec.name)  # type: ignore[union-attr]
             names.update(__file__=spec.origin, __cached__=spec.cached, __loader__=spec.loader)

@@ -23,7 +23,7 @@ from datafetch.values.frozen import Frozen
 # Values would fill any budget within a few batches, so a part is held back for the records after them.
 _VALUE_SHARE = 0.75
 # What a log, a sample's index and fingerprint, and a frozen value cost as Python objects.
-_LOG_BYTES, _SAMPLE_BYTES, _VALUE_BYTES = 1600, 90, 250
+_LOG_BYTES, _SAMPLE_BYTES, _VALUE_BYTES = 1600, 90, 300
 # A batch may turn out faulty some logs later: on the device, or by its loss.
 _RECENT = 8
 # What the dropped logs that wait in limbo may take on top of a small budget, unless they are of one batch.

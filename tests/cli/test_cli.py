@@ -413,7 +413,7 @@ class Model(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 1e-3)
 
 atexit.register(print, "late")
-model, loader = Model(), DataLoader(Numbers(12, torch.log), 4, num_workers=1)
+model, loader = Model(), DataLoader(Numbers(12, torch.log), 4, num_workers=1, multiprocessing_context="fork")
 if sys.argv[1] == "trainer":
     lightning.Trainer(barebones=True, max_epochs=50, accelerator="cpu").fit(model, loader)
 for epoch in range(50):

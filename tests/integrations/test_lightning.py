@@ -239,10 +239,11 @@ def test_a_wrapped_datamodule_shares_its_attributes_and_can_be_copied(clone):
 
 
 DDP = """
-import json, sys, datafetch
+import json, multiprocessing, sys, datafetch
 from tests.support import seed
 from tests.training import Data, Model, trainer
 
+multiprocessing.set_start_method("fork")
 results = []
 for wrap in (False, True):
     seed()

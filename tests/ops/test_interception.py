@@ -132,6 +132,8 @@ def test_ctrl_c_at_any_step_of_our_code_leaves_no_stand_in_behind():
     def interrupt(frame, event, argument):
         # Python runs a signal's handler as a function is entered, and after a call returns.
         nonlocal countdown
+        if event == "c_return" and argument.__name__ == "__enter__":
+            return  # Python 3.14 reports this call. No program could release the lock of a `with` that is cut here.
         if "/datafetch/ops/" in frame.f_code.co_filename and event in ("call", "return", "c_return"):
             countdown -= 1
             if not countdown:
