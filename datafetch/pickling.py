@@ -25,7 +25,6 @@ _HOMES = {
     "files.journal": "PagesInFile PagesOfRun _Overlay",
     "files.kept": "Unknown",
     "files.reader": "Reader",
-    "hooks.observers": "Observers",
     "integrations.iterables.instrument": "iterable_class=instrumented_class",
     "integrations.lightning.datamodule": "DataModuleInstrumentation datamodule_class=_instrumented_class",
     "integrations.lightning.packages": "in_both_packages",
@@ -53,10 +52,11 @@ _HOMES = {
     "records.totals": "FieldTotal LoaderTotal RowTotal Totals",
     "records.verdicts": "Coverage Judgement Verdict",
     "records.vocabulary": "Vocabulary",
+    "session.callbacks": "Event",
+    "session.observers": "Observers",
     "session.session": "Session",
     "session.settings": "Settings",
     "session.step_counter": "StepCounter",
-    "training.events": "Event",
     "values.frozen": "Frozen Uncopied _image _local_class _tensor _tensor_view",
     "values.summary": "Field Summary",
     "values.views": "View restrided",
@@ -74,6 +74,7 @@ _OLD_NAMES = {
     "analysis.profile": "Profile Row",
     "hooks.fetcher": "_Settings=Settings",
     "hooks.names": "Event",
+    "hooks.observers": "Observers",
     "recording.session": "Session Settings",
     "recording.step_counter": "StepCounter",
     "records.journal": "Attempts Journal",
@@ -89,7 +90,7 @@ _OLD_NAMES = {
     "verbs.monitor": "DataMonitor _in_both_namespaces_of=in_both_packages",
 }
 # These still exist, and each takes its `__getattr__` from `old_names`.
-_STILL_THERE = ("analysis.diff", "analysis.profile", "hooks.fetcher", "hooks.names", "records.journal")
+_STILL_THERE = ("analysis.diff", "analysis.profile", "hooks.fetcher", "records.journal")
 
 
 def rebuild(name: str, arguments: tuple[Any, ...] | None = None) -> Any:

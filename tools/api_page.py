@@ -32,7 +32,7 @@ _RESULT_TYPES = {
     "analysis.profile.profile": ["Profile", "Row"],
     "analysis.diff.diff": ["Diff", "Difference"],
     "values.summary": ["Summary", "Field"],
-    "training.events": ["Event"],
+    "session.callbacks": ["Event"],
 }
 _PRIVATE_CONSTRUCTORS = ("Capture", "Record")
 _WIDTH = 100

@@ -6,7 +6,7 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import torch
@@ -16,7 +16,6 @@ from torch.utils.data import DataLoader
 from datafetch.api.rewind import Rewind
 from datafetch.api.sources import Splits, as_split, has_splits, loader_of, splits_of
 from datafetch.api.wrap import instrument_any, instrumentation_in, observers_for
-from datafetch.hooks.fetcher import fetcher_for
 from datafetch.integrations import accelerate, transformers
 from datafetch.integrations.iterables.contents import contents_of
 from datafetch.integrations.iterables.instrument import unwrapped
@@ -41,6 +40,7 @@ from datafetch.recording.loading import NoBatch
 from datafetch.records.alerts import reason_for
 from datafetch.records.log import Origin
 from datafetch.records.stages import SPLITS
+from datafetch.session.observers import Fetcher
 from datafetch.session.session import Session
 
 _END: Any = object()
@@ -92,7 +92,7 @@ class DryRun(ExitStack):
         elif not is_datamodule(source):
             self._splits = splits_of(caller, source, session.note)
         self.errors: dict[str, Exception] = {}  # of the splits that could not be set up
-        self._observers = observers_for(source, fetcher_for(session), callbacks_of(fabric))
+        self._observers = observers_for(source, Fetcher(session), callbacks_of(fabric))
         self.trainer = StandInTrainer(model, trainer_states(source))
         if fabric is not None:
             self.trainer.join(fabric)
@@ -243,30 +243,34 @@ class DryRun(ExitStack):
 
         self._rewind.set_up(self.datamodule, functools.partial(getattr(self.datamodule, name), **arguments), again)
 
-    def alone(
-        self,
-        origin: Origin,
-        loader: Any,
-        number: int,
-        batches: int | None,
-        is_wanted: Callable[[], bool],
-        dataset_epoch: int | None,
-    ) -> Generator[None, None, None]:
-        """Run one loader in the split and epoch of `origin`, and tell its dataset `dataset_epoch` if there is one.
+    def loader_of(self, origin: Origin) -> tuple[int, Any, Any]:
+        """The number of the loader that made a batch, that loader, and the one `DataLoader` in it if there is one."""
+        flat = [one for _, one in each_loader(self.loaders(origin.split, set_up_anew=False))]
+        number = 0 if self.is_lone or len(flat) == 1 else origin.loader or 0
+        if number >= len(flat):
+            raise ValueError(f"The source has no DataLoader number {number} in its {origin.split} split.")
+        inside = loaders_in(flat[number])
+        return number, flat[number], inside[0] if len(inside) == 1 else None
 
-        A batch goes through the transfer hooks only if it `is_wanted` once it is made.
+    def make_again(
+        self, origin: Origin, number: int, outer: Any, at: int, is_made: Callable[[], bool], dataset_epoch: int | None
+    ) -> None:
+        """Run a loader in the split and epoch of `origin` until its batch number `at` `is_made`.
+
+        Only that batch goes through the transfer hooks. The dataset is told `dataset_epoch` if there is one.
         """
+        # Only a DataLoader's batches are sure to come one for each step.
+        loader, batches = (outer, None) if torch_loader(outer) is None else (torch_loader(outer), at + 1)
         split, epoch = origin.split, origin.epoch
         self.trainer.current_epoch = epoch
         hooks_run = (
             self.datamodule is not None and split not in self.datamodule._datafetch_instrumentation.transfers.paths
         )
         self._rewind.remember_data(loaders_in(loader))
-        with self._in_mode(split):
-            for _, parts in _zipped([loader], epoch, batches, dataset_epoch):
-                if hooks_run and is_wanted() and parts[0] is not NoBatch:
-                    self.transfer(parts[0], number)
-                yield
+        with self._in_mode(split), closing(_zipped([loader], epoch, batches, dataset_epoch)) as steps:
+            made = next((parts[0] for _, parts in steps if is_made()), NoBatch)
+            if hooks_run and made is not NoBatch:
+                self.transfer(made, number)
 
     def epoch(self, split: str, loaders: Any, epoch: int, batches: int | None) -> Generator[int, None, None]:
         """Run up to `batches` of each loader through the transfer hooks, yielding the loader's number for each."""
@@ -317,7 +321,7 @@ def loaders_in(loader: Any) -> list[Any]:
 
 def _zipped(
     loaders: list[Any], epoch: int, batches: int | None, dataset_epoch: int | None
-) -> Iterator[tuple[list[int], list[Any]]]:
+) -> Generator[tuple[list[int], list[Any]], None, None]:
     """Yield which loaders gave a new batch, and a batch of each, until the longest ends. Others repeat their last."""
     iterators = []
     try:

@@ -12,12 +12,12 @@ from torch.utils.data import SequentialSampler, Subset, get_worker_info
 
 from datafetch.api.monitor import DataMonitor
 from datafetch.hooks.fetcher import BaseDataFetcher
-from datafetch.hooks.group import CallbackGroup, phase
-from datafetch.hooks.observers import Observers
+from datafetch.hooks.group import CallbackGroup
 from datafetch.integrations import accelerate, transformers
 from datafetch.integrations.patching import patch_before, patch_lightning, patch_loaders
 from datafetch.integrations.torch.iteration import LoaderInstrumentation
 from datafetch.integrations.torch.iterator import instrumentation_of
+from datafetch.session.observers import Observers, phase
 from datafetch.training.run import TrainingRun
 
 _MOST_DATASETS = 16

@@ -8,15 +8,15 @@ from typing import Any
 
 from datafetch.api.monitor_base import Monitor
 from datafetch.hooks.callback import FlashCallback
-from datafetch.hooks.observers import Observers
 from datafetch.integrations.lightning import loops
 from datafetch.integrations.lightning.datamodule import DataModuleInstrumentation
 from datafetch.integrations.lightning.packages import callback_class
 from datafetch.integrations.lightning.pulling import PulledBatches
 from datafetch.integrations.lightning.trainer import instrumented_trainer
 from datafetch.pickling import public
+from datafetch.session.callbacks import Event
+from datafetch.session.observers import Observers
 from datafetch.session.settings import DEFAULT_BUDGET, DEFAULT_STALL
-from datafetch.training.events import Event
 
 _SPLITS = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 

@@ -9,8 +9,8 @@ from typing import Any
 from datafetch.analysis.profile.profile import profile_of
 from datafetch.capture import Capture
 from datafetch.hooks.fetcher import BaseDataFetcher
-from datafetch.hooks.names import checked_callbacks
 from datafetch.records.selection import Selection
+from datafetch.session.callbacks import checked_callbacks
 from datafetch.session.settings import checked_settings
 from datafetch.training.run import TrainingRun, report
 

@@ -1,4 +1,4 @@
-"""Look at a few batches."""
+"""Look at a few batches, or time them."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from datafetch.integrations.lightning.datamodule import each_loader
 from datafetch.integrations.tokenizers.reading import given_vocabularies
 from datafetch.integrations.wrappers import torch_loader
 from datafetch.recording.request import RecordRequest
+from datafetch.records.log import LIGHT
 from datafetch.records.store import parse_budget
 from datafetch.session.archive import Archive
 from datafetch.session.policy import Policy
@@ -104,3 +105,14 @@ def require_data(session: Session, source: object, taken: Counter[str], errors: 
     for split in empty:
         if split not in errors:
             session.note(f"The {split} split gave no batch.")
+
+
+def timed(source: Any, split: str | None, batches: int, *, lines: bool = True) -> Capture:
+    checked_batches(batches)
+    session, taken = Session(Policy(Archive(Settings("light", lines=lines)), LIGHT, keeps_values=False)), Counter[str]()
+    with DryRun("profile", source, split, None, session) as dry_run:
+        for name in dry_run.splits():
+            with closing(dry_run.epoch(name, dry_run.loaders_if_any(name), 0, batches)) as steps:
+                taken[name] = sum(1 for _ in steps)
+    require_data(session, source, taken, dry_run.errors)
+    return Capture(session.store)

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from datafetch.api.monitor_base import Monitor
-from datafetch.hooks.observers import Observers
 from datafetch.integrations import transformers
 from datafetch.integrations.logged_losses import trainer_factor
 from datafetch.integrations.torch.iteration import LoaderInstrumentation
@@ -19,8 +18,9 @@ from datafetch.integrations.wrappers import torch_loader
 from datafetch.pickling import public
 from datafetch.records.log import Origin
 from datafetch.session.arrivals import MOST_WAITING, Arrival
+from datafetch.session.callbacks import Event
+from datafetch.session.observers import Observers
 from datafetch.session.settings import DEFAULT_BUDGET, DEFAULT_STALL
-from datafetch.training.events import Event
 from datafetch.training.run import TrainingRun
 
 # The Trainer's methods that begin a run, with the splits that each reads.

@@ -6,8 +6,6 @@ from collections.abc import Iterable
 from typing import Any, TypeVar, cast
 
 from datafetch.hooks.fetcher import BaseDataFetcher
-from datafetch.hooks.names import checked_callbacks
-from datafetch.hooks.observers import Observers
 from datafetch.integrations.iterables.contents import is_iterable_of_batches
 from datafetch.integrations.iterables.instrument import instrument_iterable
 from datafetch.integrations.lightning.datamodule import DataModuleInstrumentation, instrument_datamodule
@@ -18,6 +16,8 @@ from datafetch.integrations.torch.loader import instrument_loader
 from datafetch.integrations.transformers import is_trainer
 from datafetch.integrations.wrappers import torch_loader
 from datafetch.records.stages import split_of
+from datafetch.session.callbacks import checked_callbacks
+from datafetch.session.observers import Fetcher, Observers
 
 Source = TypeVar("Source")
 
@@ -88,7 +88,7 @@ def instrumentation_in(source: Any) -> Any:
     return instrumentation_of(source if inner is None else inner)
 
 
-def observers_for(source: Any, fetcher: BaseDataFetcher | None, callbacks: Iterable[Any] = ()) -> Observers:
+def observers_for(source: Any, fetcher: Fetcher | None, callbacks: Iterable[Any] = ()) -> Observers:
     """The observers that a source already has, if any, together with these."""
     instrumentation = instrumentation_in(source)
     if instrumentation is None:

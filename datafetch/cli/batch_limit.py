@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from datafetch.cli.errors import EnoughBatches
 from datafetch.hooks.fetcher import BaseDataFetcher
-from datafetch.training.events import Event
+from datafetch.session.callbacks import Event
 
 
 class LimitedFetcher(BaseDataFetcher):

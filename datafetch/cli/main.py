@@ -77,16 +77,14 @@ def _deliver(options: argparse.Namespace, results: list[Any], capture: Any) -> N
             show(result._table(full) if result is capture else result)
 
 
+def _reading(options: argparse.Namespace) -> dict[str, Any]:
+    """The arguments that `peek` and `scan` share."""
+    return {name: getattr(options, name) for name in ("split", "batches", "roles", "tokenizer", "lines")}
+
+
 def _peek(options: argparse.Namespace) -> Outcome:
     with without_our_arguments(options.target):
-        capture = datafetch.peek(
-            load_target(options.target, options.arguments),
-            options.split,
-            options.batches,
-            roles=options.roles,
-            tokenizer=options.tokenizer,
-            lines=options.lines,
-        )
+        capture = datafetch.peek(load_target(options.target, options.arguments), **_reading(options))
     return [capture], capture, 0
 
 
@@ -103,16 +101,7 @@ def _scan(options: argparse.Namespace) -> Outcome:
     # With these options Fabric may start the other ranks by repeating the command that it finds in sys.argv.
     may_relaunch = "strategy" in given or "num_nodes" in given
     with nullcontext() if may_relaunch else without_our_arguments(options.target):
-        capture = datafetch.scan(
-            source,
-            options.split,
-            options.batches,
-            fabric=fabric,
-            roles=options.roles,
-            tokenizer=options.tokenizer,
-            lines=options.lines,
-            stall=options.stall,
-        )
+        capture = datafetch.scan(source, fabric=fabric, stall=options.stall, **_reading(options))
     results, capture, code = _findings(capture, options)
     # A scan that was cut short has not shown the data to be clean.
     return results, capture, code or 2 * capture._selection.store.run.interrupted
@@ -124,7 +113,7 @@ def _findings(capture: Any, options: argparse.Namespace) -> Outcome:
 
 
 def _profile(options: argparse.Namespace) -> Outcome:
-    from datafetch.api.timing import timed
+    from datafetch.api.peek import timed
 
     with without_our_arguments(options.target):
         capture = timed(

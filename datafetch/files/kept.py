@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from datafetch.files.rows import summary_from, summary_node
+from datafetch.files.rows import summary_node
+from datafetch.files.typed import rebuilt
 from datafetch.pickling import stored
 from datafetch.values.arrays import base_tensor, bytes_of, decoded, is_image, is_tensor
 from datafetch.values.codec import CodecError, Decoder, Encoder, checked_shape, is_plain_array
@@ -189,6 +190,6 @@ def _named(node: dict[str, Any], decoder: Decoder) -> Any:
 
 
 def _unknown(node: dict[str, Any], decoder: Decoder) -> Unknown:
-    summary = Unknown(*summary_from(node["summary"]))
+    summary = Unknown(*rebuilt(Summary, node["summary"]))
     summary.parts = dict(decoder.decode(node["parts"]))
     return summary

@@ -16,6 +16,7 @@ from datafetch.files.journal import PagesInFile, pages_in, read_buffer
 from datafetch.files.kept import decode_value
 from datafetch.files.names import rank_file, rank_files
 from datafetch.files.reader import Reader
+from datafetch.files.typed import rebuilt
 from datafetch.records.entry import Entry
 from datafetch.records.identity import Ledger
 from datafetch.records.log import BatchLog, Origin
@@ -133,19 +134,10 @@ class _StoredLog(BatchLog):
     """Only what is needed to find a batch is held. The slots that stay unset are read from the file."""
 
     def __init__(self, file: _File, number: int, *head: Any) -> None:
-        self.file, self.number, self.origin = file, number, Origin(*head[:6])
+        self.file, self.number, self.origin = file, number, rebuilt(Origin, head[:6])
         self.size, self.depth, self.follows, self.worker, self.finite, self.suspect = head[6:12]
-        self.step, self.attempt = head[12:] or (None, 0)
-        if not isinstance(self.step, int | None) or type(self.attempt) is not int:
-            raise ValueError("a batch is of no step")
-        counts = (
-            self.size,
-            self.depth,
-            self.origin.epoch,
-            self.origin.batch,
-            self.origin.rank,
-            self.origin.loader or 0,
-        )
+        self.step, self.attempt = rebuilt(tuple[int | None, int], head[12:] or (None, 0), "a batch's step")
+        counts = self.size, self.depth, self.origin.loader or 0, *self.origin[2:4], self.origin.rank
         if self.origin.split not in SPLITS or not all(type(count) is int and 0 <= count < 2**40 for count in counts):
             raise ValueError("a batch is of no split or size")
 

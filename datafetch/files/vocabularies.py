@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
 
+from datafetch.files.typed import rebuilt
 from datafetch.interrupts import faults
 from datafetch.records.vocabulary import Held, Vocabulary
 from datafetch.values.arrays import is_array, numbers_of
@@ -15,7 +17,7 @@ from datafetch.values.walk import is_vector, leaves
 
 # Texts are bytes, written as the characters up to U+00FF, so this one can stand between them.
 _BETWEEN = "\u0100"
-_ID_LISTS, _IDS = ("starts", "ends", "special"), ("size", "pad", "mask", "decoder_start", "fingerprint")
+_FACTS = [field.name for field in dataclasses.fields(Vocabulary) if field.name not in ("texts", "speller")]
 
 
 def tokens_in(value: Any) -> Iterator[int]:
@@ -40,7 +42,7 @@ def vocabularies_node(held: Collection[Held], tokens: Collection[int]) -> list[d
         texts: dict[int, bytes] = {}
         for one in (one for _, one in held if one == vocabulary):
             texts |= one.texts_of(token for token in (*one.starts, *one.ends, *tokens) if token not in texts)
-        node = {name: getattr(vocabulary, name) for name in ("name", "side", "is_transformers", *_ID_LISTS, *_IDS)}
+        node = {name: getattr(vocabulary, name) for name in _FACTS}
         node["loaders"] = [loader for loader, one in held if one == vocabulary]
         node["ids"] = " ".join(map(str, texts))
         nodes.append(node | {"texts": _BETWEEN.join(text.decode("latin-1") for text in texts.values())})
@@ -52,11 +54,9 @@ def vocabularies_from(nodes: Any) -> tuple[Held, ...]:
     for node in nodes:
         ids = list(map(int, node["ids"].split()))
         texts = [text.encode("latin-1") for text in node["texts"].split(_BETWEEN)] if ids else []
-        facts: dict[str, Any] = {name: tuple(map(int, node[name])) for name in _ID_LISTS}
-        facts |= {name: None if node[name] is None else int(node[name]) for name in _IDS}
         if node["side"] not in (None, "source", "target") or len(ids) != len(texts):
             raise CodecError("a vocabulary is malformed")
-        facts |= {"side": node["side"], "is_transformers": bool(node["is_transformers"])}
-        vocabulary = Vocabulary(str(node["name"]), **facts, texts=dict(zip(ids, texts, strict=True)))
+        vocabulary = rebuilt(Vocabulary, {name: node[name] for name in _FACTS})
+        vocabulary.texts = dict(zip(ids, texts, strict=True))
         held += [(loader and (str(loader[0]), loader[1]), vocabulary) for loader in node["loaders"]]
     return tuple(held)

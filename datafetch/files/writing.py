@@ -36,17 +36,7 @@ from datafetch.records.log import BatchLog
 from datafetch.records.run import Run
 from datafetch.records.selection import Selection
 
-_LIBRARIES = (
-    "torch",
-    "lightning",
-    "pytorch_lightning",
-    "numpy",
-    "PIL",
-    "torchvision",
-    "albumentations",
-    "monai",
-    "kornia",
-)
+_LIBRARIES = "torch lightning pytorch_lightning numpy PIL torchvision albumentations monai kornia"
 _WAIT_FOR_CHECK, _WAIT_FOR_READER = 1.0, 0.1  # seconds
 
 
@@ -66,7 +56,8 @@ def checked_live_target(path: str | os.PathLike[str]) -> Path:
 
 
 def with_versions(run: Run) -> Run:
-    loaded = {name: str(getattr(sys.modules[name], "__version__", "")) for name in _LIBRARIES if name in sys.modules}
+    names = [name for name in _LIBRARIES.split() if name in sys.modules]
+    loaded = {name: str(getattr(sys.modules[name], "__version__", "")) for name in names}
     here = {"datafetch": datafetch.__version__, "python": platform.python_version(), **loaded}
     return dataclasses.replace(run, versions=run.versions or here)
 

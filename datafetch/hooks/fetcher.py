@@ -5,13 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from contextvars import ContextVar
 from functools import cached_property
 from typing import Any, Self
 
 from datafetch.capture import Capture
 from datafetch.hooks.callback import FlashCallback
-from datafetch.hooks.control_flow import emit
 from datafetch.incidents import watchdog
 from datafetch.ops.graph import OpGraph
 from datafetch.pickling import old_names, public
@@ -21,17 +19,15 @@ from datafetch.records import stages
 from datafetch.records.log import Origin
 from datafetch.records.stages import SPLITS, RunningStage, split_of
 from datafetch.session.arrivals import Training
+from datafetch.session.callbacks import Event, emit
+from datafetch.session.observers import Fetcher, dispatching
 from datafetch.session.session import Session
 from datafetch.session.settings import DEFAULT_BUDGET, DEFAULT_STALL, Settings, checked_settings
-from datafetch.training.events import Event
 from datafetch.training.plain_loop import watching
-
-# True while hooks fire for records that the fetchers have already received.
-dispatching: ContextVar[bool] = ContextVar("dispatching", default=False)
 
 
 @public
-class BaseDataFetcher(FlashCallback):
+class BaseDataFetcher(Fetcher, FlashCallback):
     """Records each stage and op of its sources while it is enabled, and costs next to nothing while it is not.
 
     Attributes:
@@ -125,7 +121,7 @@ class BaseDataFetcher(FlashCallback):
         input_transform.add_callbacks([self])
 
     @cached_property
-    def _session(self) -> Session:
+    def _session(self) -> Session:  # type: ignore[override]
         """Made on first use, since a subclass need not call our constructor."""
         session = Session()
         if "_store" in vars(self):  # A fetcher that version 0.1 pickled holds its settings and its store itself.
@@ -159,13 +155,6 @@ class BaseDataFetcher(FlashCallback):
 
     def on_per_batch_transform_on_device(self, batch: Any, running_stage: RunningStage) -> None:
         self._record(stages.PER_BATCH_ON_DEVICE, batch, running_stage)
-
-
-def fetcher_for(session: Session) -> BaseDataFetcher:
-    """An enabled fetcher that records into `session`."""
-    fetcher = BaseDataFetcher(enabled=True)
-    fetcher._session = session
-    return fetcher
 
 
 __getattr__ = old_names(__name__)

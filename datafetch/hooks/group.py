@@ -1,34 +1,21 @@
-"""The callbacks of the whole process, and the events of starting up and ending."""
+"""The callbacks of the whole process."""
 
 from __future__ import annotations
 
 import multiprocessing
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from time import perf_counter
-from typing import Any, ClassVar
-
-from torch.utils.data import get_worker_info
+from typing import Any
 
 from datafetch import patches
-from datafetch.hooks.control_flow import ControlFlow, emit, flattened
-from datafetch.hooks.fetcher import BaseDataFetcher
-from datafetch.hooks.names import checked_callbacks, without_repeats
+from datafetch.hooks.control_flow import ControlFlow
 from datafetch.integrations.lightning.packages import is_callback
 from datafetch.pickling import public
-from datafetch.training.events import Event
-
-# The phases under way, each with the time of those inside it.
-_under_way: ContextVar[tuple[tuple[str, list[float]], ...]] = ContextVar("phases", default=())
+from datafetch.session.callbacks import Event, Fanout, checked_callbacks, emit, without_repeats
 
 
 @public
 class CallbackGroup(ControlFlow):
     """The callbacks of the whole process. They observe every wrapped source, from its next iteration on."""
-
-    _instance: ClassVar[CallbackGroup | None] = None
 
     def __init__(self) -> None:
         super().__init__()
@@ -38,9 +25,9 @@ class CallbackGroup(ControlFlow):
     @classmethod
     def get_instance(cls) -> CallbackGroup:
         """The one group of this process."""
-        if CallbackGroup._instance is None:
-            CallbackGroup._instance = cls()
-        return CallbackGroup._instance
+        if not isinstance(Fanout._group, CallbackGroup):
+            Fanout._group = cls()
+        return Fanout._group
 
     def register(self, callback: Any) -> None:
         """Add a callback, unless it is there already."""
@@ -69,26 +56,3 @@ class CallbackGroup(ControlFlow):
 def _is_a_child() -> bool:
     # A spawned worker imports the script again, and so registers its callbacks again.
     return multiprocessing.parent_process() is not None
-
-
-@contextmanager
-def phase(name: str, subject: object, callbacks: Iterable[Any]) -> Iterator[None]:
-    """Emit `on_<name>_start` and `on_<name>_end` around the outermost of any nested calls."""
-    outer = _under_way.get()
-    if any(name == running for running, _ in outer) or get_worker_info() is not None:
-        yield
-        return
-    callbacks, inside = without_repeats(flattened(callbacks)), [0.0]
-    emit(callbacks, Event(f"on_{name}_start", subject=subject))
-    token, began = _under_way.set((*outer, (name, inside))), perf_counter()
-    try:
-        yield
-    finally:
-        seconds = perf_counter() - began
-        _under_way.reset(token)
-        if outer:
-            outer[-1][1][0] += seconds
-        for callback in callbacks:
-            if isinstance(callback, BaseDataFetcher) and callback.enabled:
-                callback._session.store.run.time(name, seconds - inside[0])
-        emit(callbacks, Event(f"on_{name}_end", subject=subject, seconds=seconds))

@@ -23,8 +23,8 @@ from typing import Any, NamedTuple
 
 from datafetch import patches
 from datafetch.incidents import stacks
-from datafetch.incidents.containers import container_sizes
 from datafetch.incidents.gil_alarm import STACK_SIGNAL
+from datafetch.incidents.memory_growth import container_sizes
 from datafetch.incidents.stacks import StackFrame
 from datafetch.interrupts import faults, ignoring
 from datafetch.recording.opened_files import is_data_file

@@ -60,8 +60,11 @@ def is_in_loop(error: BaseException, token: Any) -> bool | None:
     instructions = list(dis.get_instructions(trace.tb_frame.f_code))
     start, end = next((one.offset, one.argval) for one in instructions if one.offset == token[1])
     # By lines, since the compiler moves the code of `except` and `with` to the function's end.
-    lines = [one.positions.lineno or 0 for one in instructions if start <= one.offset < end and one.positions]
-    return bool(lines[0] <= trace.tb_lineno <= max(lines))
+    inside = [one.positions for one in instructions if start <= one.offset < end and one.positions]
+    # From Python 3.12 on, a `break` may be followed by a copy of the code after the loop.
+    after = {one.positions for one in instructions if one.offset >= end}
+    first = inside[0].lineno or 0
+    return bool(first <= trace.tb_lineno <= max((one.lineno or 0 for one in inside if one not in after), default=first))
 
 
 def _token(frame: FrameType) -> Hashable:

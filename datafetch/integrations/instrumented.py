@@ -9,7 +9,7 @@ from datafetch.interrupts import faults
 from datafetch.ops.subclass import lookalike, reduced_as, same, twin_namespace
 from datafetch.recording.request import starting_workers
 from datafetch.records.alerts import reason_for
-from datafetch.session.sink import Sink
+from datafetch.session.observers import Observers
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ def reporting_class(
     return cls
 
 
-def guarded(sink: Sink, work: Callable[..., T], *args: Any) -> T | None:
+def guarded(sink: Observers, work: Callable[..., T], *args: Any) -> T | None:
     """Do work of our own. If it raises, the recording stops, the result is `None`, and the run goes on."""
     try:
         return work(*args)

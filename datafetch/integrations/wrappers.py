@@ -1,4 +1,4 @@
-"""Other libraries' wrappers around a loader or a model."""
+"""Other libraries' wrappers around a loader."""
 
 from __future__ import annotations
 
@@ -6,14 +6,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-# By the name of a wrapper's class, the attribute in which it keeps the loader or the model that does the work.
+# By the name of a wrapper's class, the attribute in which it keeps the loader that does the work.
 _LOADER_WRAPPERS = {"_FabricDataLoader": "_dataloader", "DataLoaderAdapter": "base_dataloader"}
-_MODEL_WRAPPERS = {
-    "DistributedDataParallel": "module",
-    "DataParallel": "module",
-    "_FabricModule": "module",
-    "OptimizedModule": "_orig_mod",
-}
 
 
 def inner_attribute(loader: object) -> str | None:
@@ -28,10 +22,3 @@ def torch_loader(loader: Any) -> Any:
     while attribute := inner_attribute(loader):
         loader = vars(loader)[attribute]
     return loader if issubclass(type(loader), DataLoader) else None
-
-
-def plain_model(model: Any) -> Any:
-    """The user's own module, behind DDP, Fabric and `torch.compile`."""
-    while attribute := _MODEL_WRAPPERS.get(type(model).__name__):
-        model = getattr(model, attribute)
-    return model

@@ -16,9 +16,8 @@ from torch.compiler import is_dynamo_compiling
 from datafetch.interrupts import faults
 from datafetch.ops.active import active_recorder
 from datafetch.ops.choices import reporting_choice
-from datafetch.ops.interception import installed
+from datafetch.ops.interception import installed, note_unrecorded_call
 from datafetch.ops.libraries import conventions_of, library_of
-from datafetch.ops.other_threads import note_unrecorded_call
 from datafetch.ops.proxy import without_proxies
 from datafetch.ops.subclass import base_of, lookalike, per_class
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable
+from contextvars import copy_context
 from typing import Any, Protocol, TypeVar
 
 from datafetch import patches
 from datafetch.ops.active import CallRecorder, active_recorder
 
 T = TypeVar("T")
+_NOTE = "Ops were called in another thread while a batch was being made. Those calls are not recorded."
 
 
 class Swap(Protocol):
@@ -81,3 +83,11 @@ def run_intercepted(recorder: CallRecorder, swaps: Iterable[Swap], function: Cal
 def _leave(recorder: CallRecorder, outer: CallRecorder | None) -> None:
     active_recorder.set(outer)
     installed.release(recorder)
+
+
+def note_unrecorded_call() -> None:
+    """An op was called with no recorder at work in its thread. Tell the recorders of the other threads."""
+    # A thread in which the variable was ever set is one that we follow, and is between batches.
+    if installed.recorders and active_recorder not in copy_context():
+        for recorder in tuple(installed.recorders):
+            recorder.notes[_NOTE] = None

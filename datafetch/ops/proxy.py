@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from datafetch.ops.active import active_recorder
-from datafetch.ops.other_threads import note_unrecorded_call
+from datafetch.ops.interception import note_unrecorded_call
 from datafetch.ops.subclass import per_class, same
 
 # The special methods that `Proxy` passes on, or that do not matter for an object that is already made.

@@ -12,13 +12,13 @@ from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from datafetch.hooks.fetcher import BaseDataFetcher
-from datafetch.hooks.observers import Observers
 from datafetch.integrations.lightning.datamodule import DataModuleInstrumentation, InstrumentedHooks
 from datafetch.ops.declared import Stages
 from datafetch.pickling import public
 from datafetch.pipeline.showing import ShowsBatches
 from datafetch.pipeline.transform import InputTransform
 from datafetch.records.stages import SPLITS
+from datafetch.session.observers import Observers
 from datafetch.values.arrays import is_tensor
 from datafetch.values.walk import leaves
 

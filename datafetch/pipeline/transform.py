@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
-from datafetch.hooks.names import checked_callbacks, without_repeats
 from datafetch.ops.declared import Stages
 from datafetch.pickling import public
 from datafetch.pipeline.keys import collate_with_metadata
 from datafetch.pipeline.prefixes import add_split_methods, warn_of_misspellings
 from datafetch.recording.request import starting_workers
 from datafetch.records.stages import PER_BATCH, PER_SAMPLE_ON_DEVICE, SPLITS, STAGES
+from datafetch.session.callbacks import checked_callbacks, without_repeats
 
 Op = Callable[..., Any] | None
 _DECLARED = STAGES[1:]

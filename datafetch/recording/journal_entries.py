@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from datafetch.records.journal.pages import JournalEntry, pack_indices
-from datafetch.values.batch_fingerprint import batch_fingerprint
+from datafetch.values.fingerprints import batch_fingerprint
 from datafetch.values.generators import get_state, get_states
 
 # Keyframes take about this many bytes of the file for each sample. A replay runs forward from the latest one.

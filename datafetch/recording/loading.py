@@ -74,7 +74,7 @@ class BatchLoader:
         if request.restore:
             restore_states(state.all_generators, request.restore)
         self._watched = set(map(id, state.generators.values()))
-        self._generator_states = state.states.read() if request.depth else {}
+        self._generator_states = get_states(state.generators) if request.depth else {}
         if request.depth >= PROBE and state.samples < _SAMPLES_WITH_DRAWS:
             self.recorder.draws = Draws(state.generators)
             if self.recorder.statements and state.samples < _SAMPLES_WITH_DRAWS_BY_LINE:

@@ -44,10 +44,7 @@ def _fingerprints(value: Any) -> Summary:
 class _NoStatistics(dict[Any, Any]):
     """A memo that claims to know every array, so that only fingerprints are computed."""
 
-    def __contains__(self, key: object) -> bool:
-        return True
-
-    def __missing__(self, key: object) -> Any:
+    def get(self, key: object, default: object = None) -> Any:
         return Statistics(None, None, None, None, 0, 0, 0)
 
 

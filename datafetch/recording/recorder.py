@@ -28,11 +28,11 @@ from datafetch.records.buffer import EntryBuffer
 from datafetch.records.entry import NO_SNAPSHOT, Entry, Line, Snapshot
 from datafetch.records.log import PROBE, STATS, BatchLog
 from datafetch.records.stages import LOAD
-from datafetch.statements.lines import innermost_line
+from datafetch.statements.lines import causes_of, innermost_line
 from datafetch.values.describe import describe
+from datafetch.values.finite import is_finite
 
 _NOTHING: Any = object()
-_LONGEST_CHAIN_OF_CAUSES = 16
 _INTERRUPTED = "A signal handler raised while a sample was being recorded, so some of its records may be missing."
 _is_torch_tracing = torch._C._is_tracing
 # Entry's own constructor is written in Python, and every call of every op would pay for it.
@@ -268,6 +268,13 @@ class Recorder:
         if self.request.depth < STATS:
             self.entries[position] = self.entries[position]._replace(summary=describe(value))
 
+    def check_finite(self, value: Any) -> bool | None:
+        """Whether the value of the latest entry is finite. If it is not, that entry gets statistics."""
+        finite = is_finite(value) if self.request.depth else None
+        if finite is False and self.entries:
+            self.add_statistics(len(self.entries) - 1, value)
+        return finite
+
     def finish(self, **about: Any) -> BatchLog:
         """The log of the batch. `about` are its further attributes."""
         self._blamed = None  # its traceback would keep the samples alive
@@ -455,47 +462,20 @@ class Recorder:
     ) -> float:
         """Add the entry of a frame that has ended, and return its duration."""
         duration = max(self.stopped - self.overhead - frame.net_start, 0.0)
-        self.entries.append(
-            _make_entry(
-                (
-                    self.stage,
-                    frame.node.info if frame.node else None,
-                    self.sample,
-                    frame.depth,
-                    frame.start,
-                    duration,
-                    max(duration - frame.inside - frame.decode, 0.0),
-                    frame.given.summary,
-                    snapshot.summary,
-                    frame.given.slot,
-                    snapshot.slot,
-                    params,
-                    error,
-                    snapshot.note,
-                    frame.draws,
-                    frame.decode,
-                    self.request.depth >= PROBE
-                    and frame.value is not _NOTHING
-                    and was_written(frame.value, frame.given.summary),
-                    frame.line,
-                    self.stopped if self.statements else 0.0,
-                    None,
-                )
-            )
-        )
+        own, given = max(duration - frame.inside - frame.decode, 0.0), frame.given
+        wrote = self.request.depth >= PROBE and frame.value is not _NOTHING and was_written(frame.value, given.summary)
+        call = self.stage, frame.node.info if frame.node else None, self.sample, frame.depth, frame.start, duration, own
+        values = given.summary, snapshot.summary, given.slot, snapshot.slot, params, error, snapshot.note
+        rest = frame.draws, frame.decode, wrote, frame.line, self.stopped if self.statements else 0.0, None
+        self.entries.append(_make_entry(call + values + rest))
         if frame.start_event is not None and frame.last_node is None:
             self.events.append((len(self.entries) - 1, frame.start_event, self._end_event))
         return duration
 
     def _blame(self, frame: _Frame, error: BaseException) -> int:
         """The entry of an exception. Only the innermost op gets one, also where a container raises its own from it."""
-        cause: BaseException | None = error
-        for _ in range(_LONGEST_CHAIN_OF_CAUSES):
-            if cause is None or self._blamed is None:
-                break
-            if cause is self._blamed[0]:
-                return self._blamed[1]
-            cause = cause.__cause__ or cause.__context__
+        if self._blamed and any(cause is self._blamed[0] for cause in causes_of(error, with_contexts=True)):
+            return self._blamed[1]
         if self.statements:
             frame.line = innermost_line(error) or frame.line
         self._add(frame, NO_SNAPSHOT, error=reason_for(error))

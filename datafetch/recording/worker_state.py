@@ -11,7 +11,7 @@ from datafetch.ops.discovery import OpFinder
 from datafetch.ops.graph import OpGraph
 from datafetch.recording.sources import FileLists
 from datafetch.records.stages import COLLATE, LOAD, PER_BATCH, PER_SAMPLE
-from datafetch.values.generators import StateReader, global_generators, owned_generators
+from datafetch.values.generators import global_generators, owned_generators
 from datafetch.values.secrets import remember_environment, remember_secrets
 
 
@@ -33,7 +33,6 @@ class WorkerState:
         self._part_lists: dict[int, str] = {}  # by the id of each large ConcatDataset's list of parts, its path
         self._part_generators: dict[tuple[int, int], dict[str, Any]] = {}
         self.generators = global_generators() | owned_generators(self._root, stop=self._stop_at_parts)
-        self.states = StateReader(self.generators)
         self.samples = 0  # how many have been recorded
         self.failures_in_a_row = 0  # of a stream
 

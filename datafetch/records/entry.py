@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from datafetch.pickling import stored
-from datafetch.values.summary import Summary
+from datafetch.values.summary import Field, Summary
 
 
 class Snapshot(NamedTuple):
@@ -85,6 +85,15 @@ class Entry(NamedTuple):
     line: Line | None = None  # the statement itself; for an op, the one that called it, or the one that raised
     stop: float = 0.0  # when it ended, which orders ops and statements
     statement: Statement | None = None
+
+    @property
+    def fields(self) -> tuple[Field, ...]:
+        """Those of the output."""
+        return self.summary.fields if self.summary else ()
+
+    @property
+    def given_fields(self) -> tuple[Field, ...]:
+        return self.given.fields if self.given else ()
 
     @property
     def snapshot(self) -> Snapshot:

@@ -23,7 +23,7 @@ _PLAIN = 1 << 40
 def identifying_fields(outputs: Iterable[Entry]) -> list[Field]:
     """The fields that say which sample it is, from the earliest stage output that holds more than a label."""
     for entry in outputs:
-        telling = [field for field in entry.summary.fields if _is_telling(field)] if entry.summary else []
+        telling = [field for field in entry.fields if _is_telling(field)]
         # Not the label, so that a sample is the same under two labels; every text, since one may be a fixed prompt.
         if chosen := [field for field in telling if not is_bookkeeping(field.path, field.size > 1)] or telling:
             return chosen
@@ -78,7 +78,7 @@ class Ledger(dict[tuple[str, int | None, int, int, int | None], tuple["array[int
         for sample, entries in outputs.items():
             index, source = (log.indices[sample], log.sources[sample]) if sample < len(log.indices) else (None, None)
             strided = log.fingerprints[sample] if sample < len(log.fingerprints) else None
-            fields = [field for entry in entries if entry.summary for field in entry.summary.fields]
+            fields = [field for entry in entries for field in entry.fields]
             if any((field.note or "").startswith("not read") for field in fields):
                 strided = None  # lazy values all have the same one
             is_measured = any(field.fingerprint is not None for field in fields)

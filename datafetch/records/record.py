@@ -87,7 +87,8 @@ class Record:
     @property
     def index(self) -> Any:
         """The index into the loader's dataset, or in a stream the position within that worker's. `None` for a batch."""
-        return self._of_sample(self._log.indices)
+        sample, indices = self._entry.sample, self._log.indices
+        return indices[sample] if sample is not None and sample < len(indices) else None
 
     @property
     def source(self) -> str | None:
@@ -98,10 +99,6 @@ class Record:
     def files(self) -> list[str]:
         """Every file that was read for the sample, in order."""
         return list(self._log.files_of(self._entry.sample))
-
-    def _of_sample(self, items: list[Any]) -> Any:
-        sample = self._entry.sample
-        return items[sample] if sample is not None and sample < len(items) else None
 
     @property
     def duration(self) -> float:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
 
 from datafetch.pickling import stored
 from datafetch.records import reordering
@@ -27,6 +27,7 @@ from datafetch.records.store import Store
 from datafetch.records.totals import Totals
 from datafetch.records.verdicts import Coverage, Judgement, Verdict
 
+T = TypeVar("T")
 _OF_BATCH = (*Origin._fields, "step")
 
 
@@ -152,18 +153,12 @@ def _passes(entry: Entry, key: str, wanted: Any) -> bool:
 class Selection:
     """A store, seen through filters. It follows the store as that grows."""
 
-    _cached_lines: tuple[int, Lines] | None = None
-    _cached_steps: tuple[int, Steps] | None = None
-
     def __init__(self, store: Store, filters: Filters = ()) -> None:
         self.store, self.filters = store, filters
-        self._cached: tuple[int, Records] | None = None
 
     @property
     def records(self) -> Records:
-        if self._cached is None or self._cached[0] != self._version:
-            self._cached = self._version, Records(self._logs(), self.filters)
-        return self._cached[1]
+        return self._current("records", lambda: Records(self._logs(), self.filters))
 
     @property
     def statements(self) -> Statements:
@@ -171,19 +166,18 @@ class Selection:
 
     @property
     def lines(self) -> Lines:
-        if self._cached_lines is None or self._cached_lines[0] != self._version:
-            self._cached_lines = self._version, Lines(self._logs(), self.filters)
-        return self._cached_lines[1]
+        return self._current("lines", lambda: Lines(self._logs(), self.filters))
 
     @property
     def steps(self) -> Steps:
-        if self._cached_steps is None or self._cached_steps[0] != self._version:
-            self._cached_steps = self._version, Steps(self.store.journal, self.filters)
-        return self._cached_steps[1]
+        return self._current("steps", lambda: Steps(self.store.journal, self.filters))
 
-    @property
-    def _version(self) -> int:
-        return self.store.version + self.store.journal.version
+    def _current(self, name: str, make: Callable[[], T]) -> T:
+        """A view that is made again only once the store has changed."""
+        views: dict[str, tuple[int, T]] = vars(self).setdefault("_views", {})
+        if views.get(name, (None,))[0] != (version := self.store.version + self.store.journal.version):
+            views[name] = version, make()
+        return views[name][1]
 
     def _logs(self) -> list[BatchLog]:
         """The store's logs, without those of steps that were run again after a resume."""

@@ -91,15 +91,8 @@ class FieldTotal:
             self.finite = count
 
     def merge(self, other: FieldTotal) -> None:
-        figures = (
-            other.min,
-            other.max,
-            other.mean,
-            other.std if other.finite else None,
-            other.nan,
-            other.inf,
-            other.finite,
-        )
+        std = other.std if other.finite else None
+        figures = other.min, other.max, other.mean, std, other.nan, other.inf, other.finite
         self.add(Field((), "", None, None, None, other.nbytes, *figures, text=other.text))
         self._add_classes(None if other.classes is None else other.classes.items())
         for rank, axes in other.shapes.items():
@@ -224,15 +217,8 @@ class LoaderTotal:
         groups: dict[object, tuple[RowTotal, list[Entry]]] = {}
         before: RowTotal | None = None
         for entry in entries:
-            form = (
-                entry.stage,
-                id(entry.op),
-                id(entry.summary),
-                id(entry.given),
-                id(entry.params),
-                entry.error,
-                entry.note,
-            )
+            parts = id(entry.op), id(entry.summary), id(entry.given), id(entry.params)
+            form = entry.stage, parts, entry.error, entry.note
             if form not in groups:
                 groups[form] = self._row(entry, before), []
             before, alike = groups[form]

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from datafetch.analysis.lineage.nesting import nested_by_depth
+from datafetch.analysis.lineage.tracer import nested_by_depth
 from datafetch.records.entry import Entry
 from datafetch.records.log import BatchLog
 from datafetch.values.summary import Field
@@ -34,16 +34,15 @@ class Call:
     def fields(self) -> tuple[Field, ...]:
         """The fields of its output. Those of a statement are named after its variables."""
         entry = self.entry
-        fields = entry.summary.fields if entry.summary else ()
         if entry.statement and len(entry.statement.names) == 1:
-            return tuple(one._replace(path=(*entry.statement.names, *one.path)) for one in fields)
-        return fields
+            return tuple(one._replace(path=(*entry.statement.names, *one.path)) for one in entry.fields)
+        return entry.fields
 
     @cached_property
     def changed(self) -> list[Field]:
         """The arrays, images and texts in a statement's output that it did not get as they are."""
         entry = self.entry
-        given = set(map(content_of, entry.given.fields if entry.given else ()))
+        given = set(map(content_of, entry.given_fields))
         # Without statistics, only a value that is returned can be taken for the one that it looks like.
         is_returned = bool(entry.statement and entry.statement.result)
         files = self.log.files_of(entry.sample)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from datafetch.analysis.lineage.nesting import nested_by_depth
+from datafetch.analysis.lineage.tracer import nested_by_depth
 from datafetch.analysis.lineage.traces import LoaderKey
 from datafetch.records.entry import Entry, Line
 from datafetch.records.log import BatchLog

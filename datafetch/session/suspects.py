@@ -14,7 +14,7 @@ from datafetch.records.journal.pages import JournalEntry
 from datafetch.records.log import LIGHT, BatchLog, Origin
 from datafetch.records.stages import COLLATE, PER_BATCH, PER_SAMPLE
 from datafetch.values.aliases import aliased
-from datafetch.values.batch_fingerprint import batch_fingerprint
+from datafetch.values.fingerprints import batch_fingerprint
 
 # The batches that wait for their loss are at most so many, and take at most this share of the budget.
 _MOST_HELD, _FEWEST_HELD, _HELD_SHARE = 16, 2, 0.5

@@ -12,15 +12,15 @@ import torch
 from datafetch.capture import Capture
 from datafetch.integrations import frames, transformers
 from datafetch.integrations.logged_losses import logged_loss
+from datafetch.integrations.models.wrappers import unwrapped
 from datafetch.integrations.torch.compiling import uncompiled, wrap_uncompiled
 from datafetch.integrations.torch.model_inputs import ModelInputs
-from datafetch.integrations.wrappers import plain_model
 from datafetch.interrupts import faults
 from datafetch.recording.devices import is_capturing
 from datafetch.records.log import Origin
 from datafetch.session.arrivals import MOST_WAITING, Arrival, Signature
+from datafetch.session.callbacks import Event
 from datafetch.training.batch_queue import BatchQueue
-from datafetch.training.events import Event
 from datafetch.training.run import Fetcher, TrainingRun, report
 
 F = TypeVar("F", bound=Fetcher)
@@ -228,11 +228,12 @@ def watching(fetcher: F, model: Any, criterion: Any, optimizer: Any) -> Iterator
     if optimizer is not None and not hasattr(optimizer, "step"):
         raise TypeError(f"watch(model, criterion, optimizer) got a {type(optimizer).__name__} as its optimizer.")
     # Not the model's wrapper, which would hand a call on to the module a second time.
-    listeners = [one for one in (plain_model(model), criterion, optimizer) if one is not None]
+    model = unwrapped(model) if isinstance(model, torch.nn.Module) else model
+    listeners = [one for one in (model, criterion, optimizer) if one is not None]
     run = TrainingRun(fetcher, None, listeners)
     try:
         with run:
-            run.note_model(plain_model(model))
+            run.note_model(model)
             loop = run.enter_context(following(run))
             if isinstance(criterion, torch.nn.Module) and not isinstance(criterion, torch.jit.ScriptModule):
                 run.callback(criterion.register_forward_hook(uncompiled(loop.saw_loss)).remove)

@@ -21,9 +21,9 @@ from datafetch.render.terminal import show
 from datafetch.render.timeline import TimelineText
 from datafetch.render.words import safe
 from datafetch.session.arrivals import Loop
+from datafetch.session.callbacks import Event
 from datafetch.session.session import Session
 from datafetch.session.settings import Settings
-from datafetch.training.events import Event
 from datafetch.training.failed_steps import RecentBatches
 from datafetch.training.loss_scaling import LossScaling
 from datafetch.training.losses import LossTracker

@@ -19,17 +19,15 @@ from datafetch.values.statistics import (
     Statistics,
     bad_rows,
     fingerprint,
-    fingerprints_by_row,
     grid,
     may_be_non_finite,
-    pooled,
     rgb_statistics,
     statistics,
     tally,
     text_fingerprint,
 )
 from datafetch.values.summary import Field, Summary
-from datafetch.values.views import overlaps, without_repeats
+from datafetch.values.views import without_repeats
 from datafetch.values.walk import MAX_LEAVES, NUMBERS, Cut, Path, all_leaves, is_series, is_unread, is_vector, leaves
 
 # Statistics by fingerprint, dtype and size: most ops hand most fields on unchanged.
@@ -42,7 +40,6 @@ _BYTE = np.dtype(np.uint8)
 _MOST_NUMBERS = 1 << 28
 # An image with more colours than this is a photo, whose values are not counted.
 _MOST_COLOURS = 1024
-_BATCH_NUMBERS, _ROW_NUMBERS = 1 << 20, 1 << 13
 _new: Callable[[type[Field], tuple[Any, ...]], Field] = tuple.__new__
 
 
@@ -183,18 +180,8 @@ def _with_numbers(field: Field, leaf: Any, memo: Memo, count: bool) -> Field:
 
 def _figures(numbers: np.ndarray, memo: Memo) -> tuple[int, Statistics]:
     """The fingerprint and statistics of an array. The dtype in the key includes the byte order."""
-    kind, size, figures = numbers.dtype, numbers.size, None
-    row = size // len(numbers) if size > _BATCH_NUMBERS and numbers.ndim > 1 and not overlaps(numbers) else 0
-    if row >= _ROW_NUMBERS and (fingerprint(numbers[0]), kind, row) in memo:
-        # A batch of samples that were measured: its figures follow from theirs, if its rows still equal them.
-        digest, rows = fingerprints_by_row(numbers)
-        if all((one, kind, row) in memo for one in rows):
-            figures = pooled([memo[one, kind, row] for one in rows])
-    else:
-        digest = fingerprint(numbers)
-    if (known := memo.get((digest, kind, size))) is None:
-        known = memo[digest, kind, size] = figures or statistics(numbers)
-    return digest, known
+    key = fingerprint(numbers), numbers.dtype, numbers.size
+    return key[0], memo.get(key) or memo.setdefault(key, statistics(numbers))
 
 
 def _words(items: np.ndarray) -> str:

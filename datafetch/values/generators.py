@@ -127,20 +127,6 @@ def get_states(generators: dict[str, Any], prefix: str = "") -> dict[str, bytes]
     return {prefix + name: get_state(generator) for name, generator in generators.items()}
 
 
-class StateReader:
-    """Reads the same generators repeatedly. An unchanged state is given as the same object, so it is stored once."""
-
-    def __init__(self, generators: dict[str, Any]) -> None:
-        self._generators = generators
-        self._latest: dict[str, bytes] = {}
-
-    def read(self) -> dict[str, bytes]:
-        for name, state in get_states(self._generators).items():
-            if state != self._latest.get(name):
-                self._latest[name] = state
-        return dict(self._latest)
-
-
 def restore_states(generators: dict[str, Any], states: dict[str, bytes] | None, prefix: str = "") -> None:
     """Give each generator the state that is kept under `prefix` and its name, if there is one."""
     if not states:

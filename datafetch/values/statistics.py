@@ -46,16 +46,6 @@ def fingerprint(numbers: np.ndarray) -> int:
     return digest.intdigest()
 
 
-def fingerprints_by_row(numbers: np.ndarray) -> tuple[int, list[int]]:
-    """The fingerprints of the whole array and of each row, in one pass through memory."""
-    whole, rows = xxhash.xxh3_64(), []
-    for row in numbers:
-        data = row.ravel().view(np.uint8).data
-        whole.update(data)
-        rows.append(xxhash.xxh3_64_intdigest(data))
-    return whole.intdigest(), rows
-
-
 def text_fingerprint(text: str | bytes) -> int:
     return xxhash.xxh3_64_intdigest(text.encode(errors="backslashreplace") if isinstance(text, str) else text)
 

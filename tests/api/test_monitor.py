@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import datafetch
-from datafetch.hooks.names import LOOP_HOOKS
+from datafetch.session.callbacks import LOOP_HOOKS
 from tests.integrations.test_lightning import DEVICE, HookedData, HookedModel
 from tests.support import Items, Numbers, Stream, generator_states, noisy, ops_of, outputs, same, seed
 from tests.training import Data, Loaders, Model, Steps, module_of, trainer

@@ -4,7 +4,7 @@ from torch.utils.data import DataLoader
 
 import datafetch
 from datafetch.api.everywhere import everywhere
-from datafetch.hooks.names import PHASES
+from datafetch.session.callbacks import PHASES
 from tests.support import Numbers, noisy, outputs
 from tests.training import Data, Model, trainer
 

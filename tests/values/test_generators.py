@@ -6,15 +6,11 @@ import numpy as np
 import pydantic
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from datafetch.values.generators import (
-    StateReader,
     device_generators,
     get_state,
     get_states,
-    global_generators,
     owned_generators,
     restore_states,
     set_state,
@@ -50,24 +46,6 @@ def test_owned_generators_are_found_by_path_and_through_closures():
     assert list(owned_generators(Numbers(3, noisy()))) == [".transform.steps.0.rng"]
     hidden = random.Random(0)
     assert list(owned_generators(Numbers(3, lambda x: x + hidden.random() + random.random())).values()) == [hidden]
-
-
-STEPS = [
-    *(random.random, lambda: random.gauss(0, 1), lambda: random.seed(1), lambda: random.getrandbits(32 * 624)),
-    *(np.random.rand, np.random.randn, lambda: np.random.seed(1), lambda: np.random.bytes(4 * 624)),
-    *(lambda: np.random.set_bit_generator(np.random.PCG64(1)), lambda: torch.rand(1), lambda: None),
-]
-
-
-@given(st.lists(st.sampled_from(STEPS), min_size=10, max_size=30))
-def test_a_reader_misses_no_change_of_state(steps):
-    reader, twister = StateReader(global_generators()), np.random.get_bit_generator()
-    try:
-        for step in steps:
-            step()
-            assert reader.read() == get_states(global_generators())
-    finally:
-        np.random.set_bit_generator(twister)
 
 
 @dataclasses.dataclass(slots=True)

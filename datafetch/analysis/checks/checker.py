@@ -17,6 +17,8 @@ from datafetch.records.log import PROBE, STATS
 from datafetch.records.verdicts import Coverage, Judgement, Verdict
 from datafetch.values.walk import name_of
 
+# How the reason begins for which a rule that raised was skipped.
+FAILED = "failed, by a fault in datafetch: "
 # Without statistics a field's role follows from its type and shape, which a few batches show.
 _BATCHES_FOR_ROLES = 16
 # Keys that differ from sample to sample must not grow the list of roles without end.
@@ -124,7 +126,7 @@ class Checker:
             except faults() as error:
                 self._broken[rule] = repr(error)
             if rule in self._broken:
-                skipped[rule.code] = f"failed, by a fault in datafetch: {self._broken[rule]}"
+                skipped[rule.code] = FAILED + self._broken[rule]
             elif not rule.ran:
                 skipped[rule.code] = f"needs {rule.needs}"
         coverage = tuple(self._coverage(loader, seen) for loader, seen in self._seen.items() if seen.batches)

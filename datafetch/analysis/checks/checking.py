@@ -6,11 +6,11 @@ import dataclasses
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from datafetch.analysis.checks.checker import Checker
+from datafetch.analysis.checks.checker import FAILED, Checker
 from datafetch.analysis.checks.context import CheckContext
 from datafetch.analysis.checks.findings import Finding, Findings
-from datafetch.analysis.checks.rule import Rule
-from datafetch.analysis.checks.unchecked import remedies_for
+from datafetch.analysis.checks.needs import traits_of
+from datafetch.analysis.checks.rule import BY_SCAN, Rule
 from datafetch.analysis.checks.wording import first_few, folders_to_name, loader_name, sample_name
 from datafetch.analysis.lineage.traces import BatchTrace, batches_of
 from datafetch.analysis.rules import all_rules
@@ -49,7 +49,7 @@ def run_checks(selection: Selection, ignore: set[str], roles: Mapping[str, str] 
             code: reason
             for judgement in stored
             for code, reason in judgement.skipped.items()
-            if not reason.startswith("needs") or all(code in other.skipped for other in stored)
+            if reason.startswith(FAILED) or all(code in other.skipped for other in stored)
         }
     else:
         judgement = _judge(selection, rules, all_roles)
@@ -69,8 +69,18 @@ def run_checks(selection: Selection, ignore: set[str], roles: Mapping[str, str] 
         dict.fromkeys(notes),
         judged=_amounts(coverage),
         roles={loader_name(*one[:2]): one.roles for one in coverage},
-        remedies=remedies_for(skipped, run, coverage),
+        remedies=_remedies(skipped, run, coverage),
     )
+
+
+def _remedies(skipped: Mapping[str, str], run: Run, coverage: Sequence[Coverage]) -> dict[str, str]:
+    """What to do about each skipped code that could apply to the data."""
+    traits, found = traits_of(run, coverage), {}
+    for code, reason in skipped.items():
+        remedy = None if reason.startswith(FAILED) else RULES[code].remedy
+        if reason.startswith(FAILED) or all(traits & one for one in RULES[code].applies_to):
+            found[code] = reason if remedy is None or (remedy == BY_SCAN and run.is_scan) else remedy
+    return found
 
 
 def _judge(selection: Selection, rules: list[type[Rule]], roles: Mapping[str, str]) -> Judgement:

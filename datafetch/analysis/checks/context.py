@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import shlex
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
+from itertools import product
 from typing import Any, TypeVar
 
 from datafetch.analysis.checks.wording import folders_to_name
@@ -18,6 +19,7 @@ from datafetch.records.selection import Selection
 from datafetch.records.sketches import Sketches
 
 Signal = TypeVar("Signal")
+HELD_OUT = ("val", "test")
 
 
 class CheckContext:
@@ -123,3 +125,11 @@ class CheckContext:
         for key, columns in self._selection.dropped_samples().items() if self._selection else ():
             sizes[key[:2], key[2]] += len(columns[0])
         return max((size for (key, _), size in sizes.items() if key == loader), default=0)
+
+
+def train_and_held_out(
+    loaders: Collection[LoaderKey], *, every_train: bool = False
+) -> Iterator[tuple[LoaderKey, LoaderKey]]:
+    """Pair each validation or test loader with the first training loader, or with every one."""
+    train = [loader for loader in loaders if loader[0] == "train"]
+    return product(train if every_train else train[:1], [loader for loader in loaders if loader[0] in HELD_OUT])

@@ -43,6 +43,14 @@ class Evidence:
             evidence.name(index, source)
         return evidence
 
+    @classmethod
+    def joined(cls, parts: Sequence[Evidence]) -> Evidence:
+        """The cases of all parts, at the step of the first."""
+        whole = cls(parts[0].loader, parts[0].step)
+        whole.samples = {key: sample for part in parts for key, sample in part.samples.items()}
+        whole.hits, whole.unnamed = sum(part.hits for part in parts), sum(part.unnamed for part in parts)
+        return whole
+
     def add(self, samples: Sequence[SampleTrace], about: FieldVersion | None = None) -> None:
         """Count one case, which concerns these samples. One `about` a field of one sample names that field's file."""
         self.hits += 1

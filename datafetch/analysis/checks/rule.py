@@ -8,6 +8,7 @@ from typing import ClassVar
 
 from datafetch.analysis.checks.context import CheckContext
 from datafetch.analysis.checks.evidence import STRETCH, Evidence, EvidenceTable
+from datafetch.analysis.checks.needs import Has
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey
 from datafetch.records.log import LIGHT, STATS
 from datafetch.records.verdicts import Verdict
@@ -15,6 +16,7 @@ from datafetch.records.verdicts import Verdict
 # What a rule that could not run says that it needs.
 NEEDS_STATS = "statistics"
 NEEDS_SPLITS = "train and val or test"
+BY_SCAN = "run datafetch.scan(), which reads enough of the data for them"
 
 
 class Topic(enum.IntEnum):
@@ -39,6 +41,8 @@ class Rule:
     topic: ClassVar[Topic]
     depth: ClassVar[int] = LIGHT  # how closely a batch must have been recorded for the rule to see it
     needs: ClassVar[str] = "records"  # said to the user if the rule never sets `ran`
+    remedy: ClassVar[str | None] = BY_SCAN  # how the user gets that, where `needs` does not say so itself
+    applies_to: ClassVar[tuple[Has, ...]] = ()  # what the data must have for the fault to be possible; `|` means or
     every_epoch: ClassVar[bool] = False  # whether it also sees the epochs after a loader's first
     # A scan's ranks judge apart. A rule that compares them runs afterwards, on the kept records and the ledger.
     compares_ranks: ClassVar[bool] = False
@@ -52,6 +56,10 @@ class Rule:
         self.context = context
         self.evidence = EvidenceTable(context, self.stretch)
         self.ran = False  # whether it saw what it needs to tell a healthy pipeline from a faulty one
+        self.begin()
+
+    def begin(self) -> None:
+        """Set up what the rule gathers."""
 
     def is_satisfied_by(self, batch: BatchTrace) -> bool:
         """Whether seeing this batch sets `ran`. A rule with other needs sets `ran` itself."""

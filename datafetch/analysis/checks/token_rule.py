@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import ClassVar
 
-from datafetch.analysis.checks.context import CheckContext
 from datafetch.analysis.checks.evidence import NO_STEP, Evidence
+from datafetch.analysis.checks.needs import Has
 from datafetch.analysis.checks.rule import Topic, ValuesRule
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey
 from datafetch.analysis.lineage.versions import Maker, names_in
@@ -42,11 +42,10 @@ class Tally:
 class TokenRule(ValuesRule):
     """Hands each field of tokens to `judge`, and counts rows by loader, field and kind of fault."""
 
-    topic: ClassVar[Topic] = Topic.TARGETS
+    topic, applies_to = Topic.TARGETS, (Has.TOKENS,)
     splits: ClassVar[tuple[str, ...]] = ("train", "val", "test", "predict")
 
-    def __init__(self, context: CheckContext) -> None:
-        super().__init__(context)
+    def begin(self) -> None:
         self.tallies: dict[tuple[LoaderKey, Path, object], Tally] = {}
 
     def see(self, batch: BatchTrace) -> None:

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, count
 from typing import Any
 
+from datafetch.records.entry import Entry
 from datafetch.records.log import BatchLog
+from datafetch.values.summary import Field
 from datafetch.values.walk import Path, name_of
+
+# A library may put a whole tensor into an error's message.
+_LONGEST_ERROR = 300
 
 
 def sample_name(index: Any, source: str | None, folders: int) -> str:
@@ -50,3 +55,26 @@ def span(low: float | None, high: float | None) -> str:
 
 def shape_text(shape: Iterable[int]) -> str:
     return "×".join(map(str, shape)) or "scalar"
+
+
+def type_of(field: Field) -> str:
+    """`Tensor with 3 axes`, `PIL RGB` or `a number`."""
+    kind = "a number" if field.type in ("int", "float", "bool") else field.type
+    return f"{kind} with {len(field.shape)} axes" if field.dtype and field.shape and "PIL" not in kind else kind
+
+
+def form_of(field: Field) -> str:
+    """`Tensor 3×224×224`, or the type of what has no shape."""
+    return f"{field.type} {shape_text(field.shape)}" if field.dtype and field.shape else type_of(field)
+
+
+def error_of(entry: Entry) -> str:
+    """The first line of an entry's error, as a sentence."""
+    text = (entry.error or "").strip().splitlines()[0][:_LONGEST_ERROR]
+    return text if text.endswith(".") else f"{text}."
+
+
+def column_names(declared: Mapping[str, Sequence[str]], width: int) -> Sequence[str] | None:
+    """The dataset's list of so many names, unless it has none or several that differ."""
+    fitting = {tuple(names) for names in declared.values() if len(names) == width}
+    return fitting.pop() if len(fitting) == 1 else None

@@ -13,6 +13,7 @@ import numpy as np
 from datafetch.analysis.diff.comparison import UNLIKELY, are_apart
 from datafetch.analysis.lineage.traces import LoaderKey
 from datafetch.analysis.signals.images.relations import channel_axis, channel_count
+from datafetch.files.typed import rebuilt
 from datafetch.records.entry import Entry, OpInfo
 from datafetch.records.log import BatchLog
 from datafetch.records.selection import Selection
@@ -22,7 +23,8 @@ from datafetch.values.summary import Field, Summary
 from datafetch.values.walk import Path, leaves, name_of
 
 # One image: its sample's index as text, its standardised channel means, and those of the op's input if there was one.
-Means = tuple[str, list[float], list[float] | None]
+Colour = tuple[float, float, float]
+Means = tuple[str, Colour, Colour | None]
 Steps = dict[str, dict[str, list[Means]]]  # by step and field
 
 # A baseline has no values, so it keeps the means under this name among its loader's facts.
@@ -58,19 +60,9 @@ def channel_means(selection: Selection) -> dict[LoaderKey, Steps]:
 
 
 def _checked(steps: Any) -> Steps:
-    def three(numbers: Any) -> list[float]:
-        red, green, blue = map(float, numbers)
-        return [red, green, blue]
-
     try:
-        return {
-            step: {
-                name: [(str(index), three(made), three(given) if given else None) for index, made, given in images]
-                for name, images in fields.items()
-            }
-            for step, fields in steps.items()
-        }
-    except (AttributeError, TypeError, ValueError):
+        return rebuilt(Steps, steps)
+    except ValueError:
         raise ValueError("The channel means of a baseline are damaged. Write it again with update=True.") from None
 
 
@@ -85,7 +77,7 @@ def _of_entry(log: BatchLog, entry: Entry) -> Iterator[tuple[str, Means]]:
                 yield name_of(path), (index, means, inputs[at] if len(inputs) == len(images) else None)
 
 
-def _of_value(log: BatchLog, summary: Summary | None, slot: int | None) -> dict[Path, list[list[float] | None]]:
+def _of_value(log: BatchLog, summary: Summary | None, slot: int | None) -> dict[Path, list[Colour | None]]:
     """The means of each colour field: of its one image, or of each image of a batch."""
     paths = {field.path for field in summary.fields if _is_colour(field)} if summary else set()
     if not paths or slot not in log.values:
@@ -103,13 +95,14 @@ def _is_colour(field: Field) -> bool:
     return bool(field.std) and is_planar(shape) and not field.note and channel_count(shape) >= 3
 
 
-def _standardised(image: np.ndarray) -> list[float] | None:
+def _standardised(image: np.ndarray) -> Colour | None:
     """Each channel's mean, in standard deviations from the image's. A scaling of the whole leaves these as they are."""
     step = max(1, min(image.shape[-3:-1]) // 64)
     pixels = image[..., ::step, ::step, :].reshape(-1, 3).astype(np.float64)
     if not np.isfinite(pixels).all() or not (spread := pixels.std()):
         return None
-    return [round(float(mean), 4) for mean in (pixels.mean(axis=0) - pixels.mean()) / spread]
+    red, green, blue = np.round((pixels.mean(axis=0) - pixels.mean()) / spread, 4).tolist()
+    return red, green, blue
 
 
 def is_reordered(old: list[Means], new: list[Means], *, same_data: bool) -> bool:
@@ -135,7 +128,7 @@ def is_reordered_at_random(images: list[Means]) -> bool:
     return any((same < _EXACT * moved).any() and (moved < _EXACT * same).any() for same, moved in distances)
 
 
-def _distances(pairs: list[tuple[list[float], list[float]]], order: list[int]) -> tuple[np.ndarray, np.ndarray]:
+def _distances(pairs: list[tuple[Colour, Colour]], order: list[int]) -> tuple[np.ndarray, np.ndarray]:
     """How far the second of each colourful pair is from the first, and from the first in that order."""
     before, after = np.array(pairs).reshape(-1, 2, 3).swapaxes(0, 1)
     is_colourful = np.abs(before - before[:, order]).max(axis=1) > _VISIBLE

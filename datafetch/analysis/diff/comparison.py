@@ -43,8 +43,8 @@ def difference_in(old: Calls, new: Calls, *, same_data: bool, samples_vary: bool
 def _by_field(calls: Calls) -> dict[Path, _Seen]:
     found: dict[Path, _Seen] = defaultdict(list)
     for entry in calls:
-        given = {field.path: field for field in entry.given.fields} if entry.given else {}
-        for field in entry.summary.fields if entry.summary else ():
+        given = {field.path: field for field in entry.given_fields}
+        for field in entry.fields:
             found[field.path].append((field, given.get(field.path)))
     return found
 

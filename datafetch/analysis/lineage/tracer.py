@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-from datafetch.analysis.lineage.nesting import nested_by_depth
 from datafetch.analysis.lineage.versions import FieldVersion, KeptValue, Maker
 from datafetch.records.entry import Entry
 from datafetch.records.log import PROBE, BatchLog
+from datafetch.records.totals import RowTotal
 from datafetch.values.summary import Field, Summary
 from datafetch.values.walk import Path
 
@@ -144,3 +144,22 @@ def _parents(fresh: list[Field], sources: list[FieldVersion], inputs: Fields | N
         # Views and patches all come from the one input.
         return {field.path: sources[0] for field in fresh if field.size > 1 or len(fresh) == 1} | found
     return found
+
+
+class _Branch(Protocol):
+    @property
+    def inside(self) -> list[Any]: ...
+
+
+Branch = TypeVar("Branch", bound=_Branch)
+
+
+def nested_by_depth(branches: Iterable[Branch], record_of: Callable[[Branch], Entry | RowTotal]) -> list[Branch]:
+    """The outermost branches, with the others moved `inside` them. An op is recorded after the ops that it calls."""
+    top: list[Branch] = []
+    for branch in branches:
+        record = record_of(branch)
+        while record.op and top and record_of(top[-1]).depth > record.depth:
+            branch.inside.insert(0, top.pop())
+        top.append(branch)
+    return top

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 from datafetch.analysis.lineage.kinds import mark_given_roles, read_fields
 from datafetch.analysis.lineage.statements import StatementTracer
 from datafetch.analysis.lineage.tracer import Fields, FieldTracer, Logged
-from datafetch.analysis.lineage.versions import FieldVersion, pooled
+from datafetch.analysis.lineage.versions import FieldVersion, Maker, pooled
 from datafetch.records.entry import Entry
 from datafetch.records.log import STATS, BatchLog
 from datafetch.records.selection import Records
@@ -244,3 +244,16 @@ def batches_of(records: Records) -> list[Parts]:
             latest[log.origin] = groups[-1]
         latest[log.origin].append((log, positions))
     return groups
+
+
+def narrowed(trace: SampleTrace, entry: Entry, is_culprit: Callable[[Entry], object]) -> Maker:
+    """The step of the first statement that fits within an op or a stage, or else that entry's own step."""
+    # A stage's last statement, or the one that calls its first op, ends after the stage does.
+    within = (one for one in trace.statements if one.start < entry.stop and one.op == entry.op)
+    since = entry.start if entry.op else max((one.stop for one in trace.entries if _is_before(one, entry)), default=0)
+    culprit = next((one for one in within if one.stop > since and is_culprit(one)), None)
+    return Maker.of(culprit or entry)
+
+
+def _is_before(other: Entry, stage: Entry) -> bool:
+    return other.op is None and other.stop < stage.stop

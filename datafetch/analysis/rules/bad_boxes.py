@@ -21,7 +21,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from datafetch.analysis.checks.context import CheckContext
 from datafetch.analysis.checks.evidence import Evidence
 from datafetch.analysis.checks.rule import Topic, ValuesRule
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
@@ -46,8 +45,6 @@ _NEARLY_ALL = 0.95
 _CLEARLY_BETTER, _FEWEST_MISFITS = 0.1, 3
 # An array whose name does not say "boxes" is judged only if one format fits 80% of at least 8 samples.
 _MOSTLY, _FEWEST_UNNAMED = 0.8, 8
-# The history of so many samples' boxes is followed. A wrong conversion is made on all of them.
-_MOST_FOLLOWED = 256
 _MOST_FIELDS = 32
 _WHAT = {
     formats.INVERTED: "ends before it begins",
@@ -83,8 +80,7 @@ class _BoxField:
 class BadBoxes(ValuesRule):
     code, topic = "bad-boxes", Topic.TARGETS
 
-    def __init__(self, context: CheckContext) -> None:
-        super().__init__(context)
+    def begin(self) -> None:
         self._fields: dict[tuple[LoaderKey, str], _BoxField] = {}
         self._added_up: dict[object, tuple[Evidence, FormatVotes]] = {}  # steps that add a corner to a size
         self._canvases: dict[LoaderKey, Evidence] = {}
@@ -128,8 +124,7 @@ class BadBoxes(ValuesRule):
         if canvas is not None and tuple(canvas) != size[::-1]:
             evidence = Evidence(loader, boxes.version.step, (tuple(canvas), size[::-1]))
             self._canvases.setdefault(loader, evidence).add([sample])
-        if known.votes.samples <= _MOST_FOLLOWED:
-            self._see_history(known, sample, boxes, image, size)
+        self._see_history(known, sample, boxes, image, size)
 
     def _see_history(
         self, known: _BoxField, sample: SampleTrace, boxes: Boxes, image: FieldVersion, size: Size
@@ -210,10 +205,7 @@ class BadBoxes(ValuesRule):
         self, known: _BoxField, form: BoxFormat, flaws: list[tuple[str, Evidence]], *, is_sure: bool
     ) -> Verdict:
         flaw, commonest = max(flaws, key=lambda pair: pair[1].hits)
-        evidence = Evidence(commonest.loader, commonest.step)
-        for _, one in flaws:
-            evidence.samples |= one.samples
-            evidence.hits, evidence.unnamed = evidence.hits + one.hits, evidence.unnamed + one.unnamed
+        evidence = Evidence.joined([commonest, *(one for _, one in flaws if one is not commonest)])
         row, (width, height) = commonest.detail
         message = (
             f"A box in {known.name}, read as {form}, {' or '.join(_WHAT[one] for one, _ in flaws)} in {SAMPLES}. "

@@ -21,13 +21,12 @@ from itertools import pairwise, product
 
 import numpy as np
 
-from datafetch.analysis.checks.context import CheckContext
 from datafetch.analysis.checks.evidence import Evidence, first_of_each_loader
+from datafetch.analysis.checks.needs import Has
 from datafetch.analysis.checks.rule import Rule, Topic
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey
 from datafetch.analysis.signals.images.channel_orders import AGREEING, FEWEST_AGREEING, ChannelOrders, Order
-from datafetch.analysis.signals.images.norms import norm_of
-from datafetch.analysis.signals.images.relations import fit, side_by_side
+from datafetch.analysis.signals.images.relations import fit, norm_of, side_by_side
 from datafetch.records.log import STATS
 from datafetch.records.verdicts import Verdict
 
@@ -47,12 +46,11 @@ _ORDERS = ("RGB", "BGR")
 
 
 class ChannelOrder(Rule):
-    code, topic = "channel-order", Topic.VALUES
+    code, topic, applies_to = "channel-order", Topic.VALUES, (Has.IMAGE, Has.REAL_RUN)
     depth, needs = STATS, "colour images that are read from files"
 
-    def __init__(self, context: CheckContext) -> None:
-        super().__init__(context)
-        self._orders = context.signal(ChannelOrders)
+    def begin(self) -> None:
+        self._orders = self.context.signal(ChannelOrders)
         self._loaders: dict[LoaderKey, None] = {}
 
     def see(self, batch: BatchTrace) -> None:

@@ -16,13 +16,13 @@ import os
 from collections.abc import Iterator
 from itertools import product
 
-from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.context import train_and_held_out
 from datafetch.analysis.checks.evidence import Evidence
+from datafetch.analysis.checks.needs import Has
 from datafetch.analysis.checks.rule import NEEDS_SPLITS, Rule, Topic
 from datafetch.analysis.lineage.kinds import read_fields
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
-from datafetch.analysis.signals.labels import label_of
-from datafetch.analysis.signals.splits import train_and_held_out
+from datafetch.analysis.signals.class_ids import label_of
 from datafetch.records.log import STATS
 from datafetch.records.verdicts import Verdict
 
@@ -31,11 +31,11 @@ _MOST_CLASSES = 50_000
 
 
 class ClassMap(Rule):
-    code, topic = "class-map", Topic.SPLITS
+    code, topic, applies_to = "class-map", Topic.SPLITS, (Has.TRAIN, Has.HELD_OUT, Has.CLASS_NAMES)
+    remedy = None
     needs = f"{NEEDS_SPLITS}, with class names"
 
-    def __init__(self, context: CheckContext) -> None:
-        super().__init__(context)
+    def begin(self) -> None:
         self._numbers: dict[LoaderKey, dict[str, int]] = {}
         self._unrelated: set[LoaderKey] = set()  # there one name has several numbers, so the names are no classes
 

@@ -20,7 +20,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from datafetch.analysis.checks.context import CheckContext
 from datafetch.analysis.checks.evidence import EvidenceTable, first_of_each_loader
 from datafetch.analysis.checks.rule import Topic, ValuesRule
 from datafetch.analysis.checks.wording import span
@@ -51,9 +50,8 @@ class ClippedValues(ValuesRule):
     code, topic = "clipped-values", Topic.VALUES
     stretch = _STRETCH
 
-    def __init__(self, context: CheckContext) -> None:
-        super().__init__(context)
-        self._certain = EvidenceTable(context)
+    def begin(self) -> None:
+        self._certain = EvidenceTable(self.context)
         self._opened: Counter[LoaderKey] = Counter()
 
     def see(self, batch: BatchTrace) -> None:

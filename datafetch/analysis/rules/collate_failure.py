@@ -15,12 +15,10 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
-from datafetch.analysis.checks.context import CheckContext
 from datafetch.analysis.checks.rule import Rule, Topic
-from datafetch.analysis.checks.wording import field_name
+from datafetch.analysis.checks.wording import error_of, field_name, form_of, type_of
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion, Maker
-from datafetch.analysis.signals.forms import error_of, form_of, type_of
 from datafetch.records.entry import Entry
 from datafetch.records.incidents import tells_of_shared_memory
 from datafetch.records.verdicts import SAMPLES, Verdict
@@ -41,8 +39,7 @@ class CollateFailure(Rule):
     code, topic = "collate-failure", Topic.FAILURES
     every_epoch, spans_splits = True, False
 
-    def __init__(self, context: CheckContext) -> None:
-        super().__init__(context)
+    def begin(self) -> None:
         self._surveyed: Counter[LoaderKey] = Counter()
         self._waiting: list[tuple[BatchTrace, Entry]] = []  # failures that came before the survey was complete
         self._calls: Counter[object] = Counter()  # by loader and step
@@ -113,7 +110,7 @@ class CollateFailure(Rule):
     def _oddity(self, sample: SampleTrace, entry: Entry, aspect: int) -> tuple[Path, str, str] | None:
         """A field in which an entry differs from the usual: its path, its own form and the usual one."""
         step = (sample.batch.loader, Maker.of(entry).key)
-        mine = {field.path: _ASPECTS[aspect](field) for field in (entry.summary.fields if entry.summary else ())}
+        mine = {field.path: _ASPECTS[aspect](field) for field in entry.fields}
         for (path, of), seen in self._forms[step].items():
             (usual, count), lacking = seen.most_common(1)[0], self._calls[step] - seen.total()
             if lacking > count:

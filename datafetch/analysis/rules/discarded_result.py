@@ -15,14 +15,13 @@ Fix: Assign the result, as in `image = image.resize(size)`, and use that name af
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator
 
-from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.needs import Has
 from datafetch.analysis.checks.rule import Rule, Topic
 from datafetch.analysis.lineage.syntax import syntax_of
 from datafetch.analysis.lineage.tracer import content_of
-from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
+from datafetch.analysis.lineage.traces import BatchTrace, SampleTrace
 from datafetch.analysis.lineage.versions import Maker
 from datafetch.records.entry import Entry
 from datafetch.records.log import STATS
@@ -30,8 +29,6 @@ from datafetch.records.verdicts import SAMPLES, Verdict
 from datafetch.values.fields.roles import has_word
 from datafetch.values.summary import Field, Summary
 
-# A name that is never read is so in every sample, so only the first ones are searched for it.
-_MOST_SEARCHED = 256
 # Calls that are made for what they do, and that return their argument as a courtesy.
 _SIDE_EFFECTS = {
     *("save", "write", "cache", "store", "show", "plot", "check", "verify", "validate", "assert", "setdefault"),
@@ -40,17 +37,11 @@ _SIDE_EFFECTS = {
 
 
 class DiscardedResult(Rule):
-    code, topic = "discarded-result", Topic.VALUES
+    code, topic, applies_to = "discarded-result", Topic.VALUES, (Has.REAL_RUN,)
     depth, needs = STATS, "lines"
-
-    def __init__(self, context: CheckContext) -> None:
-        super().__init__(context)
-        self._searched: Counter[LoaderKey] = Counter()
 
     def see(self, batch: BatchTrace) -> None:
         self.ran |= bool(batch.statements)
-        self._searched[batch.loader] += len(batch.samples)
-        searches = self._searched[batch.loader] - len(batch.samples) < _MOST_SEARCHED
         for trace in (trace for trace in batch.traces if trace.output):
             for at, entry in enumerate(trace.statements):
                 if entry.statement is None or entry.summary is None or entry.given is None:
@@ -61,7 +52,7 @@ class DiscardedResult(Rule):
                             trace, Maker.of(entry), ("computes a new value and throws it away", "warning")
                         )
                     continue
-                how = _how_unread(trace, at) if searches and _calls_an_op(trace, entry) else None
+                how = _how_unread(trace, at) if _calls_an_op(trace, entry) else None
                 if how and _is_lost(trace, entry):
                     what = f"binds an op's result to {entry.statement.names[0]}, which {how}"
                     is_sure = how != "is never read" or not _meets_another_op(trace, entry)

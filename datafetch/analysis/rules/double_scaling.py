@@ -20,7 +20,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from datafetch.analysis.checks.context import CheckContext
 from datafetch.analysis.checks.evidence import NO_STEP, Evidence
 from datafetch.analysis.checks.rule import StatisticsRule, Topic
 from datafetch.analysis.checks.wording import span
@@ -50,9 +49,8 @@ _MOST_STRETCH = 6
 class DoubleScaling(StatisticsRule):
     code, topic = "double-scaling", Topic.VALUES
 
-    def __init__(self, context: CheckContext) -> None:
-        super().__init__(context)
-        self._scalings, self._ranges = context.signal(Scalings), context.signal(ImageRanges)
+    def begin(self) -> None:
+        self._scalings, self._ranges = self.context.signal(Scalings), self.context.signal(ImageRanges)
 
     def see(self, batch: BatchTrace) -> None:
         self._scalings.see(batch)

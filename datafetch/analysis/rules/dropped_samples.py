@@ -21,7 +21,6 @@ from typing import Any
 
 import numpy as np
 
-from datafetch.analysis.checks.context import CheckContext
 from datafetch.analysis.checks.evidence import Evidence
 from datafetch.analysis.checks.rule import Rule, Topic
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey
@@ -42,8 +41,7 @@ class DroppedSamples(Rule):
     code, topic = "dropped-samples", Topic.ORDER
     needs, compares_ranks, spans_splits = "a scan or a peek", True, False
 
-    def __init__(self, context: CheckContext) -> None:
-        super().__init__(context)
+    def begin(self) -> None:
         self._is_own_row: dict[LoaderKey, dict[int, bool]] = defaultdict(dict)
 
     def see(self, batch: BatchTrace) -> None:
@@ -51,7 +49,7 @@ class DroppedSamples(Rule):
         for sample in batch.samples if marked else ():
             if type(sample.index) is int and marked.get(sample.index, [None])[0] and sample.output:
                 entries = [*sample.entries, *sample.statements]
-                fields = (field for entry in entries if entry.summary for field in entry.summary.fields)
+                fields = (field for entry in entries for field in entry.fields)
                 marks, (own, later) = marks_of(fields, sample.files), marked[sample.index]
                 self._is_own_row[batch.loader][sample.index] = not marks.isdisjoint(own) and marks.isdisjoint(later)
 

@@ -25,8 +25,8 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from datafetch.analysis.checks.context import CheckContext
 from datafetch.analysis.checks.evidence import Evidence
+from datafetch.analysis.checks.needs import Has
 from datafetch.analysis.checks.rule import Rule, Topic
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey
 from datafetch.analysis.signals.similarity.repeats import Repeats, Served
@@ -46,11 +46,10 @@ _Reader = tuple[int, int | None]  # a rank and a worker
 
 
 class DuplicatedSamples(Rule):
-    code, topic = "duplicated-samples", Topic.ORDER
+    code, topic, applies_to = "duplicated-samples", Topic.ORDER, (Has.WORKERS | Has.RANKS,)
     needs, compares_ranks = "two workers or ranks, or statistics", True
 
-    def __init__(self, context: CheckContext) -> None:
-        super().__init__(context)
+    def begin(self) -> None:
         self._repeats = Repeats()
 
     def see(self, batch: BatchTrace) -> None:

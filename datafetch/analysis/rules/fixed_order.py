@@ -17,8 +17,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice
 
-from datafetch.analysis.checks.context import CheckContext
 from datafetch.analysis.checks.evidence import Evidence
+from datafetch.analysis.checks.needs import Has
 from datafetch.analysis.checks.rule import Rule, Topic
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
 from datafetch.records.identity import UNKNOWN, content_of
@@ -34,11 +34,10 @@ _FIRST_ARRAYS = 4
 
 
 class FixedOrder(Rule):
-    code, topic = "fixed-order", Topic.ORDER
+    code, topic, applies_to = "fixed-order", Topic.ORDER, (Has.TRAIN,)
     needs, every_epoch = "two training epochs", True
 
-    def __init__(self, context: CheckContext) -> None:
-        super().__init__(context)
+    def begin(self) -> None:
         # By loader and rank, then by epoch and batch.
         self._orders: dict[tuple[LoaderKey, int], dict[int, dict[int, list[object]]]] = defaultdict(dict)
         self._first_traits: dict[object, dict[str, dict[object, object]]] = defaultdict(dict)  # by index
@@ -96,11 +95,9 @@ def _traits(sample: SampleTrace) -> dict[object, object]:
     stages = [entry for entry in sample.entries if entry.op is None and entry.summary]
     found: dict[object, object] = {"source": sample.shown_source}
     if sample.batch.depth >= STATS and sample.output:
-        found |= {
-            (one.stage, field.path): field.fingerprint for one in stages if one.summary for field in one.summary.fields
-        }
+        found |= {(one.stage, field.path): field.fingerprint for one in stages for field in one.fields}
         # An inline crop makes the loaded sample differ too, but not the array that it was cut from.
-        arrays = (field for one in sample.statements if one.summary for field in one.summary.fields if field.size > 1)
+        arrays = (field for one in sample.statements for field in one.fields if field.size > 1)
         found |= {at: field.fingerprint for at, field in enumerate(islice(arrays, _FIRST_ARRAYS))}
     return found
 

@@ -24,14 +24,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.context import HELD_OUT, train_and_held_out
 from datafetch.analysis.checks.evidence import Evidence
+from datafetch.analysis.checks.needs import Has
 from datafetch.analysis.checks.rule import NEEDS_SPLITS, Rule, Topic
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
-from datafetch.analysis.signals.labels import label_of
+from datafetch.analysis.signals.class_ids import label_of
 from datafetch.analysis.signals.similarity.sketching import sketches_of
 from datafetch.analysis.signals.similarity.twins import Twins, overlapping_windows, picture_twins, row_twins
-from datafetch.analysis.signals.splits import HELD_OUT, train_and_held_out
 from datafetch.records.log import STATS
 from datafetch.records.sketches import NO_LABEL, Sketches
 from datafetch.records.verdicts import SAMPLES, Verdict
@@ -58,14 +58,13 @@ class _Leak(NamedTuple):
 
 
 class GroupLeak(Rule):
-    code, topic = "group-leak", Topic.SPLITS
+    code, topic, applies_to = "group-leak", Topic.SPLITS, (Has.TRAIN, Has.HELD_OUT)
     depth, needs = STATS, f"{NEEDS_SPLITS}, with values"
     compares_ranks, gathers, spans_splits = True, True, False
 
-    def __init__(self, context: CheckContext) -> None:
-        super().__init__(context)
-        self._is_gathered = bool(context.sketches) and not context.is_streaming
-        self._sketches = context.sketches if self._is_gathered or context.is_streaming else Sketches()
+    def begin(self) -> None:
+        self._is_gathered = bool(self.context.sketches) and not self.context.is_streaming
+        self._sketches = self.context.sketches if self._is_gathered or self.context.is_streaming else Sketches()
         self._seen: Counter[LoaderKey] = Counter()
 
     def see(self, batch: BatchTrace) -> None:

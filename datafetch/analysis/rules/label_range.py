@@ -21,7 +21,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from statistics import median
 
-from datafetch.analysis.checks.context import CheckContext
 from datafetch.analysis.checks.evidence import Evidence
 from datafetch.analysis.checks.rule import StatisticsRule, Topic
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
@@ -77,8 +76,7 @@ class _Ids:
 class LabelRange(StatisticsRule):
     code, topic = "label-range", Topic.TARGETS
 
-    def __init__(self, context: CheckContext) -> None:
-        super().__init__(context)
+    def begin(self) -> None:
         self._fields: dict[tuple[LoaderKey, str], _Ids] = {}
 
     def see(self, batch: BatchTrace) -> None:

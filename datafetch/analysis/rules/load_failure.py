@@ -15,9 +15,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from datafetch.analysis.checks.rule import Rule, Topic
+from datafetch.analysis.checks.wording import error_of, form_of
 from datafetch.analysis.lineage.traces import BatchTrace
 from datafetch.analysis.lineage.versions import Maker
-from datafetch.analysis.signals.forms import error_of, form_of
 from datafetch.records.verdicts import SAMPLES, Verdict
 
 

@@ -16,8 +16,8 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
-from datafetch.analysis.checks.context import CheckContext
 from datafetch.analysis.checks.evidence import NO_STEP
+from datafetch.analysis.checks.needs import Has
 from datafetch.analysis.checks.rule import Rule, Topic
 from datafetch.analysis.checks.wording import sample_name
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey
@@ -27,13 +27,13 @@ _SUSPECTS_IN_A_MESSAGE = 3
 
 
 class LossSpike(Rule):
-    code, topic = "loss-spike", Topic.LOOP
+    code, topic, applies_to = "loss-spike", Topic.LOOP, (Has.TRAIN, Has.REAL_RUN)
+    remedy = "train with DataMonitor or watch(), which see the loss"
     needs, every_epoch, spans_splits = "DataMonitor or watch()", True, False
 
-    def __init__(self, context: CheckContext) -> None:
-        super().__init__(context)
-        self.ran = context.run.losses > 0
-        self._spikes = {spike.origin: spike for spike in context.spikes}
+    def begin(self) -> None:
+        self.ran = self.context.run.losses > 0
+        self._spikes = {spike.origin: spike for spike in self.context.spikes}
         self._loaders: set[LoaderKey] = set()
         self._suspects: Counter[tuple[LoaderKey, str, str | None]] = Counter()
 

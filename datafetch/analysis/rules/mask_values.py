@@ -20,8 +20,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from datafetch.analysis.checks.context import CheckContext
 from datafetch.analysis.checks.evidence import Evidence, EvidenceTable, first_of_each_loader
+from datafetch.analysis.checks.needs import Has
 from datafetch.analysis.checks.rule import Topic, ValuesRule
 from datafetch.analysis.lineage.syntax import syntax_of
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
@@ -48,11 +48,10 @@ Levels = frozenset[float] | None
 
 
 class MaskValues(ValuesRule):
-    code, topic = "mask-values", Topic.TARGETS
+    code, topic, applies_to = "mask-values", Topic.TARGETS, (Has.MASK,)
 
-    def __init__(self, context: CheckContext) -> None:
-        super().__init__(context)
-        self._relabelled = EvidenceTable(context)
+    def begin(self) -> None:
+        self._relabelled = EvidenceTable(self.context)
         self._all_levels: dict[LoaderKey, tuple[set[float], set[float]]] = defaultdict(lambda: (set(), set()))
         self._blurred: set[Evidence] = set()  # where a mask had levels that are no ids at all
         self._guessed: dict[Evidence, Path] = {}

@@ -20,8 +20,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from datafetch.analysis.checks.context import CheckContext
 from datafetch.analysis.checks.evidence import NO_STEP, Evidence
+from datafetch.analysis.checks.needs import Has
 from datafetch.analysis.checks.rule import Rule, Topic
 from datafetch.analysis.checks.wording import short_path
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
@@ -52,11 +52,10 @@ class _Sample(NamedTuple):
 
 
 class MispairedFiles(Rule):
-    code, topic = "mispaired-files", Topic.TARGETS
+    code, topic, applies_to = "mispaired-files", Topic.TARGETS, (Has.MASK, Has.REAL_RUN)
     needs = "samples of several files"
 
-    def __init__(self, context: CheckContext) -> None:
-        super().__init__(context)
+    def begin(self) -> None:
         self._samples: dict[LoaderKey, list[_Sample]] = defaultdict(list)
         self._readers: dict[tuple[LoaderKey, int], Maker] = {}  # by the position of a file among its sample's
 

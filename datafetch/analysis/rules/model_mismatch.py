@@ -20,7 +20,6 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from datafetch.analysis.checks.context import CheckContext
 from datafetch.analysis.checks.evidence import Evidence
 from datafetch.analysis.checks.rule import Rule, Topic
 from datafetch.analysis.checks.wording import field_name, shape_text, span
@@ -46,8 +45,7 @@ _FAR_SMALLER = 3
 class ModelMismatch(Rule):
     code, topic = "model-mismatch", Topic.VALUES
 
-    def __init__(self, context: CheckContext) -> None:
-        super().__init__(context)
+    def begin(self) -> None:
         self._ranges: dict[LoaderKey, tuple[float, float]] = {}  # of all the pixels
         # How many images lie outside the range that the model expects, and how many inside it.
         self._beyond: dict[LoaderKey, Counter[bool]] = defaultdict(Counter)

@@ -14,12 +14,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from datafetch.analysis.checks.context import CheckContext
 from datafetch.analysis.checks.evidence import NO_STEP, first_of_each_loader
 from datafetch.analysis.checks.rule import Rule, Topic
-from datafetch.analysis.lineage.traces import BatchTrace, SampleTrace
+from datafetch.analysis.lineage.traces import BatchTrace, SampleTrace, narrowed
 from datafetch.analysis.lineage.versions import FieldVersion, Maker
-from datafetch.analysis.signals.culprits import narrowed
 from datafetch.records.log import PROBE
 from datafetch.records.verdicts import SAMPLES, Verdict
 
@@ -31,8 +29,7 @@ class MutatedDataset(Rule):
     code, topic = "mutated-dataset", Topic.ORDER
     depth, needs, every_epoch = PROBE, "scan()", True
 
-    def __init__(self, context: CheckContext) -> None:
-        super().__init__(context)
+    def begin(self) -> None:
         self._written: dict[object, tuple[Maker, set[int | None]]] = {}  # by sample, the writer and its fingerprints
 
     def see(self, batch: BatchTrace) -> None:

@@ -17,7 +17,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.needs import Has
 from datafetch.analysis.checks.rule import StatisticsRule, Topic
 from datafetch.analysis.checks.wording import field_name
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
@@ -38,12 +38,11 @@ _STRETCH = 256
 
 
 class NoLabels(StatisticsRule):
-    code, topic = "no-labels", Topic.TARGETS
+    code, topic, applies_to = "no-labels", Topic.TARGETS, (Has.LABEL | Has.MASK,)
     stretch = _STRETCH
     explains = ("truncation", "masked-end")
 
-    def __init__(self, context: CheckContext) -> None:
-        super().__init__(context)
+    def begin(self) -> None:
         self._causal: set[tuple[LoaderKey, Path]] = set()  # the labels of rows that each hold one whole sample
 
     def see(self, batch: BatchTrace) -> None:

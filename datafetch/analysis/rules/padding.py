@@ -19,7 +19,7 @@ from itertools import product
 
 import numpy as np
 
-from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.needs import Has
 from datafetch.analysis.checks.rule import Topic, ValuesRule
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey
 from datafetch.analysis.lineage.versions import FieldVersion
@@ -39,11 +39,10 @@ _SHORTEST_SEQUENCE, _FEWEST_REAL, _RARE = 16, 3, 0.1
 
 
 class Padding(ValuesRule):
-    code, topic = "padding", Topic.TARGETS
+    code, topic, applies_to = "padding", Topic.TARGETS, (Has.TOKENS,)
     stretch = _STRETCH
 
-    def __init__(self, context: CheckContext) -> None:
-        super().__init__(context)
+    def begin(self) -> None:
         self._shares: dict[LoaderKey, float] = defaultdict(float)  # summed over the batches that are mostly padding
 
     def see(self, batch: BatchTrace) -> None:

@@ -16,13 +16,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.context import HELD_OUT
 from datafetch.analysis.checks.evidence import first_of_each_loader
+from datafetch.analysis.checks.needs import Has
 from datafetch.analysis.checks.rule import NEEDS_STATS, Rule, Topic
-from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
+from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace, narrowed
 from datafetch.analysis.lineage.versions import Maker
-from datafetch.analysis.signals.culprits import narrowed
-from datafetch.analysis.signals.splits import HELD_OUT
 from datafetch.records.entry import Entry
 from datafetch.records.log import STATS
 from datafetch.records.verdicts import SAMPLES, Verdict
@@ -33,11 +32,10 @@ _MOST_REMEMBERED = 512
 
 
 class RandomEval(Rule):
-    code, topic = "random-eval", Topic.SPLITS
+    code, topic, applies_to = "random-eval", Topic.SPLITS, (Has.HELD_OUT,)
     depth, needs, every_epoch = STATS, f"val or test, with {NEEDS_STATS}", True
 
-    def __init__(self, context: CheckContext) -> None:
-        super().__init__(context)
+    def begin(self) -> None:
         self._outputs: dict[object, object] = {}  # by call and input
         self._statements: dict[object, set[int]] = {}  # by sample
         self._seen: Counter[object] = Counter()
@@ -110,8 +108,7 @@ def _fingerprints(summary: Summary | None) -> tuple[int | None, ...]:
 def _made_by(entry: Entry) -> tuple[int | None, ...]:
     """The fingerprints of its arrays, and of texts that an op got and gave back. The rest may be times or counters."""
     texts = {field.path for field in entry.given.fields if field.type == "str"} if entry.op and entry.given else ()
-    fields = entry.summary.fields if entry.summary else ()
-    return tuple(field.fingerprint for field in fields if field.size > 1 or field.path in texts)
+    return tuple(field.fingerprint for field in entry.fields if field.size > 1 or field.path in texts)
 
 
 def _admits_chance(entry: Entry) -> bool:

@@ -20,13 +20,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from datafetch.analysis.checks.context import CheckContext
 from datafetch.analysis.checks.evidence import NO_STEP, Evidence
 from datafetch.analysis.checks.rule import Rule, Topic
 from datafetch.analysis.lineage.syntax import syntax_of
-from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
+from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace, narrowed
 from datafetch.analysis.lineage.versions import Maker
-from datafetch.analysis.signals.culprits import narrowed
 from datafetch.records.entry import Entry
 from datafetch.records.log import PROBE
 from datafetch.records.verdicts import SAMPLES, Verdict
@@ -85,8 +83,7 @@ class RepeatedRandomness(Rule):
     code, topic = "repeated-randomness", Topic.ORDER
     needs, every_epoch, compares_ranks = "two workers, ranks or epochs", True, True
 
-    def __init__(self, context: CheckContext) -> None:
-        super().__init__(context)
+    def begin(self) -> None:
         self._batches: dict[LoaderKey, Counter[_Reader]] = defaultdict(Counter)
         self._generators: dict[tuple[LoaderKey, str], _Generator] = {}
         self._previous: dict[tuple[LoaderKey, str, _Reader], tuple[int, SampleTrace]] = {}

@@ -21,7 +21,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from statistics import median
 
-from datafetch.analysis.checks.context import CheckContext
 from datafetch.analysis.checks.evidence import Evidence
 from datafetch.analysis.checks.rule import Topic, ValuesRule
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
@@ -61,8 +60,7 @@ class _Clips:
 class SampleRate(ValuesRule):
     code, topic = "sample-rate", Topic.VALUES
 
-    def __init__(self, context: CheckContext) -> None:
-        super().__init__(context)
+    def begin(self) -> None:
         self._clips: dict[tuple[LoaderKey, int], _Clips] = {}
 
     def see(self, batch: BatchTrace) -> None:
@@ -116,10 +114,7 @@ class SampleRate(ValuesRule):
                 yield self._verdict(odd, f"most clips{where} have {usual[2]:,} Hz", is_sure=is_sure)
 
     def _verdict(self, groups: list[tuple[int, _Clips, int]], but: str, *, is_sure: bool) -> Verdict:
-        evidence = Evidence(groups[0][1].evidence.loader, groups[0][1].evidence.step)
-        for _, clips, _ in groups:
-            evidence.samples |= clips.evidence.samples
-            evidence.unnamed += clips.evidence.unnamed
+        evidence = Evidence.joined([clips.evidence for _, clips, _ in groups])
         rates = " or ".join(
             f"{stored:,} Hz" if _is_same(stored, rate) else f"{rate:,} Hz (resampled from {stored:,})"
             for stored, _, rate in groups

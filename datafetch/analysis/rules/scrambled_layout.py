@@ -4,7 +4,7 @@ Why it matters: The shape is right, so nothing raises, but rows, columns and cha
 
 How it is detected: A step permutes the axes and leaves the numbers in the same order, and no later step undoes that.
 Or a colour image is far smoother when its memory is read with the channels at the other end. A tenth of the
-samples or a long stretch must show it, so after the first 64 only one in five is read until one looks scrambled.
+samples or a long stretch must show it.
 
 When it can be wrong: Axes of equal size hide the fault. A reshape that regroups an array on purpose looks the same.
 
@@ -13,24 +13,21 @@ Fix: Use `permute` or `transpose`, not `reshape` or `view`.
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
 
-from datafetch.analysis.checks.context import CheckContext
 from datafetch.analysis.checks.evidence import Evidence, first_of_each_loader
+from datafetch.analysis.checks.needs import Has
 from datafetch.analysis.checks.rule import StatisticsRule, Topic
 from datafetch.analysis.checks.wording import shape_text
-from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
+from datafetch.analysis.lineage.traces import BatchTrace
 from datafetch.analysis.lineage.versions import FieldVersion
 from datafetch.analysis.signals.images.relations import fit
 from datafetch.records.verdicts import SAMPLES, Verdict
 
 # A step must scramble 60% of a stretch of samples, or else 10% of all samples and at least 16.
 _LEAST_PEAK_SHARE, _LEAST_SHARE, _FEWEST_HITS = 0.6, 0.1, 16
-# Reading pixels is slow, so after 64 samples only every fifth is read. A fault worth reporting still shows.
-_FIRST_SAMPLES, _INTERVAL = 64, 5
 # So many numbers show whether a step kept their order.
 _MOST_NUMBERS = 4096
 # Smoothness means little in an image with a side under 16 pixels. In a larger one, about 32 rows are measured.
@@ -40,26 +37,15 @@ _SMOOTHER = 0.6
 
 
 class ScrambledLayout(StatisticsRule):
-    code, topic = "scrambled-layout", Topic.VALUES
-
-    def __init__(self, context: CheckContext) -> None:
-        super().__init__(context)
-        self._seen: Counter[tuple[LoaderKey, bool]] = Counter()  # samples, and batches
-        self._suspected: set[LoaderKey] = set()
-
-    def _takes(self, trace: SampleTrace) -> bool:
-        key = (trace.batch.loader, trace.sample is None)
-        self._seen[key] += 1
-        return self._seen[key] <= _FIRST_SAMPLES or self._seen[key] % _INTERVAL == 0 or key[0] in self._suspected
+    code, topic, applies_to = "scrambled-layout", Topic.VALUES, (Has.IMAGE,)
 
     def see(self, batch: BatchTrace) -> None:
-        for trace in filter(self._takes, batch.traces):
+        for trace in batch.traces:
             finals = (final for final in trace.final.values() if final.field.size > 1)
             for version in dict.fromkeys(one for final in finals for one in _without_round_trips(final.history())):
                 if len(version.shape) > 1 and version.field.std and not _only_passes_on(version):
                     self.evidence.judged(trace, version.step)
                     if _scrambles(version):
-                        self._suspected.add(batch.loader)
                         self.evidence.hit(trace, version.step, (version.parent and version.parent.shape, version.shape))
 
     def conclude(self) -> Iterator[Verdict]:

@@ -18,8 +18,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from datafetch.analysis.checks.context import CheckContext
 from datafetch.analysis.checks.evidence import NO_STEP, Evidence
+from datafetch.analysis.checks.needs import Has
 from datafetch.analysis.checks.rule import Rule, Topic
 from datafetch.analysis.lineage.syntax import syntax_of
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey
@@ -27,17 +27,14 @@ from datafetch.analysis.lineage.versions import Maker
 from datafetch.records.verdicts import Verdict
 from datafetch.values.state.open_files import file_name, read_positions
 
-# The positions of the files are read at each of a loader's first 64 batches, and then at every 16th.
-_FIRST_BATCHES, _INTERVAL = 64, 16
 _READING_CALLS = (".seek", ".read", ".readline", ".readinto", ".extractfile")
 
 
 class SharedHandle(Rule):
-    code, topic = "shared-handle", Topic.FAILURES
+    code, topic, applies_to = "shared-handle", Topic.FAILURES, (Has.WORKERS,)
     needs = "scan(), with two workers"
 
-    def __init__(self, context: CheckContext) -> None:
-        super().__init__(context)
+    def begin(self) -> None:
         self._moved: dict[LoaderKey, dict[int, tuple[int, str | None]]] = defaultdict(dict)  # by descriptor
         self._steps: dict[LoaderKey, Maker] = {}
 
@@ -46,10 +43,8 @@ class SharedHandle(Rule):
         if not self.context.is_streaming or before is None:
             return
         self.ran = True
-        if not before or (batch.origin.batch >= _FIRST_BATCHES and batch.origin.batch % _INTERVAL):
-            return
         positions = {(descriptor, inode): position for descriptor, inode, position in before}
-        for descriptor, inode, position in read_positions():
+        for descriptor, inode, position in read_positions() if before else ():
             if positions.get((descriptor, inode), position) != position:
                 self._moved[batch.loader][descriptor] = inode, file_name(descriptor)
                 self._steps.setdefault(batch.loader, _reader(batch))

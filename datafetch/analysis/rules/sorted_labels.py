@@ -22,11 +22,11 @@ from typing import Any
 
 import numpy as np
 
-from datafetch.analysis.checks.context import CheckContext
 from datafetch.analysis.checks.evidence import Evidence
+from datafetch.analysis.checks.needs import Has
 from datafetch.analysis.checks.rule import Rule, Topic
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey
-from datafetch.analysis.signals.labels import label_of
+from datafetch.analysis.signals.class_ids import label_of
 from datafetch.records.log import STATS
 from datafetch.records.verdicts import Verdict
 
@@ -54,12 +54,11 @@ class _ClassCounts:
 
 
 class SortedLabels(Rule):
-    code, topic = "sorted-labels", Topic.ORDER
+    code, topic, applies_to = "sorted-labels", Topic.ORDER, (Has.LABEL, Has.FEW_BATCHES)
     depth, needs = STATS, "four batches of class labels"
     explains = ("fixed-order",)
 
-    def __init__(self, context: CheckContext) -> None:
-        super().__init__(context)
+    def begin(self) -> None:
         self._loaders: dict[LoaderKey, _ClassCounts] = defaultdict(_ClassCounts)
 
     def see(self, batch: BatchTrace) -> None:

@@ -20,11 +20,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.context import train_and_held_out
 from datafetch.analysis.checks.evidence import Evidence
+from datafetch.analysis.checks.needs import Has
 from datafetch.analysis.checks.rule import NEEDS_SPLITS, Rule, Topic
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey
-from datafetch.analysis.signals.splits import train_and_held_out
 from datafetch.records.identity import UNKNOWN, identifying_fields, is_file, is_plain
 from datafetch.records.log import PROBE
 from datafetch.records.verdicts import SAMPLES, Verdict
@@ -73,11 +73,11 @@ def _is_rich(field: Field) -> bool:
 
 
 class SplitLeak(Rule):
-    code, topic = "split-leak", Topic.SPLITS
+    code, topic, applies_to = "split-leak", Topic.SPLITS, (Has.TRAIN, Has.HELD_OUT)
+    remedy = None
     needs, compares_ranks, spans_splits = NEEDS_SPLITS, True, False
 
-    def __init__(self, context: CheckContext) -> None:
-        super().__init__(context)
+    def begin(self) -> None:
         self._varieties: dict[LoaderKey, _Variety] = defaultdict(_Variety)
 
     def see(self, batch: BatchTrace) -> None:

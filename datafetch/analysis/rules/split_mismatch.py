@@ -21,8 +21,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.context import train_and_held_out
 from datafetch.analysis.checks.evidence import NO_STEP, Evidence
+from datafetch.analysis.checks.needs import Has
 from datafetch.analysis.checks.rule import NEEDS_SPLITS, Rule, Topic
 from datafetch.analysis.checks.wording import shape_text, span
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
@@ -31,7 +32,6 @@ from datafetch.analysis.signals.images.channel_orders import ChannelOrders
 from datafetch.analysis.signals.images.relations import channel_axis
 from datafetch.analysis.signals.images.scalings import NEGLIGIBLE, Scaling, Scalings
 from datafetch.analysis.signals.own_scalers import Columns, scaled_apart
-from datafetch.analysis.signals.splits import train_and_held_out
 from datafetch.records.log import STATS
 from datafetch.records.totals import FieldTotal
 from datafetch.records.verdicts import Verdict
@@ -71,13 +71,12 @@ class _ModelInput:
 
 
 class SplitMismatch(Rule):
-    code, topic = "split-mismatch", Topic.SPLITS
+    code, topic, applies_to = "split-mismatch", Topic.SPLITS, (Has.TRAIN, Has.HELD_OUT)
     depth, needs = STATS, f"{NEEDS_SPLITS}, with statistics"
 
-    def __init__(self, context: CheckContext) -> None:
-        super().__init__(context)
-        self._scalings = context.signal(Scalings)
-        self._orders = context.signal(ChannelOrders)
+    def begin(self) -> None:
+        self._scalings = self.context.signal(Scalings)
+        self._orders = self.context.signal(ChannelOrders)
         self._inputs: dict[LoaderKey, _ModelInput] = {}
 
     def see(self, batch: BatchTrace) -> None:

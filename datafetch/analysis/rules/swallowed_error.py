@@ -19,13 +19,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from datafetch.analysis.checks.context import CheckContext
 from datafetch.analysis.checks.evidence import Evidence
+from datafetch.analysis.checks.needs import Has
 from datafetch.analysis.checks.rule import Rule, Topic
+from datafetch.analysis.checks.wording import error_of
 from datafetch.analysis.lineage.syntax import syntax_of
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
 from datafetch.analysis.lineage.versions import Maker
-from datafetch.analysis.signals.forms import error_of
 from datafetch.records.entry import Entry
 from datafetch.records.identity import content_of
 from datafetch.records.log import STATS
@@ -53,11 +53,10 @@ class _Caught(NamedTuple):
 
 
 class SwallowedError(Rule):
-    code, topic = "swallowed-error", Topic.FAILURES
+    code, topic, applies_to = "swallowed-error", Topic.FAILURES, (Has.REAL_RUN,)
     depth, needs, spans_splits = STATS, "lines", False
 
-    def __init__(self, context: CheckContext) -> None:
-        super().__init__(context)
+    def begin(self) -> None:
         self._sound: dict[LoaderKey, dict[int | None, Any]] = defaultdict(dict)  # the first index of each identity
         self._twins: Counter[LoaderKey] = Counter()
         self._open: dict[LoaderKey, list[_Caught]] = defaultdict(list)  # not yet known to be replaced
@@ -148,10 +147,10 @@ def _runs_for_another_index(sample: SampleTrace, failed: Entry) -> bool:
     for entry in sorted(sample.statements, key=lambda one: one.start):
         if entry.start > failed.stop:
             break
-        for field in entry.given.fields if entry.given else ():
+        for field in entry.given_fields:
             if "int" in field.type and len(field.path) == 1 and field.path[0] not in bound:
                 again = (one for one in sample.statements if one.line == entry.line and one.start > failed.stop)
-                values = (other for one in again if one.given for other in one.given.fields if other.path == field.path)
+                values = (other for one in again for other in one.given_fields if other.path == field.path)
                 return any(other.min != field.min for other in values)
         bound.update(entry.statement.names if entry.statement else ())
     return False

@@ -19,13 +19,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from datafetch.analysis.checks.context import CheckContext
 from datafetch.analysis.checks.evidence import Evidence
 from datafetch.analysis.checks.rule import Topic, ValuesRule
-from datafetch.analysis.checks.wording import field_name
+from datafetch.analysis.checks.wording import column_names, field_name
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion
-from datafetch.analysis.signals.columns import column_names
 from datafetch.records.verdicts import Verdict
 from datafetch.values.fields.roles import Kind, has_word
 from datafetch.values.walk import Path
@@ -64,8 +62,7 @@ class _Rows:
 class TargetLeak(ValuesRule):
     code, topic = "target-leak", Topic.TARGETS
 
-    def __init__(self, context: CheckContext) -> None:
-        super().__init__(context)
+    def begin(self) -> None:
         self._rows: dict[LoaderKey, dict[tuple[Path, Path], _Rows]] = {}
 
     def see(self, batch: BatchTrace) -> None:

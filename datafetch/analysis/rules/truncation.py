@@ -21,7 +21,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 
-from datafetch.analysis.checks.context import CheckContext
 from datafetch.analysis.checks.token_rule import Tally, TokenRule
 from datafetch.analysis.signals.text.lengths import LengthProfile, Shortening
 from datafetch.analysis.signals.text.sequences import Sequences
@@ -34,8 +33,8 @@ _MOST = 0.5
 class Truncation(TokenRule):
     code = "truncation"
 
-    def __init__(self, context: CheckContext) -> None:
-        super().__init__(context)
+    def begin(self) -> None:
+        super().begin()
         self._profiles: dict[Tally, LengthProfile] = defaultdict(LengthProfile)
 
     def judge(self, sequences: Sequences) -> None:

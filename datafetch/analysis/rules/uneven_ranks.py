@@ -14,19 +14,19 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from datafetch.analysis.checks.context import CheckContext
 from datafetch.analysis.checks.evidence import Evidence
+from datafetch.analysis.checks.needs import Has
 from datafetch.analysis.checks.rule import Rule, Topic
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey
 from datafetch.records.verdicts import Verdict
 
 
 class UnevenRanks(Rule):
-    code, topic = "uneven-ranks", Topic.LOOP
+    code, topic, applies_to = "uneven-ranks", Topic.LOOP, (Has.RANKS,)
+    remedy = "load the files of all ranks together"
     needs, compares_ranks = "several ranks", True
 
-    def __init__(self, context: CheckContext) -> None:
-        super().__init__(context)
+    def begin(self) -> None:
         self._loaders: set[LoaderKey] = set()
 
     def see(self, batch: BatchTrace) -> None:

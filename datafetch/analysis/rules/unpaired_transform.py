@@ -22,11 +22,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from datafetch.analysis.checks.context import CheckContext
+from datafetch.analysis.checks.needs import Has
 from datafetch.analysis.checks.rule import Topic, ValuesRule
 from datafetch.analysis.lineage.syntax import syntax_of
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion, Maker
+from datafetch.analysis.signals.images.boxes import ORDERS, BoxFormat
 from datafetch.analysis.signals.images.masks import mask_histories, without_void
 from datafetch.analysis.signals.images.registration import (
     FLIPS,
@@ -97,12 +98,11 @@ class _Schedule:
 
 
 class UnpairedTransform(ValuesRule):
-    code, topic = "unpaired-transform", Topic.TARGETS
+    code, topic, applies_to = "unpaired-transform", Topic.TARGETS, (Has.MASK | Has.BOXES,)
     explains = ("bad-boxes",)
     stretch = _STRETCH
 
-    def __init__(self, context: CheckContext) -> None:
-        super().__init__(context)
+    def begin(self) -> None:
         self._schedules: dict[LoaderKey, _Schedule] = defaultdict(_Schedule)
         self._batches: Counter[LoaderKey] = Counter()
 
@@ -215,7 +215,7 @@ def _step_that_parts_mask(images: list[_State], masks: list[_State]) -> Maker | 
         return None
     # So may one that was loaded at another size, as when only a region of the image is read.
     is_inline = images[0].version.step.is_statement and masks[0].version.step.is_statement
-    if is_inline and first < _TELLING and images[0].plane.full.size != masks[0].plane.full.size:
+    if is_inline and first < _TELLING and images[0].plane.size != masks[0].plane.size:
         return None
     mask_moves = {after.version.turn: (before.plane, after.plane) for before, after in pairwise(masks)}
     alone: list[tuple[Maker, np.ndarray]] = []
@@ -309,9 +309,7 @@ def _step_that_parts_points(images: list[_State], version: FieldVersion, row: in
         warps.append((after.version.step, found))
     if not warps or _explains(given, made, _chained(warp for _, warp in warps), sizes):
         return None
-    resized = (
-        after.version.step for before, after in pairwise(images) if before.plane.full.size != after.plane.full.size
-    )
+    resized = (after.version.step for before, after in pairwise(images) if before.plane.size != after.plane.size)
     return next((step for step, warp in warps if warp is not IDENTITY), None) or next(resized, last.step)
 
 
@@ -336,7 +334,7 @@ def _readings(rows: np.ndarray, size: tuple[int, int]) -> Iterator[np.ndarray]:
     if rows.shape[1] < 4:
         yield (rows[:, :2] / scale)[:, None]
         return
-    one, two = rows[:, :2] / scale, rows[:, 2:4] / scale
-    for low, high in ((one, two), (one, one + two), (one - two / 2, one + two / 2)):
+    for order in ORDERS[:3]:
+        low, high = np.hsplit(BoxFormat(order).corners(rows, size) / np.tile(scale, 2), 2)
         if (high >= low).all():
             yield np.stack([low, high, np.c_[low[:, 0], high[:, 1]], np.c_[high[:, 0], low[:, 1]]], axis=1)

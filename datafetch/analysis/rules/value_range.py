@@ -18,7 +18,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from datafetch.analysis.checks.context import CheckContext
 from datafetch.analysis.checks.evidence import Evidence, EvidenceTable
 from datafetch.analysis.checks.rule import StatisticsRule, Topic
 from datafetch.analysis.checks.wording import span
@@ -58,10 +57,9 @@ class ValueRange(StatisticsRule):
     code, topic = "value-range", Topic.VALUES
     explains = ("double-scaling",)
 
-    def __init__(self, context: CheckContext) -> None:
-        super().__init__(context)
-        self._scalings, self._ranges = context.signal(Scalings), context.signal(ImageRanges)
-        self._of_standardised = EvidenceTable(context)
+    def begin(self) -> None:
+        self._scalings, self._ranges = self.context.signal(Scalings), self.context.signal(ImageRanges)
+        self._of_standardised = EvidenceTable(self.context)
 
     def see(self, batch: BatchTrace) -> None:
         self._scalings.see(batch)

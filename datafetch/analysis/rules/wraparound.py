@@ -22,8 +22,8 @@ from itertools import permutations
 
 import numpy as np
 
-from datafetch.analysis.checks.context import CheckContext
 from datafetch.analysis.checks.evidence import Evidence, EvidenceTable, first_of_each_loader
+from datafetch.analysis.checks.needs import Has
 from datafetch.analysis.checks.rule import Topic, ValuesRule
 from datafetch.analysis.checks.wording import span
 from datafetch.analysis.lineage.syntax import syntax_of
@@ -68,13 +68,12 @@ _REPAIRED, _UNTOUCHED = 0.9, 0.1
 
 
 class Wraparound(ValuesRule):
-    code, topic = "wraparound", Topic.VALUES
+    code, topic, applies_to = "wraparound", Topic.VALUES, (Has.IMAGE,)
     stretch = _STRETCH
 
-    def __init__(self, context: CheckContext) -> None:
-        super().__init__(context)
+    def begin(self) -> None:
         self._certain: set[Evidence] = set()
-        self._stored_ids = EvidenceTable(context)
+        self._stored_ids = EvidenceTable(self.context)
 
     def see(self, batch: BatchTrace) -> None:
         for trace, version, stored_as in wrapped_ids(batch, self.context.run):

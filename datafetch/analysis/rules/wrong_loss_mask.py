@@ -24,7 +24,6 @@ from functools import partial
 
 import numpy as np
 
-from datafetch.analysis.checks.context import CheckContext
 from datafetch.analysis.checks.token_rule import Tally, TokenRule
 from datafetch.analysis.signals.text.prompt_masks import mask_splits_a_text, meant_to_be_trained
 from datafetch.analysis.signals.text.sequences import Sequences, Task, count_token
@@ -103,8 +102,8 @@ class WrongLossMask(TokenRule):
     code, splits = "wrong-loss-mask", ("train", "val")
     explains = ("masked-end",)
 
-    def __init__(self, context: CheckContext) -> None:
-        super().__init__(context)
+    def begin(self) -> None:
+        super().begin()
         self._before: dict[Tally, Counter[int]] = defaultdict(Counter)  # the tokens after which the masks end
 
     def judge(self, sequences: Sequences) -> None:

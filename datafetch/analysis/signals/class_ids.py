@@ -1,16 +1,17 @@
-"""The class ids in labels and masks, as the model gets them."""
+"""A sample's class label, and the class ids in labels and masks as the model gets them."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from datafetch.analysis.lineage.tracer import Fields
 from datafetch.analysis.lineage.traces import BatchTrace, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion, names_in
 from datafetch.analysis.signals.images.detections import may_hold_boxes
-from datafetch.analysis.signals.labels import label_of
-from datafetch.values.fields.roles import Kind, are_ids, has_word
+from datafetch.values.fields.roles import Kind, Reading, are_ids, has_word
 
 LABELS, BOX_LABELS, MASK_IDS = "labels", "detection labels", "mask ids"
 
@@ -79,3 +80,25 @@ def _ids_of(version: FieldVersion) -> list[int] | None:
     if version.levels is not None:
         return [int(level) for level in version.levels] if are_ids(version.levels) else None
     return None if version.is_float or version.numbers is None else np.unique(version.numbers).tolist()
+
+
+class Label(NamedTuple):
+    value: Any  # a number, a name, or the fingerprint of a one-hot row in a tuple
+    is_doubtful: bool = False  # it may as well be a length, or a quantity to regress
+
+
+def label_of(fields: Fields, reading: Reading) -> Label | None:
+    if reading.class_label is None:
+        return None
+    field = fields[reading.class_label].field
+    if field.type == "str":
+        return Label(field.text)
+    if field.size > 1:
+        return Label((field.fingerprint,))
+    if field.min is None:
+        return None
+    # Beside a sequence, an unnamed number that equals its length is that length.
+    is_length = reading.class_label in reading.guessed and any(
+        field.min in version.shape for version in fields.values() if len(version.shape) < 3
+    )
+    return Label(field.min, is_length or not float(field.min).is_integer())

@@ -114,4 +114,4 @@ def _content(field: Field) -> object:
 
 def _copies_in(entry: Entry, field: Field) -> int:
     """How many of the fields that a statement gave have this one's content."""
-    return sum(_content(one) == _content(field) for one in entry.summary.fields) if entry.summary else 0
+    return sum(_content(one) == _content(field) for one in entry.fields)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
+from datafetch.analysis.checks.wording import first_few
 from datafetch.integrations.lightning.transfer import AFTER, BEFORE
 from datafetch.records.entry import Entry
 from datafetch.records.log import BatchLog
@@ -38,7 +39,7 @@ class Comparison:
             for field in unknown_fields(made, recorded, covered):
                 if not (is_passive and (field.path, field.fingerprint) in self._previous):
                     self._unknown.setdefault(made.stage, {})[field.name or "the output"] = None
-        self._previous = {(field.path, field.fingerprint) for field in fields_of(made)}
+        self._previous = {(field.path, field.fingerprint) for field in made.fields}
 
     def note(self, subject: str, *, is_whole: bool = True) -> str:
         """The verdict on a sample or step whose quick fingerprints match. `is_whole` is false if a stage is missing."""
@@ -53,21 +54,19 @@ class Comparison:
         else:
             sentences.append("What could be compared with the run matches.")
         if self._unknown:
-            places = "; ".join(f"{_listed(list(names))} in {stage}" for stage, names in self._unknown.items())
+            places = "; ".join(
+                f"{first_few(list(names), _MOST_NAMES)} in {stage}" for stage, names in self._unknown.items()
+            )
             sentences.append(f"The run kept no fingerprint of all the numbers of these, so they may differ: {places}.")
         return " ".join(sentences)
 
 
-def fields_of(entry: Entry | None) -> tuple[Field, ...]:
-    return entry.summary.fields if entry and entry.summary else ()
-
-
 def unknown_fields(made: Entry, recorded: Entry | None, covered: Collection[Path]) -> list[Field]:
     """The fields of an output that have contents, and match neither a record nor a quick fingerprint in full."""
-    theirs = {(field.path, field.fingerprint) for field in fields_of(recorded) if field.fingerprint is not None}
+    theirs = {(one.path, one.fingerprint) for one in recorded.fields if one.fingerprint is not None} if recorded else ()
     return [
         field
-        for field in fields_of(made)
+        for field in made.fields
         if (field.note or "").startswith(_PARTLY_HASHED)
         or not (_is_empty(field) or field.path in covered or (field.path, field.fingerprint) in theirs)
     ]
@@ -96,10 +95,6 @@ def hooks_in(states: Iterable[dict[str, bytes]]) -> set[str]:
 
 def missing_hook_note(hook: str) -> str:
     return f"The run's {hook} was not replayed from this source. If it is the model's, pass model=."
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:_MOST_NAMES]) + (f" and {len(names) - _MOST_NAMES} more" if names[_MOST_NAMES:] else "")
 
 
 def outputs_of(logs: Iterable[BatchLog], sample: int | None) -> list[Entry]:

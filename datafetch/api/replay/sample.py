@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from contextlib import closing
 from typing import Any
 
 from datafetch.analysis.lineage.traces import batches_of
-from datafetch.api.dry_run import DryRun, loaders_in
+from datafetch.api.dry_run import DryRun
 from datafetch.api.replay.comparing import (
     Comparison,
     agree,
     covered_paths,
-    fields_of,
     hooks_in,
     missing_hook_note,
     outputs_of,
@@ -23,10 +21,8 @@ from datafetch.api.replay.dataset_epoch import DatasetEpoch, NotReproduced
 from datafetch.api.replay.step import replay_step
 from datafetch.api.sources import as_split
 from datafetch.capture import Capture
-from datafetch.integrations.lightning.datamodule import each_loader
 from datafetch.integrations.torch import driving
 from datafetch.integrations.torch.iteration import START, seeding_generators
-from datafetch.integrations.wrappers import torch_loader
 from datafetch.recording.request import FOLLOW_UP, RecordRequest
 from datafetch.records.filters import is_index
 from datafetch.records.log import LIGHT, STATS, BatchLog
@@ -100,23 +96,15 @@ def replay(
     """
     if not isinstance(capture, Capture):
         raise TypeError(f"replay() takes the source and then a Capture, but got a {type(capture).__name__} second.")
-    filters: dict[str, Any] = {
-        "split": as_split(source, split),
-        "epoch": epoch,
-        "batch": batch,
-        "loader": loader,
-        "rank": rank,
-    }
+    filters: dict[str, Any] = {"split": as_split(source, split), "batch": batch, "loader": loader, "rank": rank}
+    given = {key: wanted for key, wanted in filters.items() if wanted is not None}
+    if step is not None and index is _NO_INDEX:
+        return replay_step(source, capture.select(**given), step, model)
     if step is not None:
-        given: dict[str, Any] = {
-            key: wanted for key, wanted in filters.items() if wanted is not None and key != "epoch"
-        }
-        if index is _NO_INDEX:
-            return replay_step(source, capture.select(**given), step, model)
         return replay_step(source, capture.select(index=index, **given), step, model).select(index=index)
     if index is _NO_INDEX:
         raise TypeError("replay() needs the index of a sample, or step=.")
-    logs = _recorded(capture, index, {key: wanted for key, wanted in filters.items() if wanted is not None})
+    logs = _recorded(capture, index, given | {"epoch": epoch})
     epoch_told = DatasetEpoch(capture._selection.store.run.facts)
     return epoch_told.tried(functools.partial(_replay_sample, source, model, capture, logs, index, epoch_told))
 
@@ -163,22 +151,11 @@ def _run(
     """Make the batch of these logs again, after the batches in `history`."""
     policy, origin = _SamplePolicy(logs), logs[0].origin
     with DryRun("replay", source, origin.split, model, Session(policy), tolerant=True) as dry_run:
-        flat = [one for _, one in each_loader(dry_run.loaders(origin.split, set_up_anew=False))]
-        number = 0 if dry_run.is_lone or len(flat) == 1 else origin.loader or 0
-        if number >= len(flat):
-            raise ValueError(f"The source has no DataLoader number {number} in its {origin.split} split.")
-        inside = loaders_in(flat[number])
-        inner = inside[0] if len(inside) == 1 else None
+        number, outer, inner = dry_run.loader_of(origin)
         _prepare_loader(inner, policy, capture, history)
         restore_states(seeding_generators(inner), logs[0].generators, START)
-        loader = inner if torch_loader(flat[number]) is not None else flat[number]
-        # Only a DataLoader's batches are sure to come one for each step.
-        batches = policy.at + 1 if loader is inner else None
-        told = epoch_told.for_batch(origin, getattr(inner, "dataset", None), is_told=dry_run.tells_epoch(flat[number]))
-        with closing(dry_run.alone(origin, loader, number, batches, policy.has_made, told)) as steps:
-            for _ in steps:
-                if policy.has_made():
-                    break
+        told = epoch_told.for_batch(origin, getattr(inner, "dataset", None), is_told=dry_run.tells_epoch(outer))
+        dry_run.make_again(origin, number, outer, policy.at, policy.has_made, told)
     return policy
 
 
@@ -282,7 +259,7 @@ def _compared(recorded: list[BatchLog], made: list[BatchLog], sample: int, *, on
         for entry in one.entries:
             if entry.op is None and (entry.sample is None or (one.follows and entry.sample == sample)):
                 is_stacked = only_stacks and entry.stage == COLLATE and not one.follows
-                covered = {field.path for field in fields_of(entry) if is_stacked}
+                covered = {field.path for field in entry.fields if is_stacked}
                 is_passive = not (one.generators if one.follows else entry.duration)
                 comparison.judge(entry, theirs.get((entry.stage, entry.sample)), covered, is_passive=is_passive)
     return comparison

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from contextlib import closing
 from typing import Any
 
 from datafetch.analysis.lineage.traces import batches_of
-from datafetch.api.dry_run import DryRun, loaders_in
+from datafetch.api.dry_run import DryRun
 from datafetch.api.replay.comparing import Comparison, covered_paths, hooks_in, missing_hook_note, outputs_of
 from datafetch.api.replay.dataset_epoch import DatasetEpoch, NotReproduced
 from datafetch.capture import Capture
-from datafetch.integrations.lightning.datamodule import each_loader
 from datafetch.integrations.torch import driving
 from datafetch.integrations.torch.iteration import START, seeding_generators
 from datafetch.integrations.wrappers import torch_loader
@@ -25,7 +23,7 @@ from datafetch.session.archive import Archive
 from datafetch.session.policy import Policy
 from datafetch.session.session import Session
 from datafetch.session.settings import Settings
-from datafetch.values.batch_fingerprint import batch_fingerprint, is_hashed_whole
+from datafetch.values.fingerprints import batch_fingerprint, is_hashed_whole
 from datafetch.values.generators import restore_states
 
 _BUDGET = parse_budget("2GiB")
@@ -36,9 +34,7 @@ class _StepPolicy(Policy):
 
     def __init__(self) -> None:
         super().__init__(Archive(Settings(budget=_BUDGET)))
-        self.plan: dict[
-            int, list[PageRow]
-        ] = {}  # by a batch's number in the replay, the rows whose states it begins with
+        self.plan: dict[int, list[PageRow]] = {}  # by a batch's number, the rows whose states it begins with
         self.at = 0  # the number of the batch that is wanted
         self.made: list[BatchLog] = []
         self.fingerprint: int | None = None
@@ -134,12 +130,9 @@ def _compare(comparison: Comparison, policy: _StepPolicy, recorded: list[BatchLo
 
 def _make(dry_run: DryRun, policy: _StepPolicy, steps: Steps, row: PageRow, epoch_told: DatasetEpoch) -> None:
     origin, since_keyframe = row.origin, _since_keyframe(steps, row)
-    flat = [one for _, one in each_loader(dry_run.loaders(origin.split, set_up_anew=False))]
-    number = 0 if dry_run.is_lone or len(flat) == 1 else origin.loader or 0
-    inside = loaders_in(flat[number]) if number < len(flat) else []
-    if len(inside) != 1:
+    number, outer, loader = dry_run.loader_of(origin)
+    if loader is None:
         raise ValueError(f"The source has no DataLoader number {number} in its {origin.split} split.")
-    loader = inside[0]
     driving.use_worker(loader, row.worker)
     if driving.is_stream(loader):
         policy.begin(_from_the_start(steps, row))
@@ -153,15 +146,9 @@ def _make(dry_run: DryRun, policy: _StepPolicy, steps: Steps, row: PageRow, epoc
         plan, filler = policy.plan, row.indices[:1]
         driving.give_batches(loader, [plan[at][0].indices if at in plan else filler for at in range(policy.at + 1)])
     restore_states(seeding_generators(loader), since_keyframe[0].states(), START)
-    outer = loader if torch_loader(flat[number]) is not None else flat[number]
-    # Only a DataLoader's batches are sure to come one for each step.
-    count = policy.at + 1 if outer is loader else None
-    policy.is_in_an_iterable = outer is not loader
-    told = epoch_told.for_batch(origin, loader.dataset, is_told=dry_run.tells_epoch(flat[number]))
-    with closing(dry_run.alone(origin, outer, number, count, lambda: bool(policy.made), told)) as batches:
-        for _ in batches:
-            if policy.made:
-                break
+    policy.is_in_an_iterable = torch_loader(outer) is None
+    told = epoch_told.for_batch(origin, loader.dataset, is_told=dry_run.tells_epoch(outer))
+    dry_run.make_again(origin, number, outer, policy.at, lambda: bool(policy.made), told)
 
 
 def _since_keyframe(steps: Steps, row: PageRow) -> list[PageRow]:

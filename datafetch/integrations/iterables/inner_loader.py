@@ -15,7 +15,7 @@ from datafetch.recording.loading import NoBatch
 from datafetch.recording.request import RecordRequest
 from datafetch.records.journal.pages import JournalEntry
 from datafetch.records.log import BatchLog
-from datafetch.session.sink import Delivery, Sink
+from datafetch.session.observers import Delivery, Observers
 
 # Is called, in the thread that fetched it, with a batch's loader and number, the batch, and its log.
 OnBatch = Callable[["InnerLoader", int, Any, BatchLog | None], None]
@@ -35,7 +35,7 @@ class InnerLoader:
     """
 
     def __init__(
-        self, loader: Any, outer: LoaderInstrumentation, sink: Sink, on_batch: OnBatch, is_ours: Callable[[], bool]
+        self, loader: Any, outer: LoaderInstrumentation, sink: Observers, on_batch: OnBatch, is_ours: Callable[[], bool]
     ) -> None:
         self._loader, self._sink, self._on_batch, self._is_ours = loader, sink, on_batch, is_ours
         self._log: BatchLog | None = None
@@ -45,7 +45,7 @@ class InnerLoader:
         self.seconds = 0.0  # spent in it
         self.facts: dict[str, Any] = {}
         self._before = own_class(loader)
-        instrumentation = LoaderInstrumentation(cast(Sink, self), outer.split)
+        instrumentation = LoaderInstrumentation(cast(Observers, self), outer.split)
         instrumentation.stand_in_trainer, instrumentation.is_inner = outer.stand_in_trainer, True
         self._class = self._recording_class(instrumented_class(base_of(self._before), instrumentation), instrumentation)
         object.__setattr__(loader, "__class__", self._class)

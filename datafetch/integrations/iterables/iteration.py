@@ -12,8 +12,7 @@ from datafetch.recording.loading import NoBatch
 from datafetch.recording.recorder import Recorder
 from datafetch.records.log import BatchLog, Origin
 from datafetch.records.stages import PER_BATCH
-from datafetch.session.sink import Delivery
-from datafetch.values.finite import is_finite
+from datafetch.session.observers import Delivery
 
 # An iterable that raises this often in a row will never recover.
 _MOST_FAILURES_IN_A_ROW = 64
@@ -73,10 +72,7 @@ class IterableIteration(LoaderIteration):
     def _add_output(self, recorder: Recorder, batch: Any) -> bool | None:
         """Record what the iterable yields, and say whether it is finite."""
         recorder.repeat(PER_BATCH, None, batch)
-        finite = is_finite(batch) if recorder.request.depth else None
-        if finite is False and recorder.entries:
-            recorder.add_statistics(len(recorder.entries) - 1, batch)
-        return finite
+        return recorder.check_finite(batch)
 
     def _regrouped(self, rows: list[LoadedSample] | None) -> dict[str, Any]:
         """Take note that the batch is regrouped, and return what its log can say of its samples."""

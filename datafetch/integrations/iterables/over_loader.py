@@ -29,7 +29,7 @@ from datafetch.records.journal.pages import JournalEntry
 from datafetch.records.log import PROBE, BatchLog, Origin
 from datafetch.records.stages import PER_BATCH
 from datafetch.session.arrivals import MOST_WAITING, Signature
-from datafetch.session.sink import Delivery
+from datafetch.session.observers import Delivery
 from datafetch.values.finite import is_finite
 from datafetch.values.generators import get_states, global_generators, owned_generators, restore_states
 

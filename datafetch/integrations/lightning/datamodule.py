@@ -17,7 +17,7 @@ from datafetch.integrations.wrappers import torch_loader
 from datafetch.ops.subclass import base_of, twin_of
 from datafetch.pickling import stored
 from datafetch.records.stages import SPLITS
-from datafetch.session.sink import Sink
+from datafetch.session.observers import Observers
 
 _LOADER_HOOKS = {f"{split}_dataloader": split for split in SPLITS}
 _HOOKS = frozenset((*_LOADER_HOOKS, BEFORE, MOVE, AFTER, "prepare_data", "setup", "teardown"))
@@ -27,7 +27,7 @@ _HOOKS = frozenset((*_LOADER_HOOKS, BEFORE, MOVE, AFTER, "prepare_data", "setup"
 class DataModuleInstrumentation:
     """Stands for the hooks of a datamodule, and instruments the loaders that they return."""
 
-    def __init__(self, sink: Sink, stand_in_trainer: Any = None) -> None:
+    def __init__(self, sink: Observers, stand_in_trainer: Any = None) -> None:
         self.sink, self.stand_in_trainer = sink, stand_in_trainer
         self.transfers = Transfers(sink)
         self._loaders: dict[tuple[str, int], LoaderInstrumentation] = {}

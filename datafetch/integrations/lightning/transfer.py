@@ -18,14 +18,14 @@ from datafetch.ops.declared import Stages
 from datafetch.ops.discovery import OpFinder
 from datafetch.ops.graph import OpGraph
 from datafetch.ops.marking import Mark, marked
-from datafetch.recording.device_clock import HOST_TIMED, DeviceClock
+from datafetch.recording.devices import HOST_TIMED, DeviceClock
 from datafetch.recording.probes import Draws
 from datafetch.recording.recorder import Recorder
 from datafetch.recording.request import FOLLOW_UP, RecordRequest
 from datafetch.records.log import PROBE, STATS, BatchLog, Origin, Timing
 from datafetch.records.stages import COLLATE, PER_BATCH, PER_BATCH_ON_DEVICE, PER_SAMPLE_ON_DEVICE
 from datafetch.session.arrivals import MOST_WAITING, Arrival, Signature, best_matches
-from datafetch.session.sink import Delivery, Sink
+from datafetch.session.observers import Delivery, Observers
 from datafetch.values.finite import is_finite
 from datafetch.values.generators import (
     device_generators,
@@ -61,7 +61,7 @@ class Transfers:
     calls the rest. There is no lock: arrivals join a queue at one end, and are claimed from the other.
     """
 
-    def __init__(self, sink: Sink) -> None:
+    def __init__(self, sink: Observers) -> None:
         self.sink = sink
         self.own_before = False  # whether the datamodule defines on_before_batch_transfer
         self.paths: dict[str, list[tuple[Any, ...]]] = {}  # by split, where a batch combines several loaders
@@ -324,19 +324,10 @@ def _logs(recorder: Recorder, claimed: list[_Claim], step: _HookCall, batch: Any
 
 
 def _log(recorder: Recorder, arrival: _Claim, step: _HookCall, batch: Any) -> BatchLog:
-    seen = arrival.log or BatchLog(b"", 0)
-    changed = batch is not None and step.does_work and recorder.request.depth
-    finite = is_finite(batch) if changed else None
-    if finite is False and recorder.entries:
-        recorder.add_statistics(len(recorder.entries) - 1, batch)
-    return recorder.finish(
-        generators=step.states,
-        timing=Timing(ours=recorder.overhead, transfer=step.moved),
-        origin=arrival.origin,
-        follows=True,
-        finite=finite,
-        **seen.about_samples(),
-    )
+    finite = recorder.check_finite(batch) if batch is not None and step.does_work else None
+    timing, samples = Timing(ours=recorder.overhead, transfer=step.moved), arrival.log and arrival.log.about_samples()
+    about = {"generators": step.states, "timing": timing, "origin": arrival.origin, "finite": finite}
+    return recorder.finish(follows=True, **about, **samples or {})
 
 
 def _part_at(value: Any, path: tuple[Any, ...]) -> Any:

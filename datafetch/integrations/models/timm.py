@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from datafetch.integrations.models.checkpoints import holds_weights, local_file
+from datafetch.integrations.models.weights import holds_weights, local_file
 
 
 def owns(module: nn.Module) -> bool:

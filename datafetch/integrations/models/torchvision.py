@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from datafetch.integrations.models.checkpoints import holds_weights
+from datafetch.integrations.models.weights import holds_weights
 from datafetch.integrations.models.wrappers import class_of
 from datafetch.values.packages import is_from
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from datafetch.integrations.models.checkpoints import holds_weights, local_file
+from datafetch.integrations.models.weights import holds_weights, local_file
 from datafetch.integrations.models.wrappers import class_of
 from datafetch.values.packages import is_from
 

@@ -14,9 +14,8 @@ from torch.utils.data import ConcatDataset, IterableDataset
 
 from datafetch.incidents.cgroups import usable_cores
 from datafetch.integrations.torch.declarations import box_formats, columns, sample_rates, subjects
-from datafetch.integrations.torch.distributed import world_size
+from datafetch.integrations.torch.distributed import replicas_of, world_size
 from datafetch.integrations.torch.extent import extent_of
-from datafetch.integrations.torch.replicas import replicas_of
 from datafetch.interrupts import ignoring
 from datafetch.ops.datasets import datasets_in, inner_datasets
 from datafetch.ops.declared import Stages, keep_apart

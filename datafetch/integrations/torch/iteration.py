@@ -34,8 +34,8 @@ from datafetch.records.journal.pages import JournalEntry, pack_indices
 from datafetch.records.log import BatchLog, Origin, Timing
 from datafetch.records.stages import COLLATE, PER_BATCH
 from datafetch.session.arrivals import Arrival, Loop, Signature, Training
-from datafetch.session.sink import Delivery, Sink
-from datafetch.values.batch_fingerprint import batch_fingerprint
+from datafetch.session.observers import Delivery, Observers
+from datafetch.values.fingerprints import batch_fingerprint
 from datafetch.values.finite import is_finite
 from datafetch.values.generators import get_states, global_generators
 from datafetch.values.packages import is_from
@@ -57,7 +57,7 @@ def seeding_generators(loader: Any) -> dict[str, Any]:
 class LoaderInstrumentation:
     """Where one loader reports to, and as what. It outlives the loader's iterators, and any rebuilding of it."""
 
-    def __init__(self, sink: Sink, split: str | None, number: int = 0, transfers: Transfers | None = None) -> None:
+    def __init__(self, sink: Observers, split: str | None, number: int = 0, transfers: Transfers | None = None) -> None:
         self.sink, self.split, self.number, self.transfers = sink, split, number, transfers
         self.stand_in_trainer: Any = None  # while peek, scan or replay drives the loader
         self.epochs = 0

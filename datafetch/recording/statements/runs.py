@@ -41,7 +41,7 @@ class Runs:
         self.count_run(entry.duration, entry.own, entry.stop)
         self.entries.append(entry)
         self.last_run = self.count
-        self._bytes += sum(field.nbytes or 0 for field in entry.summary.fields) if entry.summary else 0
+        self._bytes += sum(field.nbytes or 0 for field in entry.fields)
 
     @property
     def recorded(self) -> Entry | None:

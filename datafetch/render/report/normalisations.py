@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from datafetch.analysis.signals.images.norms import Norm, norm_of
+from datafetch.analysis.signals.images.relations import Norm, norm_of
 from datafetch.records.entry import Entry
 from datafetch.values.summary import Field
 from datafetch.values.walk import Path
@@ -22,7 +22,7 @@ class Normalisations:
 
     def visit(self, entry: Entry) -> dict[Path, Norms]:
         """The normalisations that each picture in an entry's output has been through."""
-        fields = [field for field in entry.summary.fields if _is_picture(field)] if entry.summary else []
+        fields = [field for field in entry.fields if _is_picture(field)]
         if entry.op is None and entry.stage == "load_sample":
             self._last = {}
         before = self._last
@@ -41,7 +41,7 @@ class Normalisations:
 
     def visit_statement(self, entry: Entry, fields: Iterable[Field]) -> dict[Path, Norms]:
         """The same for a statement's variables, once the batch's ops have been visited."""
-        given = [field for field in entry.given.fields if _is_picture(field)] if entry.given else []
+        given = [field for field in entry.given_fields if _is_picture(field)]
         before = {field.path: self._known(field, {}) for field in given}
         found = {}
         for field in filter(_is_picture, fields):

@@ -62,9 +62,8 @@ def outputs_by_batch(
         for log, positions in group:
             entries, lines, of_entry = log.entries, log.statements, {}
             for entry in entries:
-                fields = entry.summary.fields if entry.summary else ()
                 kinds = partial(_kinds_of_output, traces[entry.sample], reached[entry.sample])
-                of_entry[id(entry)] = Output(log, entry, fields, normalisations.visit(entry), kinds)
+                of_entry[id(entry)] = Output(log, entry, entry.fields, normalisations.visit(entry), kinds)
                 reached[entry.sample] += 1
             chosen = [*(entries[at] for at in positions), *(lines[at] for at in statements.get(log, ()))]
             for sample, calls in calls_by_sample(log, chosen).items():

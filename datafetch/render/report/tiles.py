@@ -255,9 +255,8 @@ def _name(entry: Entry) -> str:
 
 
 def _fingerprints(entry: Entry) -> object:
-    fields = entry.summary.fields if entry.summary else ()
-    known = any(field.fingerprint is not None for field in fields)
-    return [(field.path, field.type, field.shape, field.fingerprint) for field in fields] if known else object()
+    known = any(field.fingerprint is not None for field in entry.fields)
+    return [(field.path, field.type, field.shape, field.fingerprint) for field in entry.fields] if known else object()
 
 
 def _facts(field: Field, named: bool) -> tuple[str, ...]:
@@ -269,6 +268,5 @@ def _facts(field: Field, named: bool) -> tuple[str, ...]:
 
 
 def _warning(entry: Entry) -> str:
-    fields = entry.summary.fields if entry.summary else ()
-    nan, inf = sum(field.nan or 0 for field in fields), sum(field.inf or 0 for field in fields)
+    nan, inf = sum(field.nan or 0 for field in entry.fields), sum(field.inf or 0 for field in entry.fields)
     return words.safe(entry.error)[:300] if entry.error else words.anomalies(nan, inf)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from datafetch.analysis.checks.wording import first_few
-from datafetch.analysis.signals.columns import column_names
+from datafetch.analysis.checks.wording import column_names, first_few
 from datafetch.records.totals import FieldTotal
 from datafetch.render.table.field_lines import Fields
 from datafetch.values.fields.roles import Kind, Traits, is_called, read_sample

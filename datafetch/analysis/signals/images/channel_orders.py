@@ -7,13 +7,14 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
 
 from datafetch.analysis.lineage.syntax import syntax_of
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion, Maker
-from datafetch.analysis.signals.images.relations import channel_axis, channel_count
+from datafetch.analysis.signals.images.registration import correlation
+from datafetch.analysis.signals.images.relations import channel_count
 from datafetch.analysis.signals.images.stored_pixels import file_of, stored_pixels
+from datafetch.values.thumbnails import POINTS, cell_means, pixel_grid
 
 # A way of reading treats all files alike, so this many samples of each are enough.
 _MOST_FOLLOWED = 12
@@ -121,15 +122,12 @@ def _thumbnail_of(version: FieldVersion, row: int) -> np.ndarray | None:
     numbers = version.numbers
     if numbers is None or (version.is_batch and row >= len(numbers)):
         return None
-    numbers = numbers[row] if version.is_batch else numbers
-    return _thumbnail(np.moveaxis(numbers, channel_axis(numbers.shape) or 0, -1))
+    return _thumbnail(numbers[row] if version.is_batch else numbers)
 
 
 def _thumbnail(pixels: np.ndarray) -> np.ndarray:
     """A small copy with the channels first, each standardised, so that no scaling of a channel changes it."""
-    stride = max(1, min(pixels.shape[:2]) // (4 * _SIDE))
-    planes = np.nan_to_num(np.moveaxis(pixels[::stride, ::stride], -1, 0).astype(np.float32, order="C"))
-    small = np.stack([np.asarray(Image.fromarray(one).resize((_SIDE, _SIDE), Image.Resampling.BOX)) for one in planes])
+    small = np.moveaxis(cell_means(pixel_grid(pixels, _SIDE * POINTS, _SIDE * POINTS)), -1, 0)
     small = small - small.mean(axis=(1, 2), keepdims=True)
     return np.asarray(small / (small.std(axis=(1, 2), keepdims=True) + 1e-30))
 
@@ -138,19 +136,11 @@ def _tint(thumbnail: np.ndarray) -> np.ndarray:
     return np.asarray(thumbnail[0] - thumbnail[2])
 
 
-def _correlation(one: np.ndarray, other: np.ndarray) -> float:
-    """Of two planes whose means are 0."""
-    return float((one * other).mean() / (one.std() * other.std() + 1e-30))
-
-
 def _is_reversed(before: np.ndarray, after: np.ndarray) -> bool | None:
     """Whether red and blue have changed places. It is `None` for a grey picture, and for one that has moved."""
     turns = [np.rot90(one, count, (1, 2)) for one in (before, before[..., ::-1]) for count in range(4)]
     turned = max(turns, key=lambda one: float((one[1] * after[1]).sum()))
-    if (
-        _correlation(turned[1], after[1]) < _SAME_SCENE
-        or min(_tint(one).std() for one in (turned, after)) < _LEAST_TINT
-    ):
+    if correlation(turned[1], after[1]) < _SAME_SCENE or min(_tint(one).std() for one in (turned, after)) < _LEAST_TINT:
         return None
-    likeness = _correlation(_tint(turned), _tint(after))
+    likeness = correlation(_tint(turned), _tint(after))
     return likeness < 0 if abs(likeness) > _SAME_TINT else None

@@ -8,7 +8,7 @@ from itertools import product
 import numpy as np
 from PIL import Image
 
-from datafetch.analysis.signals.images.relations import channel_axis
+from datafetch.values.thumbnails import pixel_grid, planes_of
 
 # A warp is a 3×3 matrix from a point of the new picture to the point of the old one, both as (x, y) in 0..1.
 IDENTITY = np.eye(3)
@@ -43,12 +43,8 @@ class Plane:
     def __init__(self, numbers: np.ndarray) -> None:
         while numbers.ndim > 3:
             numbers = numbers[0]
-        numbers = np.nan_to_num(numbers.astype(np.float32), posinf=0, neginf=0)
-        if numbers.ndim == 3:
-            axis = channel_axis(numbers.shape)
-            numbers = numbers.mean(axis=0 if axis is None else axis)
-        self.height, self.width = numbers.shape
-        self.full = Image.fromarray(np.ascontiguousarray(numbers))
+        self.height, self.width = self.size = planes_of(numbers).shape[:2]
+        self.full = Image.fromarray(pixel_grid(numbers, *(min(side, 8 * _SIDE) for side in self.size)).mean(axis=2))
         self.small = self.resized(_SIDE, _SIDE)
         self._source = Image.fromarray(self.resized(2 * _SIDE, 2 * _SIDE))
 

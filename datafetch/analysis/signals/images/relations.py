@@ -1,4 +1,4 @@
-"""How the numbers of a field after a step relate to those before it."""
+"""How the numbers of a field after a step relate to those before it, by the numbers or by the op's settings."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from datafetch.analysis.lineage.syntax import syntax_of
 from datafetch.analysis.lineage.versions import FieldVersion
+from datafetch.records.entry import OpInfo
 from datafetch.values.summary import Field
 
 Pair = tuple[np.ndarray, np.ndarray]
@@ -106,3 +107,27 @@ def fit_summaries(before: Field, after: Field, tolerance: float = _MOST_RESIDUAL
     shifts = [(late or 0) - slope * (early or 0) for early, late in figures]
     is_line = max(shifts) - min(shifts) <= tolerance * after.std
     return Affine(np.array([slope]), np.array([shifts[2]])) if is_line else None
+
+
+class Norm(NamedTuple):
+    """The constants of an op that computes `(x / top - mean) / std`."""
+
+    op: str
+    mean: np.ndarray
+    std: np.ndarray
+    top: float
+
+
+def norm_of(op: OpInfo | None) -> Norm | None:
+    """The op's constants, if it has a mean and a spread. An op that adds noise has them too, but is passed over."""
+    if op is None or "nois" in op.name.lower() or op.settings.get("normalization") not in (None, "standard"):
+        return None
+    for names in (("mean", "std"), ("subtrahend", "divisor"), ("image_mean", "image_std")):
+        try:
+            mean, std = (np.asarray(op.settings[name], np.float32).reshape(-1) for name in names)
+            top = float(op.settings.get("max_pixel_value") or 1)
+        except (KeyError, TypeError, ValueError):
+            continue
+        if mean.size and np.isfinite(mean).all() and np.isfinite(std).all() and (std > 0).all():
+            return Norm(op.name, mean, std, top)
+    return None

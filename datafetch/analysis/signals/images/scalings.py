@@ -14,8 +14,7 @@ from datafetch.analysis.checks.evidence import Evidence
 from datafetch.analysis.checks.wording import span
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion, Maker
-from datafetch.analysis.signals.images.norms import Norm, norm_of
-from datafetch.analysis.signals.images.relations import Affine, fit, fit_summaries, side_by_side
+from datafetch.analysis.signals.images.relations import Affine, Norm, fit, fit_summaries, norm_of, side_by_side
 from datafetch.records.totals import FieldTotal
 from datafetch.values.summary import Field
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,9 +12,8 @@ from datafetch.analysis.lineage.traces import SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion
 from datafetch.records.sketches import ROW_WIDTH, STRETCHES, THUMBNAIL_SIDE
 from datafetch.values.fields.roles import Kind
+from datafetch.values.thumbnails import POINTS, cell_means, pixel_grid
 
-# Each cell of a thumbnail is the mean of so many pixels along each side.
-_POINTS = 4
 # A photo has at least this side, and no one level covers this share of it. Digits and drawn shapes are plainer.
 _SHORTEST_PHOTO, _MOST_BACKGROUND = 32, 0.25
 _FEWEST_COLUMNS = 6
@@ -56,24 +54,15 @@ def _as_loaded(sample: SampleTrace, final: FieldVersion) -> FieldVersion:
     return next(one for one in history if one is loaded or (one.shape == loaded.shape and one.value))
 
 
-@lru_cache(maxsize=64)
-def _grid(length: int) -> np.ndarray:
-    points = THUMBNAIL_SIDE * _POINTS
-    return ((np.arange(points) + 0.5) * length / points).astype(np.intp)
-
-
 def _thumbnail(numbers: np.ndarray) -> tuple[bool, np.ndarray] | None:
     """Whether it is a photo, and its grey thumbnail without brightness and contrast."""
-    axes = sorted(np.argsort(numbers.shape, kind="stable")[-2:].tolist())
-    planes = np.moveaxis(numbers, axes, (0, 1))
-    points = planes[_grid(planes.shape[0])[:, None], _grid(planes.shape[1])]
-    grey = points.reshape(*points.shape[:2], -1).sum(axis=2, dtype=np.float32)
-    cells = grey.reshape(THUMBNAIL_SIDE, _POINTS, THUMBNAIL_SIDE, _POINTS).sum(axis=(1, 3)).ravel()
+    grey = pixel_grid(numbers, THUMBNAIL_SIDE * POINTS, THUMBNAIL_SIDE * POINTS).sum(axis=2)
+    cells = cell_means(grey).ravel()
     cells -= cells.mean()
     if not (peak := np.abs(cells).max()) > 0:
         return None
     is_flat = np.count_nonzero(grey[1:] == grey[:-1]) > _MOST_BACKGROUND * grey.size
-    return min(planes.shape[:2]) >= _SHORTEST_PHOTO and not is_flat, np.rint(cells * (127 / peak))
+    return sorted(numbers.shape)[-2] >= _SHORTEST_PHOTO and not is_flat, np.rint(cells * (127 / peak))
 
 
 def _stretches(series: np.ndarray) -> tuple[bool, np.ndarray, np.ndarray] | None:
@@ -86,17 +75,14 @@ def _stretches(series: np.ndarray) -> tuple[bool, np.ndarray, np.ndarray] | None
     hashes, starts = np.zeros((2, len(ways), STRETCHES // len(ways)), np.uint32)
     for at, steps in enumerate(ways):
         found, places = _hashes(steps, are_ids=series.dtype.kind != "f")
-        lowest = np.argsort(found)[: hashes.shape[1]] if len(found) < 256 else _lowest(found, hashes.shape[1])
+        most = hashes.shape[1]
+        lowest = np.argpartition(found, most)[:most] if len(found) > most else np.arange(len(found))
         hashes[at, : len(lowest)], starts[at, : len(lowest)] = found[lowest].astype(np.uint32) | 1, places[lowest]
     if not hashes.any():
         return None
     some = series.ravel()[:256]
     is_varied = series.dtype.kind == "f" and len(np.unique(some)) >= min(_VARIED_SHARE * len(some), _VARIED)
     return is_varied, hashes.ravel(), starts.ravel()
-
-
-def _lowest(hashes: np.ndarray, count: int) -> np.ndarray:
-    return np.argpartition(hashes, count)[:count]
 
 
 def _hashes(steps: np.ndarray, *, are_ids: bool) -> tuple[np.ndarray, np.ndarray]:

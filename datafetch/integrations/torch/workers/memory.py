@@ -13,14 +13,16 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from datafetch.incidents.cgroups import usable_memory
-from datafetch.incidents.containers import container_sizes, containers, object_bytes
 from datafetch.incidents.memory_growth import (
     MIB,
     Growth,
     MemoryHistory,
     MemoryReading,
+    container_sizes,
+    containers,
     freed_heap,
     memory_of,
+    object_bytes,
 )
 from datafetch.incidents.worker_status import StatusReader
 from datafetch.interrupts import faults

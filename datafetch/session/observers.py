@@ -5,32 +5,53 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from contextvars import ContextVar
+from time import perf_counter
+from typing import Any, NamedTuple
 
-from datafetch.hooks.callback import FlashCallback
-from datafetch.hooks.control_flow import ControlFlow, flattened
-from datafetch.hooks.fetcher import BaseDataFetcher, dispatching
-from datafetch.hooks.group import CallbackGroup, phase
-from datafetch.hooks.names import STAGE_HOOKS, hook_of, without_repeats
+from torch.utils.data import get_worker_info
+
 from datafetch.interrupts import faults
 from datafetch.pickling import stored
-from datafetch.recording.request import RecordRequest
+from datafetch.recording.request import RecordRequest, starting_workers
 from datafetch.records.alerts import reason_for, warn
 from datafetch.records.entry import Entry
+from datafetch.records.journal.pages import JournalEntry
 from datafetch.records.log import BatchLog, Origin
 from datafetch.records.stages import COLLATE, PER_SAMPLE_ON_DEVICE, STAGES, running_stage_of
+from datafetch.session.callbacks import STAGE_HOOKS, Event, Fanout, emit, flattened, hook_of, is_ours, without_repeats
 from datafetch.session.session import Session
-from datafetch.session.sink import Delivery
 from datafetch.values.frozen import Frozen, Uncopied
 
-_OUR_HOOKS = {vars(cls)[name] for cls in (FlashCallback, BaseDataFetcher, ControlFlow) for name in STAGE_HOOKS}
+# True while hooks fire for records that the fetchers have already received.
+dispatching: ContextVar[bool] = ContextVar("dispatching", default=False)
+# The phases under way, each with the time of those inside it.
+_under_way: ContextVar[tuple[tuple[str, list[float]], ...]] = ContextVar("phases", default=())
+
+
+class Fetcher:
+    """Has a session that records while it is `enabled`. It is the part of `BaseDataFetcher` that a dry run needs."""
+
+    def __init__(self, session: Session) -> None:
+        self.enabled, self._session = True, session
+
+
+class Delivery(NamedTuple):
+    """What was seen of one batch, or of one of its transfer hooks. Any part may be missing."""
+
+    origin: Origin
+    log: BatchLog | None = None
+    facts: dict[str, Any] | None = None  # of its loader
+    entry: JournalEntry | None = None
+    batch: Any = None  # these two go with the entry
+    dataset: Any = None
 
 
 @stored
-class Observers(ControlFlow):
-    """The `Sink` of a source: it requests what its fetchers and callbacks need, and hands them the records."""
+class Observers(Fanout):
+    """Requests what the fetchers and callbacks of a source need, and hands them the records."""
 
-    def __init__(self, fetcher: BaseDataFetcher, callbacks: Iterable[Any] = (), transform: Any = None) -> None:
+    def __init__(self, fetcher: Fetcher, callbacks: Iterable[Any] = (), transform: Any = None) -> None:
         super().__init__(callbacks)
         self._fetcher, self._given, self._transform = fetcher, self._callbacks, transform
         self.guests: list[Any] = []
@@ -38,14 +59,17 @@ class Observers(ControlFlow):
         self.refresh()
 
     @property
-    def fetcher(self) -> BaseDataFetcher:
+    def fetcher(self) -> Any:
         return self._fetcher
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return (type(None), ()) if starting_workers.get() else super().__reduce_ex__(protocol)
 
     @property
     def sessions(self) -> list[Session]:
         return [fetcher._session for fetcher in self._fetchers if fetcher.enabled]
 
-    def joined_by(self, fetcher: BaseDataFetcher | None, callbacks: Iterable[Any]) -> Observers:
+    def joined_by(self, fetcher: Fetcher | None, callbacks: Iterable[Any]) -> Observers:
         """These observers and some more, so that wrapping twice records once for each."""
         given = [self._fetcher, *self._given, *callbacks]
         return Observers(fetcher or self._fetcher, given, self._transform)
@@ -53,7 +77,7 @@ class Observers(ControlFlow):
     def merged(self, other: Observers) -> Observers:
         return self.joined_by(None, [other._fetcher, *other._given, *other._attached])
 
-    def connect(self, fetcher: BaseDataFetcher, transform: Any) -> None:
+    def connect(self, fetcher: Fetcher, transform: Any) -> None:
         """Take another fetcher and `InputTransform`."""
         self._fetcher, self._transform = fetcher, transform
         self.refresh()
@@ -71,11 +95,12 @@ class Observers(ControlFlow):
             self.refresh()
 
     def refresh(self) -> None:
+        """Look again at who is listening, as a loader is about to be iterated."""
         self._attached = list(self._transform.callbacks) if self._transform else []
-        group = CallbackGroup.get_instance()._callbacks
+        group = self._group._callbacks if self._group else []
         self._callbacks = without_repeats([self._fetcher, *self._given, *self._attached, *self.guests, *group])
         everyone = without_repeats(flattened(self._callbacks))
-        self._fetchers = [one for one in everyone if isinstance(one, BaseDataFetcher)]
+        self._fetchers = [one for one in everyone if isinstance(one, Fetcher)]
         for fetcher in self._fetchers:
             fetcher._session.attach(self)
         hooks = frozenset(
@@ -84,6 +109,7 @@ class Observers(ControlFlow):
         self._for_hooks = RecordRequest(hooks=hooks) if hooks else None
 
     def request(self, batch: int, workers: int = 0) -> RecordRequest | None:
+        """What to record for a batch: `None` while nobody listens, an empty request if `every=` passes it over."""
         if self._transform and len(self._transform.callbacks) != len(self._attached):
             self.refresh()
         request = self._for_hooks
@@ -132,6 +158,7 @@ class Observers(ControlFlow):
             fetcher._session.note(note)
 
     def fail(self, reason: str) -> None:
+        """Warn once of a fault in datafetch, and stop recording."""
         if self._failed:
             return
         self._failed = True
@@ -140,15 +167,33 @@ class Observers(ControlFlow):
         warn(message)
 
 
+@contextmanager
+def phase(name: str, subject: object, callbacks: Iterable[Any]) -> Iterator[None]:
+    """Emit `on_<name>_start` and `on_<name>_end` around the outermost of any nested calls."""
+    outer = _under_way.get()
+    if any(name == running for running, _ in outer) or get_worker_info() is not None:
+        yield
+        return
+    callbacks, inside = without_repeats(flattened(callbacks)), [0.0]
+    emit(callbacks, Event(f"on_{name}_start", subject=subject))
+    token, began = _under_way.set((*outer, (name, inside))), perf_counter()
+    try:
+        yield
+    finally:
+        seconds = perf_counter() - began
+        _under_way.reset(token)
+        if outer:
+            outer[-1][1][0] += seconds
+        for callback in callbacks:
+            if isinstance(callback, Fetcher) and callback.enabled:
+                callback._session.store.run.time(name, seconds - inside[0])
+        emit(callbacks, Event(f"on_{name}_end", subject=subject, seconds=seconds))
+
+
 def _has_own_hook(callback: Any, name: str) -> bool:
     """Whether a user wrote this hook, so that it needs copies of the values."""
-    if (
-        isinstance(callback, ControlFlow)
-        and type(callback).run_for_all_callbacks is not ControlFlow.run_for_all_callbacks
-    ):
-        return True
-    hook = hook_of(callback, name)
-    return hook is not None and getattr(hook, "__func__", None) not in _OUR_HOOKS
+    hooks = hook_of(callback, name), isinstance(callback, Fanout) and callback.run_for_all_callbacks
+    return any(hook and not is_ours(hook) for hook in hooks)
 
 
 def _outputs(log: BatchLog, stages: frozenset[str]) -> list[Entry]:
