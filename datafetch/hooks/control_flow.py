@@ -41,7 +41,9 @@ class ControlFlow(Fanout, FlashCallback):
     def on_per_batch_transform_on_device(self, batch: Any, running_stage: RunningStage) -> None:
         self.run_for_all_callbacks(batch, running_stage, method_name="on_per_batch_transform_on_device")
 
-    on_epoch_start, on_epoch_end = _passing_on("on_epoch_start"), _passing_on("on_epoch_end")
-    on_train_step_start, on_train_step_end = _passing_on("on_train_step_start"), _passing_on("on_train_step_end")
+    on_epoch_start = _passing_on("on_epoch_start")
+    on_epoch_end = _passing_on("on_epoch_end")
+    on_train_step_start = _passing_on("on_train_step_start")
+    on_train_step_end = _passing_on("on_train_step_end")
     before_backward_pass = _passing_on("before_backward_pass")
     on_keyboard_interrupt = _passing_on("on_keyboard_interrupt")
