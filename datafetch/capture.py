@@ -106,6 +106,14 @@ class Capture:
         ignored = checked_codes(ignore, ignore if extra else ())
         found = run_checks(self._with_tokenizer(tokenizer)._selection, ignored, self._roles(roles))
         findings = [*found, *(finding for finding in own if finding.code not in ignored)]
+        if extra and (screened := self._selection.only_screened()):
+            kept = sum(
+                len(log.indices) for log, _ in self._selection.records.parts if not (log.follows or log.origin.epoch)
+            )
+            found.notes.append(
+                f"Your own checks saw the records of {kept:,} samples. The scan only screened {screened:,} others: "
+                "detail='all' records every one."
+            )
         return Findings(
             findings, found.skipped, found.notes, judged=found.judged, roles=found.roles, remedies=found._remedies
         )

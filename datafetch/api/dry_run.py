@@ -10,12 +10,19 @@ from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader
 
 from datafetch.api.rewind import Rewind
-from datafetch.api.sources import Splits, as_split, has_splits, loader_of, splits_of
-from datafetch.api.wrap import instrument_any, instrumentation_in, observers_for
+from datafetch.api.sources import (
+    Splits,
+    as_split,
+    has_splits,
+    instrument_any,
+    instrumentation_in,
+    loader_of,
+    observers_for,
+    splits_of,
+)
 from datafetch.integrations import accelerate, transformers
 from datafetch.integrations.iterables.contents import contents_of
 from datafetch.integrations.iterables.instrument import unwrapped
@@ -93,7 +100,9 @@ class DryRun(ExitStack):
             self._splits = splits_of(caller, source, session.note)
         self.errors: dict[str, Exception] = {}  # of the splits that could not be set up
         self._observers = observers_for(source, Fetcher(session), callbacks_of(fabric))
-        self.trainer = StandInTrainer(model, trainer_states(source))
+        self.trainer = StandInTrainer(
+            model, trainer_states(source) if model is not None or is_datamodule(source) else None
+        )
         if fabric is not None:
             self.trainer.join(fabric)
         self.datamodule: Any = None
@@ -118,6 +127,8 @@ class DryRun(ExitStack):
         if self._splits is not None:
             if self._model is None:
                 return
+            from lightning.pytorch import LightningDataModule  # A model with transfer hooks has imported it.
+
             datamodule = LightningDataModule()
             for split in self._splits:
                 setattr(datamodule, f"{split}_dataloader", functools.partial(self._own_loaders, split))
@@ -254,10 +265,10 @@ class DryRun(ExitStack):
 
     def make_again(
         self, origin: Origin, number: int, outer: Any, at: int, is_made: Callable[[], bool], dataset_epoch: int | None
-    ) -> None:
-        """Run a loader in the split and epoch of `origin` until its batch number `at` `is_made`.
+    ) -> Generator[bool, None, None]:
+        """Run a loader in the split and epoch of `origin` up to its batch `at`, and yield `is_made()` after each batch.
 
-        Only that batch goes through the transfer hooks. The dataset is told `dataset_epoch` if there is one.
+        Only a batch that `is_made` goes through the transfer hooks. The dataset is told `dataset_epoch` if given.
         """
         # Only a DataLoader's batches are sure to come one for each step.
         loader, batches = (outer, None) if torch_loader(outer) is None else (torch_loader(outer), at + 1)
@@ -268,9 +279,10 @@ class DryRun(ExitStack):
         )
         self._rewind.remember_data(loaders_in(loader))
         with self._in_mode(split), closing(_zipped([loader], epoch, batches, dataset_epoch)) as steps:
-            made = next((parts[0] for _, parts in steps if is_made()), NoBatch)
-            if hooks_run and made is not NoBatch:
-                self.transfer(made, number)
+            for _, parts in steps:
+                if (is_wanted := is_made()) and hooks_run and parts[0] is not NoBatch:
+                    self.transfer(parts[0], number)
+                yield is_wanted
 
     def epoch(self, split: str, loaders: Any, epoch: int, batches: int | None) -> Generator[int, None, None]:
         """Run up to `batches` of each loader through the transfer hooks, yielding the loader's number for each."""

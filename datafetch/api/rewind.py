@@ -16,13 +16,13 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import Dataset, Sampler
 
-from datafetch.hooks.callback import FlashCallback
 from datafetch.integrations.lightning.stand_in import StandInTrainer
 from datafetch.integrations.tokenizers.settings import settings_restorer
 from datafetch.interrupts import faults, ignoring
 from datafetch.ops.datasets import locate
 from datafetch.recording.probes import places_of_row
 from datafetch.records.journal.pages import plain_index
+from datafetch.session.callbacks import Listener
 from datafetch.values.arrays import is_array
 from datafetch.values.fingerprints import strided_fingerprint
 from datafetch.values.generators import device_generators, get_state, global_generators, is_own_generator, set_state
@@ -37,7 +37,7 @@ _MOST_OBJECTS = 200_000
 _PIPELINE_TYPES = (Dataset, Sampler, torch.nn.Module)
 _PLAIN_HOLDERS = (types.SimpleNamespace, argparse.Namespace, UserDict, UserList)
 # A callback keeps what it saw, the stand-in Trainer drives the dry run, and a thread's state is its own.
-_OUTSIDERS = (FlashCallback, StandInTrainer, threading.Thread)
+_OUTSIDERS = (Listener, StandInTrainer, threading.Thread)
 _FRAMEWORKS = frozenset(("datafetch", "torch", "lightning", "pytorch_lightning", *sys.stdlib_module_names))
 _MOST_WRAPPERS = 4
 

@@ -1,19 +1,24 @@
-"""Tell what kind of source `peek`, `scan` or `replay` was given, and get the loaders of one that is no datamodule."""
+"""Tell what kind of source a function was given, and get and instrument its loaders. This needs no Lightning."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
 
-from datafetch.api.wrap import not_a_source
 from datafetch.integrations import transformers
 from datafetch.integrations.iterables.contents import is_iterable_of_batches
+from datafetch.integrations.iterables.instrument import instrument_iterable
+from datafetch.integrations.lightning.packages import is_datamodule
+from datafetch.integrations.torch.iteration import LoaderInstrumentation
+from datafetch.integrations.torch.iterator import instrumentation_of
+from datafetch.integrations.torch.loader import instrument_loader
 from datafetch.integrations.wrappers import torch_loader
 from datafetch.ops.declared import keep_apart
 from datafetch.records.stages import SPLITS, split_named, split_of, unknown
+from datafetch.session.observers import Fetcher, Observers
 from datafetch.values.fields.roles import words_of
 
 # A bare dataset has no batches; this many samples count as one.
@@ -79,3 +84,39 @@ def loader_of(caller: str, source: Any) -> Any:
             f'{caller}() takes one loader, but got several. Pass each, or a dict: {{"train": ..., "val": ...}}.'
         )
     return DataLoader(source, batch_size=_DATASET_BATCH, collate_fn=keep_apart)
+
+
+def instrument_any(loader: Any, instrumentation: LoaderInstrumentation, *, detached: bool = False) -> Any:
+    """Instrument a `DataLoader` or another iterable of batches. Only the former can be `detached`."""
+    if torch_loader(loader) is None:
+        return instrument_iterable(loader, instrumentation)
+    return instrument_loader(loader, instrumentation, detached=detached)
+
+
+def instrumentation_in(source: Any) -> Any:
+    if is_datamodule(source):
+        return getattr(source, "_datafetch_instrumentation", None)
+    inner = torch_loader(source)
+    return instrumentation_of(source if inner is None else inner)
+
+
+def observers_for(source: Any, fetcher: Fetcher, callbacks: Iterable[Any] = ()) -> Observers:
+    """The observers that a source already has, if any, together with these."""
+    instrumentation = instrumentation_in(source)
+    if instrumentation is None:
+        return Observers(fetcher, callbacks)
+    joined: Observers = instrumentation.sink.joined_by(fetcher, callbacks)
+    return joined
+
+
+def not_a_source(caller: str, source: object, kinds: str) -> str:
+    """The message for a source that is none of the `kinds` that the function `caller` takes."""
+    if isinstance(source, type):
+        name = source.__name__
+        return f"{caller}() takes {kinds}, but got the class {name}. Pass an instance: {name}(...)."
+    hint = " Put a dataset in a DataLoader first." if caller == "wrap" and hasattr(source, "__getitem__") else ""
+    if caller == "wrap" and transformers.is_trainer(source):
+        hint = " To record its run, pass it callbacks=[datafetch.TransformersMonitor()]."
+    elif caller == "wrap" and type(source) is dict:
+        hint = " Wrap each of its loaders, with split= and one data_fetcher for all."
+    return f"{caller}() takes {kinds}, but got a {type(source).__name__}.{hint}"

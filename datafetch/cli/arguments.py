@@ -45,6 +45,8 @@ def parser() -> argparse.ArgumentParser:
             "--batches", type=int, default=batches, metavar="N", help=f"of each loader (default: {batches or 'all'})"
         )
         one.add_argument("--no-lines", dest="lines", action="store_false", help="do not record your own statements")
+    about = "all: record every sample in detail, and not only screen most (default: auto)"
+    scan.add_argument("--detail", choices=("auto", "all"), default="auto", help=about)
     ranks = scan.add_argument_group("ranks", "Any of these spreads the scan over ranks, with Lightning Fabric.")
     for field in dataclasses.fields(FabricConfig):
         flags = dict.fromkeys((f"--{field.name.replace('_', '-')}", f"--{field.name}"))

@@ -101,7 +101,7 @@ def _scan(options: argparse.Namespace) -> Outcome:
     # With these options Fabric may start the other ranks by repeating the command that it finds in sys.argv.
     may_relaunch = "strategy" in given or "num_nodes" in given
     with nullcontext() if may_relaunch else without_our_arguments(options.target):
-        capture = datafetch.scan(source, fabric=fabric, stall=options.stall, **_reading(options))
+        capture = datafetch.scan(source, fabric=fabric, stall=options.stall, detail=options.detail, **_reading(options))
     results, capture, code = _findings(capture, options)
     # A scan that was cut short has not shown the data to be clean.
     return results, capture, code or 2 * capture._selection.store.run.interrupted

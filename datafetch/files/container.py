@@ -20,7 +20,7 @@ import xxhash
 from datafetch.files.claim import has_locks
 
 APPLICATION_ID = int.from_bytes(b"dfch", "big")
-VERSION = 2
+VERSION = 3
 # No batch's records come near this; a file that declares more is damaged or hostile.
 _MOST_BYTES = 1 << 28
 _MOST_ROWS = 300  # Before version 3.32, SQLite takes 999 values in a statement.

@@ -136,6 +136,7 @@ class _StoredLog(BatchLog):
     def __init__(self, file: _File, number: int, *head: Any) -> None:
         self.file, self.number, self.origin = file, number, rebuilt(Origin, head[:6])
         self.size, self.depth, self.follows, self.worker, self.finite, self.suspect = head[6:12]
+        self.screen, self.passed_over = None, 0
         self.step, self.attempt = rebuilt(tuple[int | None, int], head[12:] or (None, 0), "a batch's step")
         counts = self.size, self.depth, self.origin.loader or 0, *self.origin[2:4], self.origin.rank
         if self.origin.split not in SPLITS or not all(type(count) is int and 0 <= count < 2**40 for count in counts):

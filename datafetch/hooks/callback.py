@@ -7,12 +7,12 @@ from typing import Any
 from lightning.pytorch import Callback
 
 from datafetch.pickling import public
-from datafetch.recording.request import starting_workers
 from datafetch.records.stages import RunningStage
+from datafetch.session.callbacks import Listener
 
 
 @public
-class FlashCallback(Callback):
+class FlashCallback(Listener, Callback):
     """A Lightning callback that also sees a copy of each stage's output, in the consuming process."""
 
     def on_load_sample(self, sample: Any, running_stage: RunningStage) -> None:
@@ -32,7 +32,3 @@ class FlashCallback(Callback):
 
     def on_per_batch_transform_on_device(self, batch: Any, running_stage: RunningStage) -> None:
         """A batch is ready for the model."""
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        # A dataset or collate function may refer to its datamodule, and so to us.
-        return (type(None), ()) if starting_workers.get() else super().__reduce_ex__(protocol)

@@ -53,12 +53,13 @@ class BatchLoader:
         stream: Iterator[Any] | None,
         position: int,
         is_batched: bool,
+        recorder: Recorder | None = None,
     ) -> None:
         self._state, self._request, self._dataset, self._collate = state, request, dataset, collate
         self._stream, self._position, self._is_batched = stream, position, is_batched
         # With declared stages the dataset only loads. Any other also transforms, from its first op on.
         self._then = "" if isinstance(collate, Stages) else PER_SAMPLE
-        self.recorder = Recorder(request, state.graph)
+        self.recorder = recorder or Recorder(request, state.graph)
         self.recorder.on_loaded, self.recorder.on_part = self._name_source, self._watch_generators
         stored_rows = StoredRows() if request.depth >= PROBE else None
         if self.recorder.statements:
@@ -117,7 +118,7 @@ class BatchLoader:
         if declared:
             samples = [self._transform(declared, sample, value) for sample, value in enumerate(samples)]
             collate = declared.collate
-        recorder.guard(self._table.fingerprint)
+        recorder.guard(self._before_collation)
         if not self._is_batched:
             self._samples = [samples]
         elif isinstance(samples, list):
@@ -182,6 +183,10 @@ class BatchLoader:
             recorder.datasets = self._table.datasets[sample]
         return self._run_stage(LOAD, sample, get, args, self._then)
 
+    def _before_collation(self) -> None:
+        """Look at the finished samples, which the collate function may change."""
+        self._table.fingerprint()
+
     def _get_alone(self, index: Any) -> Any:
         return self._dataset.__getitems__([index])[0]
 
@@ -203,8 +208,8 @@ class BatchLoader:
         sources = self._table.sources
         for sample, value in enumerate(samples):
             sources[sample] = sources[sample] or opened_file(opened_images(value)) or named_file(value)
-            if self._then and self._request.depth:
-                self._table.finished(sample, value)
+            if self._then:
+                self._finished(sample, value)
 
     def _transform(self, stages: Stages, sample: int, value: Any) -> Any:
         if value is _FAILED:
@@ -212,9 +217,13 @@ class BatchLoader:
         if stages.per_sample is not None:
             return self._run_stage(PER_SAMPLE, sample, stages.per_sample, (value,), "")
         self.recorder.repeat(PER_SAMPLE, sample, value, self._loaded.get(sample))
+        self._finished(sample, value)
+        return value
+
+    def _finished(self, sample: int, value: Any) -> None:
+        """Take a sample that is ready for collation."""
         if self._request.depth:
             self._table.finished(sample, value)
-        return value
 
     def _run_stage(
         self, stage: str, sample: int, function: Callable[..., Any], args: tuple[Any, ...], then: str
@@ -227,8 +236,8 @@ class BatchLoader:
             raise
         if (then or stage) != PER_SAMPLE:
             self._loaded[sample] = self.recorder.last_snapshot
-        elif self._request.depth:
-            self._table.finished(sample, value)
+        else:
+            self._finished(sample, value)
         return value
 
     def _roll_back(self, entries: int, samples: int) -> None:

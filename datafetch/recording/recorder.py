@@ -49,7 +49,7 @@ class OpCall(NamedTuple):
     level: int
 
 
-class _Frame:
+class Frame:
     """A stage or an op that is running. Most attributes keep these defaults."""
 
     value: Any = _NOTHING  # its input
@@ -104,10 +104,10 @@ class Recorder:
                 self, snapshotter, graph.stored_ids, measures=request.depth >= STATS, seconds=request.seconds
             )
         self._is_busy = False  # with our own work, which may call the user's code in turn
-        self._blocks: list[tuple[int, Block, _Frame, _Frame | None]] = []  # each with its Python frame's id
+        self._blocks: list[tuple[int, Block, Frame, Frame | None]] = []  # each with its Python frame's id
         self._graphs = [graph]  # and those of the parts that the sample is in, innermost first
         self._parts: dict[int, OpGraph] = {}
-        self._frame: _Frame | None = None  # the innermost
+        self._frame: Frame | None = None  # the innermost
         self.stage = ""
         self._next_stage = ""  # while this is set, the first op ends the stage and begins that one
         self.stopped = 0.0  # when the user's code last stopped for our own work
@@ -134,7 +134,7 @@ class Recorder:
         if self.draws:
             self.guard(self.draws.since)
         self.stage, self._next_stage, self.sample = stage, then, sample
-        frame = _Frame()
+        frame = Frame()
         if self.statements:
             self.guard(self.statements.begin_stage)
         if self.record_event:
@@ -205,11 +205,11 @@ class Recorder:
         """Take note that the user's code is opening a file to read it."""
         self.guard(self.add_file, path)
 
-    def _start(self, frame: _Frame) -> None:
+    def _start(self, frame: Frame) -> None:
         self._frame, frame.start = frame, perf_counter()
         frame.net_start = frame.start - self.overhead
 
-    def _return_to(self, outer: _Frame | None, frame: _Frame) -> None:
+    def _return_to(self, outer: Frame | None, frame: Frame) -> None:
         self._frame = outer
         if self.statements:
             self.guard(self.statements.leave_op, frame.statement_level)
@@ -307,7 +307,7 @@ class Recorder:
             for name in self.files.check():
                 self.statements.read_file(name)
 
-    def _enter_block(self, outer: _Frame, name: str, python_frame: FrameType) -> _Frame | None:
+    def _enter_block(self, outer: Frame, name: str, python_frame: FrameType) -> Frame | None:
         block = block_at(name, python_frame)
         frame = self._enter_op(outer, block.op, (block.input(python_frame),), {})
         self._blocks.append((id(python_frame), block, outer, frame))
@@ -315,7 +315,7 @@ class Recorder:
             frame.value = frame.last_output = _NOTHING  # the block may rebind its input, which must then be freed
         return frame
 
-    def _end_stage(self, frame: _Frame, output: Any) -> None:
+    def _end_stage(self, frame: Frame, output: Any) -> None:
         self._stop(frame)
         if self.on_loaded is not None and self.stage == LOAD:
             self.on_loaded(output)
@@ -324,14 +324,14 @@ class Recorder:
         if self._next_stage:
             self._repeat(self._next_stage, self.sample, output, snapshot)
 
-    def _end_loading(self, frame: _Frame, value: Any) -> Snapshot:
+    def _end_loading(self, frame: Frame, value: Any) -> Snapshot:
         """Record the first op's input as the loaded sample, and let the frame go on as the next stage."""
-        if self.on_loaded is not None:
-            self.on_loaded(value)
         snapshot = self.snapshotter.take(value, LOAD)
         frame.net_start += self._add(frame, snapshot)
         frame.start, frame.draws, frame.decode, frame.inside = self.stopped, None, 0.0, 0.0
         self.stage, self._next_stage = self._next_stage, ""
+        if self.on_loaded is not None:
+            self.on_loaded(value)
         return snapshot
 
     def _repeat(self, stage: str, sample: int | None, value: Any, snapshot: Snapshot | None) -> None:
@@ -341,7 +341,7 @@ class Recorder:
         entry = Entry(stage, None, sample, start=self.stopped, summary=summary, slot=slot, note=note)
         self.entries.append(entry._replace(stop=self.stopped) if self.statements else entry)
 
-    def _fail_stage(self, frame: _Frame, error: BaseException) -> None:
+    def _fail_stage(self, frame: Frame, error: BaseException) -> None:
         if not is_from_outside(error):
             self.failures.append(self._blame(frame, error))
 
@@ -361,19 +361,22 @@ class Recorder:
                 self.on_part(concat, number)
         self._graphs = [self._parts[id(part)], *self._graphs]
 
-    def _enter_op(self, outer: _Frame, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Frame | None:
-        """The frame of a call, or `None` if it is not to be recorded."""
+    def _op_called(self, outer: Frame, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        """The node of the op that is being called, if it is known, and its input."""
         if args:
             value = args[0] if len(args) == 1 else args
         else:
             options = conventions_of(type(op)).call_options
             value = {name: item for name, item in kwargs.items() if name not in options}
         node = self._node_of(op, outer, value) if args or kwargs else None
-        if node is not None and node.is_loading:
-            return _Frame(node) if self.request.depth else None
         # A generator is the input of a stream's stage, such as WebDataset's. The ops that it calls see the samples.
-        if node is None or type(value) is GeneratorType:
-            return None
+        return (None if type(value) is GeneratorType and not (node and node.is_loading) else node), value
+
+    def _enter_op(self, outer: Frame, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Frame | None:
+        """The frame of a call, or `None` if it is not to be recorded."""
+        node, value = self._op_called(outer, op, args, kwargs)
+        if node is None or node.is_loading:
+            return Frame(node) if node and self.request.depth else None
         self._stop(outer)
         outer.last_node, container = node, outer.node
         if self._next_stage:
@@ -386,7 +389,7 @@ class Recorder:
             given = outer.last_snapshot
         else:
             given = self.snapshotter.take(value)
-        frame = _Frame(node, outer.depth + 1 if container is not None and container.has_record else outer.depth)
+        frame = Frame(node, outer.depth + 1 if container is not None and container.has_record else outer.depth)
         frame.value = frame.last_output = value
         frame.given = frame.last_snapshot = given
         if self.statements:
@@ -400,7 +403,7 @@ class Recorder:
             frame.start_event = self.record_event()
         return frame
 
-    def _node_of(self, op: Any, outer: _Frame, value: Any) -> OpNode | None:
+    def _node_of(self, op: Any, outer: Frame, value: Any) -> OpNode | None:
         """Which of an op's places is running: the next one that its container has not yet passed."""
         for graph in self._graphs:
             if nodes := graph.nodes_of(op):
@@ -418,7 +421,7 @@ class Recorder:
             return last
         return next((node for node in nodes if last is None or node.position > last.position), nodes[0])
 
-    def _leave_op(self, outer: _Frame, frame: _Frame, output: Any) -> None:
+    def _leave_op(self, outer: Frame, frame: Frame, output: Any) -> None:
         node, container = frame.node, outer.node
         if node is None:
             return
@@ -450,7 +453,7 @@ class Recorder:
             entries = range(frame.first_entry, len(self.entries))
             self.calls.append(OpCall(node.info.label, frame.given, output, entries, frame.level))
 
-    def _stop(self, frame: _Frame) -> None:
+    def _stop(self, frame: Frame) -> None:
         """The frame's own code stops here, so whatever was drawn since the last call began or ended, it drew."""
         if self.record_event:
             self._end_event = self.record_event()
@@ -458,7 +461,7 @@ class Recorder:
             frame.draws = drawn | (frame.draws or {})
 
     def _add(
-        self, frame: _Frame, snapshot: Snapshot, params: dict[str, Any] | None = None, error: str | None = None
+        self, frame: Frame, snapshot: Snapshot, params: dict[str, Any] | None = None, error: str | None = None
     ) -> float:
         """Add the entry of a frame that has ended, and return its duration."""
         duration = max(self.stopped - self.overhead - frame.net_start, 0.0)
@@ -472,7 +475,7 @@ class Recorder:
             self.events.append((len(self.entries) - 1, frame.start_event, self._end_event))
         return duration
 
-    def _blame(self, frame: _Frame, error: BaseException) -> int:
+    def _blame(self, frame: Frame, error: BaseException) -> int:
         """The entry of an exception. Only the innermost op gets one, also where a container raises its own from it."""
         if self._blamed and any(cause is self._blamed[0] for cause in causes_of(error, with_contexts=True)):
             return self._blamed[1]

@@ -61,10 +61,14 @@ class SampleTable:
         """Fingerprint the finished samples. All in one go is quicker, as our code stays in the processor's caches."""
         for sample, value in self._finished:
             self.fingerprints[sample] = strided_fingerprint(value)
-            self.sources[sample] = self.sources[sample] or named_file(value)
-            if shard := shard_of(value):
-                self._shards[sample] = shard
+            self.name(sample, value)
         self._finished.clear()
+
+    def name(self, sample: int, value: Any) -> None:
+        """Take the name and the shard that a finished sample carries."""
+        self.sources[sample] = self.sources[sample] or named_file(value)
+        if shard := shard_of(value):
+            self._shards[sample] = shard
 
     def add_files(self, opened: OpenedFiles, failed: Collection[int | None] = ()) -> list[tuple[str, ...]]:
         """Give the samples their final names, without credentials, and return the files of each.

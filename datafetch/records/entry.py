@@ -17,6 +17,8 @@ class Snapshot(NamedTuple):
 
 
 NO_SNAPSHOT = Snapshot()
+# Iterators end by raising.
+_NO_ERRORS = ("StopIteration", "GeneratorExit", "EOFError", "Empty")
 
 
 @stored
@@ -94,6 +96,16 @@ class Entry(NamedTuple):
     @property
     def given_fields(self) -> tuple[Field, ...]:
         return self.given.fields if self.given else ()
+
+    @property
+    def is_caught(self) -> bool:
+        """Whether it is a statement whose error its own function caught."""
+        return bool(self.statement and self.error and not self.error.startswith(_NO_ERRORS))
+
+    @property
+    def exception(self) -> str:
+        """The name of the class of its error, if it has one."""
+        return (self.error or "").partition(":")[0]
 
     @property
     def snapshot(self) -> Snapshot:

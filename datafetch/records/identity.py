@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from datafetch.pickling import stored
@@ -13,6 +13,7 @@ from datafetch.records.log import BatchLog
 from datafetch.values.fields.roles import is_bookkeeping
 from datafetch.values.statistics import text_fingerprint
 from datafetch.values.summary import Field
+from datafetch.values.walk import Path
 
 # The content or name of a sample that has none.
 UNKNOWN = 0
@@ -20,32 +21,55 @@ UNKNOWN = 0
 _PLAIN = 1 << 40
 
 
+# What a field says of which sample it is: nothing, as a single number or a constant array, or else a little or much.
+# A label or an id says little, so that a sample is the same under two labels. All texts count, as one may be a prompt.
+SINGLE, CONSTANT, BOOKKEEPING, TELLING = range(4)
+# The rank and the fingerprint of each field of one value.
+Parts = Sequence[tuple[int, int | None]]
+
+
+def rank_of(path: Path, size: int, *, is_text: bool, varies: bool) -> int:
+    if is_text or (size > 1 and varies):
+        return BOOKKEEPING if is_bookkeeping(path, size > 1) else TELLING
+    return SINGLE if size == 1 else CONSTANT
+
+
+def rank_of_field(field: Field) -> int:
+    is_known = field.fingerprint is not None
+    is_text = is_known and field.text is not None and field.type != "None"
+    return rank_of(field.path, field.size, is_text=is_text, varies=is_known and field.min != field.max)
+
+
 def identifying_fields(outputs: Iterable[Entry]) -> list[Field]:
     """The fields that say which sample it is, from the earliest stage output that holds more than a label."""
     for entry in outputs:
-        telling = [field for field in entry.fields if _is_telling(field)]
-        # Not the label, so that a sample is the same under two labels; every text, since one may be a fixed prompt.
-        if chosen := [field for field in telling if not is_bookkeeping(field.path, field.size > 1)] or telling:
-            return chosen
+        if (best := max(map(rank_of_field, entry.fields), default=SINGLE)) >= BOOKKEEPING:
+            return [field for field in entry.fields if rank_of_field(field) == best]
     return []
-
-
-def _is_telling(field: Field) -> bool:
-    is_text = field.text is not None and field.type != "None"
-    return field.fingerprint is not None and (is_text or (field.size > 1 and field.min != field.max))
 
 
 def content_of(outputs: Iterable[Entry]) -> int:
     """A fingerprint of a sample, from its stages' outputs."""
-    outputs = [entry for entry in outputs if entry.summary]
-    if fields := identifying_fields(outputs):
-        return text_fingerprint(repr([field.fingerprint for field in fields])) or 1
-    last = outputs[-1].summary.fields if outputs and outputs[-1].summary else ()
-    fingerprints = [field.fingerprint for field in last]
+    return content_from([(rank_of_field(one), one.fingerprint) for one in entry.fields] for entry in outputs)
+
+
+def content_from(stages: Iterable[Parts]) -> int:
+    """The same, from the parts of each output."""
+    last: Parts = ()
+    for parts in filter(None, stages):
+        last, best = parts, max([rank for rank, _ in parts])
+        if best >= BOOKKEEPING:
+            return text_fingerprint(repr([one for rank, one in parts if rank == best])) or 1
+    fingerprints = [one for _, one in last]
     if not last or None in fingerprints:
         return UNKNOWN
     content = text_fingerprint(repr(fingerprints))
-    return content if all(field.size == 1 for field in last) else content % _PLAIN or 1
+    return content if best == SINGLE else content % _PLAIN or 1
+
+
+def numbered(indices: Iterable[Any]) -> list[int]:
+    """Indices as the ledger and the sketches hold them, with -1 for one that is no number."""
+    return [index if type(index) is int and abs(index) < 2**63 else -1 for index in indices]
 
 
 def is_plain(contents: Any) -> Any:
@@ -70,6 +94,13 @@ class Ledger(dict[tuple[str, int | None, int, int, int | None], tuple["array[int
     def add(self, log: BatchLog) -> None:
         if log.follows or log.origin.sanity:
             return
+        origin = log.origin
+        key = origin.split, origin.loader, origin.epoch, origin.rank, log.worker
+        if log.screen is not None:
+            rows = log.screen.finished
+            names = [_name_of(log.sources[row]) for row in rows] if any(log.sources) else []
+            self.extend(key, numbered(log.indices[row] for row in rows), log.screen.contents, names)
+            return
         outputs: dict[int, list[Entry]] = {}
         for entry in log.entries:
             if entry.op is None and entry.sample is not None:
@@ -82,11 +113,10 @@ class Ledger(dict[tuple[str, int | None, int, int, int | None], tuple["array[int
             if any((field.note or "").startswith("not read") for field in fields):
                 strided = None  # lazy values all have the same one
             is_measured = any(field.fingerprint is not None for field in fields)
-            indices.append(index if type(index) is int and abs(index) < 2**63 else -1)
+            indices.append(index)
             contents.append(content_of(entries) if is_measured else strided or UNKNOWN)
             names.append(_name_of(source))
-        origin = log.origin
-        self.extend((origin.split, origin.loader, origin.epoch, origin.rank, log.worker), indices, contents, names)
+        self.extend(key, numbered(indices), contents, names)
 
     def extend(self, key: Any, indices: Iterable[int], contents: Iterable[int], names: Iterable[int] = ()) -> None:
         """Add samples. Those from a file of format 1 have no `names`."""

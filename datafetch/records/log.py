@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from datafetch.pickling import stored
 from datafetch.records.buffer import EntryBuffer, unpack, upgrade
 from datafetch.records.entry import Entry
+from datafetch.records.screen import Screen
 from datafetch.values.frozen import Frozen
 
 # How closely a batch is looked at: not at all, for types and shapes, with statistics, or with all that a scan needs.
@@ -75,6 +76,8 @@ class BatchLog:
     attempt: int = 0  # at level auto, the journal's attempt in which it was made
     # The `values` in which a credential was hidden, as they really are. The user's hooks get them, and no store does.
     for_hooks: dict[int, Frozen] | None = None
+    screen: Screen | None = None  # of a batch that a scan did not record in detail; it then has few entries or none
+    passed_over: int = 0  # if a scan recorded it because it stood out, how many samples had not since the last one
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
         attributes = state[1]

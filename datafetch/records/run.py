@@ -57,9 +57,11 @@ class Run:
     incidents: tuple[Incident, ...] = ()
     vocabularies: tuple[Held, ...] = ()
     sketches: Sketches = field(default_factory=Sketches)  # of a scan's samples
+    # By split and loader, and then by index: the files of held-out samples that a scan only screened.
+    sources: dict[tuple[str, int | None], dict[int, str]] = field(default_factory=dict)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"sketches": Sketches()} | state)
+        vars(self).update({"sketches": Sketches(), "sources": {}} | state)
 
     def take_hints(self, roles: Mapping[str, str], vocabularies: tuple[Held, ...]) -> None:
         """Keep what the user has said of the fields and of the tokenizer."""
@@ -116,6 +118,7 @@ class Run:
         self.facts, self.phases = other.facts | self.facts, other.phases | self.phases
         self.lengths |= other.lengths
         self.sketches = Sketches(self.sketches | other.sketches)
+        self.sources |= {key: self.sources.get(key, {}) | names for key, names in other.sources.items()}
         self.losses, self.spikes = self.losses + other.losses, self.spikes + other.spikes
         self.setup, self.versions = self.setup or other.setup, self.versions or other.versions
         self.interrupted |= other.interrupted

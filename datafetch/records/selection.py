@@ -236,9 +236,9 @@ class Selection:
         """The run, as a file of this selection is to hold it: without verdicts on what was not selected."""
         run = self.store.run
         sketches = Sketches((key, data) for key, data in run.sketches.items() if self.holds_all(*key[:2]))
-        return dataclasses.replace(
-            run, judgements=self.judgements(), spikes=self.spikes(), incidents=self.incidents(), sketches=sketches
-        )
+        kept: dict[str, Any] = {"judgements": self.judgements(), "spikes": self.spikes(), "incidents": self.incidents()}
+        sources = {key: names for key, names in run.sources.items() if self.holds_all(*key)}
+        return dataclasses.replace(run, sketches=sketches, sources=sources, **kept)
 
     def totals(self, *, each_sample_once: bool = False) -> Totals:
         """The totals of each loader. `each_sample_once` leaves out a scan's second epoch, unless it is selected."""
@@ -257,6 +257,10 @@ class Selection:
         """What could not be seen or kept."""
         store = self.store
         notes = self._unseen()
+        if screened := self.only_screened():
+            notes.append(
+                f"The scan only screened {screened:,} samples, so they have no records. detail='all' records every one."
+            )
         if store.values_spent:
             kept = sum(record.kept for record in self.records)
             notes.append(f"{self._budget} held the values of {kept:,} records; the values of the others were dropped.")
@@ -271,6 +275,11 @@ class Selection:
                 f"{self._budget} was spent: {records:,} records of {batches:,} batches were dropped. {counted}"
             )
         return list(dict.fromkeys(notes))
+
+    def only_screened(self) -> int:
+        """How many samples of the selected loaders a scan screened, and did not record."""
+        judged = ((one, part.rank) for part in self.store.run.judgements for one in part.coverage)
+        return sum(one.screened for one, rank in judged if passes(self.filters, split=one[0], loader=one[1], rank=rank))
 
     def gaps(self, *, judged_by_scan: bool) -> list[str]:
         """What the rules could not judge. A scan has judged the batches that it dropped."""

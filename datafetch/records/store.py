@@ -162,7 +162,7 @@ class Store:
             self._evict(cost + example)
         if self.used + cost > self.budget:
             self._drop(log)
-            self._enter_in_ledger(log)
+            self.enter_in_ledger(log)
             self._last_states.clear()
             self.values_spent |= with_values
             return log
@@ -178,7 +178,7 @@ class Store:
         self.statement_room.shrink_to(self.budget - self.used)
         return log
 
-    def _enter_in_ledger(self, log: BatchLog) -> None:
+    def enter_in_ledger(self, log: BatchLog) -> None:
         if self.ledger is not None:
             self.ledger.add(log)
 
@@ -213,7 +213,7 @@ class Store:
         while self.used + needed > self.budget:
             at -= 1
             if not self.logs[at].faulty:
-                self._enter_in_ledger(self.logs[at])
+                self.enter_in_ledger(self.logs[at])
                 self.statement_room.remove(self.logs[at])
                 self._total(self.logs.pop(at))
                 cost = self._costs.pop(at)

@@ -42,6 +42,7 @@ class Coverage(NamedTuple):
     with_values: int
     roles: dict[str, str]  # by the name of a field
     limits: tuple[str, ...] = ()  # a sentence for each thing that went unjudged
+    screened: int = 0  # how many of the samples a scan only screened, and did not record in detail
 
 
 @stored

@@ -103,11 +103,13 @@ def _amount(counts: Mapping[str, int]) -> str:
 
 
 def _how_closely(counts: Mapping[str, int]) -> str:
-    """What is to be said where not every sample had statistics and values."""
-    lacking = [
+    """What is to be said where not every sample was seen in detail, with statistics and values."""
+    detailed = counts.get("in_detail", counts["samples"])
+    lacking = [f"all screened, {detailed:,} in detail"] if detailed < counts["samples"] else []
+    lacking += [
         f"{counts[key]:,} with {name}" if counts[key] else f"none with {name}"
         for key, name in (("with_statistics", "statistics"), ("with_values", "values"))
-        if counts[key] < counts["samples"]
+        if counts[key] < detailed
     ]
     return f" ({', '.join(lacking)})" if lacking else ""
 

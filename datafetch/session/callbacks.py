@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from datafetch.pickling import stored
+from datafetch.recording.request import starting_workers
 from datafetch.records.stages import STAGES, unknown
 from datafetch.values.packages import is_our_file
 
@@ -57,7 +58,15 @@ def without_repeats(callbacks: Iterable[Any]) -> list[Any]:
     return list({id(callback): callback for callback in callbacks}.values())
 
 
-class Fanout:
+class Listener:
+    """The base of our callbacks, fetchers and observers, which stay out of the workers."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # A dataset or collate function may refer to its datamodule, and so to us.
+        return (type(None), ()) if starting_workers.get() else super().__reduce_ex__(protocol)
+
+
+class Fanout(Listener):
     """Holds callbacks, and calls a hook on each. It is the part of `ControlFlow` that needs no Lightning."""
 
     _group: ClassVar[Fanout | None] = None  # the process's `CallbackGroup`, once that has been asked for

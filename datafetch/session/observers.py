@@ -13,13 +13,23 @@ from torch.utils.data import get_worker_info
 
 from datafetch.interrupts import faults
 from datafetch.pickling import stored
-from datafetch.recording.request import RecordRequest, starting_workers
+from datafetch.recording.request import RecordRequest
 from datafetch.records.alerts import reason_for, warn
 from datafetch.records.entry import Entry
 from datafetch.records.journal.pages import JournalEntry
 from datafetch.records.log import BatchLog, Origin
 from datafetch.records.stages import COLLATE, PER_SAMPLE_ON_DEVICE, STAGES, running_stage_of
-from datafetch.session.callbacks import STAGE_HOOKS, Event, Fanout, emit, flattened, hook_of, is_ours, without_repeats
+from datafetch.session.callbacks import (
+    STAGE_HOOKS,
+    Event,
+    Fanout,
+    Listener,
+    emit,
+    flattened,
+    hook_of,
+    is_ours,
+    without_repeats,
+)
 from datafetch.session.session import Session
 from datafetch.values.frozen import Frozen, Uncopied
 
@@ -29,7 +39,7 @@ dispatching: ContextVar[bool] = ContextVar("dispatching", default=False)
 _under_way: ContextVar[tuple[tuple[str, list[float]], ...]] = ContextVar("phases", default=())
 
 
-class Fetcher:
+class Fetcher(Listener):
     """Has a session that records while it is `enabled`. It is the part of `BaseDataFetcher` that a dry run needs."""
 
     def __init__(self, session: Session) -> None:
@@ -61,9 +71,6 @@ class Observers(Fanout):
     @property
     def fetcher(self) -> Any:
         return self._fetcher
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return (type(None), ()) if starting_workers.get() else super().__reduce_ex__(protocol)
 
     @property
     def sessions(self) -> list[Session]:

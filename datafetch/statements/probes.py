@@ -93,6 +93,8 @@ class StatementProbe:
 class LoopProbe(StatementProbe):
     """Stands for the rounds of a loop that are not traced, as one statement with the effects of all of them."""
 
+    catches = False  # whether the loop has a `try` in it
+
     def is_traced(self) -> bool:
         """Whether the round that begins is to run the rewritten body, and not the user's own."""
         recorder = active_recorder.get()

@@ -138,6 +138,7 @@ class _Rewriter(ast.NodeTransformer):
         plain = copy.deepcopy(node) if is_loop and _can_be_copied(node) else None
         if is_loop and outer_loop is None:
             self._loop = LoopProbe(Line(self._file, node.lineno, self._header(node)), Effects(), None)
+            self._loop.catches = any(isinstance(one, ast.Try | ast.TryStar) for one in ast.walk(node))
         first: list[ast.stmt] = []  # the header ends where the body begins
         otherwise: list[ast.stmt] = []
         if isinstance(node, ast.If | ast.While) and not isinstance(node.test, ast.Constant):

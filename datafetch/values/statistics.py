@@ -46,6 +46,11 @@ def fingerprint(numbers: np.ndarray) -> int:
     return digest.intdigest()
 
 
+def row_fingerprints(rows: np.ndarray) -> list[int]:
+    """The `fingerprint` of each row of a contiguous table."""
+    return list(map(xxhash.xxh3_64_intdigest, rows.view(np.uint8)))
+
+
 def text_fingerprint(text: str | bytes) -> int:
     return xxhash.xxh3_64_intdigest(text.encode(errors="backslashreplace") if isinstance(text, str) else text)
 

@@ -1,6 +1,8 @@
-"""Small copies of a picture, whose cost does not grow with its size."""
+"""Small copies of pictures, whose cost does not grow with their size. Each function takes a stack of pictures."""
 
 from __future__ import annotations
+
+from functools import lru_cache
 
 import numpy as np
 
@@ -8,20 +10,35 @@ import numpy as np
 POINTS = 4
 
 
-def planes_of(picture: np.ndarray) -> np.ndarray:
-    """A view with the height and the width first. They are the two longest axes."""
-    return np.moveaxis(picture, sorted(np.argsort(picture.shape, kind="stable")[-2:].tolist()), (0, 1))
+def planes_of(pictures: np.ndarray) -> np.ndarray:
+    """A view with each picture's height and width first. They are its two longest axes."""
+    axes = sorted(range(1, pictures.ndim), key=pictures.shape.__getitem__)
+    return pictures.transpose(0, *sorted(axes[-2:]), *sorted(axes[:-2]))
 
 
-def pixel_grid(picture: np.ndarray, height: int, width: int) -> np.ndarray:
-    """Evenly spaced pixels, as finite floats of height × width × channels."""
-    planes = planes_of(picture)
-    rows, columns = ((2 * np.arange(new) + 1) * old // (2 * new) for old, new in zip(planes.shape, (height, width)))  # noqa: B905
-    grid = planes[rows[:, None], columns].reshape(height, width, -1).astype(np.float32)
-    return np.asarray(np.nan_to_num(grid, copy=False, posinf=0, neginf=0))
+def pixel_grids(pictures: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Evenly spaced pixels, as finite floats of pictures × height × width × channels."""
+    planes = planes_of(pictures)
+    if planes.shape[1:3] != (height, width):
+        planes = planes[:, _spaced(planes.shape[1], height)].take(_spaced(planes.shape[2], width), axis=2)
+    grids = planes.astype(np.float32, order="C").reshape(len(planes), height, width, -1)
+    if pictures.dtype.kind == "f":
+        grids[~np.isfinite(grids)] = 0
+    return grids
 
 
-def cell_means(grid: np.ndarray) -> np.ndarray:
-    """The thumbnail of a square grid."""
-    side = len(grid) // POINTS
-    return np.asarray(grid.reshape(side, POINTS, side, POINTS, *grid.shape[2:]).mean(axis=(1, 3)))
+def cell_means(grids: np.ndarray) -> np.ndarray:
+    """The thumbnails of square grids, whose last two axes are their height and width."""
+    weights = _weights(grids.shape[-1])
+    return np.asarray(weights.T @ grids @ weights)
+
+
+@lru_cache(maxsize=256)
+def _spaced(length: int, count: int) -> np.ndarray:
+    return (2 * np.arange(count) + 1) * length // (2 * count)
+
+
+@lru_cache
+def _weights(side: int) -> np.ndarray:
+    """The matrix that takes the mean of each `POINTS` neighbours."""
+    return np.repeat(np.eye(side // POINTS, dtype=np.float32) / POINTS, POINTS, axis=0)

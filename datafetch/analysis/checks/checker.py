@@ -23,6 +23,8 @@ FAILED = "failed, by a fault in datafetch: "
 _BATCHES_FOR_ROLES = 16
 # Keys that differ from sample to sample must not grow the list of roles without end.
 _MOST_FIELDS = 256
+# No rule needs more samples with a fault than this to be sure of it.
+_ENOUGH_CASES = 300
 
 
 @dataclass
@@ -36,6 +38,7 @@ class _Seen:
     with_values: int = 0
     passed_over: int = 0  # samples that only the rules for every epoch saw
     roles: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    screened: int = 0  # samples that were not recorded in detail
     out_of_room: int = 0  # batches whose values were not all copied
     cut: str | None = None  # where the summary of a sample was first cut short
     unread: str | None = None  # a sentence on the first field whose numbers could not be read
@@ -61,27 +64,40 @@ class Checker:
         seen = self._seen.setdefault(batch.loader, _Seen(origin.epoch))
         has_room = self._most_samples is None or seen.samples < self._most_samples
         is_for_all = origin.epoch == seen.first_epoch and has_room
+        self._context.is_screened = batch.screen is not None
+        self._context.passed_over[batch.loader] += 0 if batch.screen else batch.logs[0].passed_over
         with np.errstate(all="ignore"):
             for rule in self._rules:
-                if (is_for_all or rule.every_epoch) and batch.depth >= rule.depth and rule not in self._broken:
+                if (is_for_all or rule.every_epoch) and rule not in self._broken:
                     try:
-                        rule.ran |= rule.is_satisfied_by(batch)
-                        rule.see(batch)
+                        if batch.screen:
+                            rule.screen(batch, batch.screen)
+                        elif batch.depth >= rule.depth:
+                            rule.ran |= rule.is_satisfied_by(batch)
+                            rule.see(batch)
                     except faults() as error:
                         self._broken[rule] = repr(error)
             self._count(batch, seen, is_for_all)
         batch.release()
 
+    @property
+    def cases_gathered(self) -> int:
+        """How many samples the rules hold as evidence. While this grows, a scan records more in detail."""
+        return sum(min(len(one.samples), _ENOUGH_CASES) for table in self._context.tables for one in table)
+
     def _count(self, batch: BatchTrace, seen: _Seen, is_for_all: bool) -> None:
         if batch.logs[0].follows:
             return
-        size = len(batch.samples)
+        size = len(batch.logs[0].indices if batch.screen else batch.samples)
         if not batch.origin.sanity:
             self._context.epoch_sizes[batch.loader, batch.origin.epoch] += size
         if batch.depth >= PROBE and batch.origin.epoch != seen.first_epoch:
             return  # a scan's second epoch repeats samples that have been counted
         seen.batches += 1
         seen.samples += size
+        if batch.screen:
+            seen.screened += size
+            return
         seen.out_of_room += self._context.is_streaming and any(log.out_of_room for log in batch.logs)
         if batch.depth >= STATS and not is_for_all:
             seen.passed_over += size
@@ -101,6 +117,8 @@ class Checker:
         """The roles of the first sample's fields, and of those that collation added under a name of their own."""
         first = next(iter(batch.finished), None)
         kinds = dict(first.reading.kinds) if first else {}
+        if first:
+            self._context.readings[batch.loader] = first.reading
         if batch.delivered:
             added = [one.path for one in batch.delivered.fields if one.path not in kinds]
             added = [path for path in added if not first or (path and all(isinstance(key, str) for key in path))]
@@ -118,7 +136,9 @@ class Checker:
 
     def conclude(self) -> Judgement:
         verdicts: list[Verdict] = []
-        skipped = {}
+        skipped, self._context.is_screened = {}, False
+        for table in self._context.tables:
+            table.settle()
         for rule in self._rules:
             try:
                 with np.errstate(all="ignore"):
@@ -149,7 +169,7 @@ class Checker:
             )
         roles = {name: votes.most_common(1)[0][0] for name, votes in seen.roles.items()}
         counts = seen.batches, seen.samples, seen.with_statistics, seen.with_values
-        return Coverage(*loader, *counts, roles, tuple(limits))
+        return Coverage(*loader, *counts, roles, tuple(limits), seen.screened)
 
     def _limits_of_scan(self, loader: LoaderKey, seen: _Seen) -> Iterator[str]:
         _, ran_out = self._context.run.lengths.get((*loader, seen.first_epoch, self._rank), (0, True))

@@ -94,6 +94,7 @@ def _amounts(coverage: Sequence[Coverage]) -> dict[str, dict[str, int]]:
     amounts: dict[str, Counter[str]] = {}
     for one in coverage:
         counts = {name: getattr(one, name) for name in ("batches", "samples", "with_statistics", "with_values")}
+        counts["in_detail"] = one.samples - one.screened
         amounts.setdefault(loader_name(*one[:2]), Counter()).update(counts)
     return {name: dict(counts) for name, counts in amounts.items()}
 
@@ -133,13 +134,13 @@ def _one_for_each_cause(verdicts: list[Verdict], selection: Selection) -> list[F
         culprit = (verdict.op or "").rpartition(" (")[0] or verdict.line
         spans_splits = RULES.get(verdict.code, Rule).spans_splits
         key = (verdict.code, verdict.severity, culprit, verdict.loader or 0) if spans_splits else at
-        first = causes.setdefault(key, _finding_of(verdict, selection))
+        first = causes.setdefault(key, finding_of(verdict, selection))
         if first.split != verdict.split and (addition := f" The same goes for {verdict.split}.") not in first.message:
             causes[key] = dataclasses.replace(first, message=first.message + addition)
     return list(causes.values())
 
 
-def _finding_of(verdict: Verdict, selection: Selection) -> Finding:
+def finding_of(verdict: Verdict, selection: Selection) -> Finding:
     samples = list(verdict.samples)
     if all(type(index) is int for index, _ in samples):
         samples.sort(key=lambda sample: sample[0])

@@ -15,8 +15,10 @@ from datafetch.analysis.signals.text.sequences import Sequences, sequences_of
 from datafetch.records.identity import Ledger
 from datafetch.records.incidents import Incident
 from datafetch.records.run import Run, Spike
+from datafetch.records.screen import Screen
 from datafetch.records.selection import Selection
 from datafetch.records.sketches import Sketches
+from datafetch.values.fields.roles import Reading
 
 Signal = TypeVar("Signal")
 HELD_OUT = ("val", "test")
@@ -33,6 +35,10 @@ class CheckContext:
         self.is_streaming = selection is None
         self.epoch_sizes: Counter[tuple[LoaderKey, int]] = Counter()  # the samples that were seen in each epoch
         self.examples: list[SampleTrace] = []  # the first cases of each fault, whose values a scan keeps
+        self.tables: list[Any] = []  # every rule's `EvidenceTable`s
+        self.is_screened = False  # whether the batch that is being judged was only screened
+        self.passed_over: Counter[LoaderKey] = Counter()  # the screened samples before those that stood out
+        self.readings: dict[LoaderKey, Reading] = {}  # of the latest sample in detail, by which screened ones are read
         self._signals: dict[type, Any] = {}
         self._sequences: list[Sequences] = []  # of the latest batch
 
@@ -113,7 +119,13 @@ class CheckContext:
         logs = (log for log, _ in parts if log.origin[:2] == loader)
         samples = (pair for log in logs for pair in zip(log.indices, log.sources, strict=False))
         sources = {index: source for index, source in samples if type(index) is int}
-        return [(index, sources.get(index)) for index in indices]
+        screened = self.run.sources.get(loader, {})
+        return [(index, sources.get(index, screened.get(index))) for index in indices]
+
+    def labels_in(self, batch: BatchTrace, screen: Screen) -> dict[int, Any]:
+        """The class label of each screened sample that has one, by its position."""
+        reading = self.readings.get(batch.loader)
+        return screen.labels(reading.class_label) if reading else {}
 
     def folders_to_name(self, loader: LoaderKey, files: Iterable[str | None]) -> int:
         """How many folders a message must name, to tell these files from each other and from the loader's others."""

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from datafetch.analysis.checks.context import CheckContext
-from datafetch.analysis.lineage.traces import LoaderKey, SampleTrace
+from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion, Maker
 
 # The step of a finding that no op is to blame for.
@@ -29,6 +29,7 @@ class Evidence:
         self.loader, self.step = loader, step
         self.detail = detail  # what the rule noted of the first case, for its message
         self.hits = self.unnamed = 0
+        self.assumed = 0  # how many of its samples were only screened, and are taken to have the others' cause
         self.first_step: int | None = None  # the training step of the earliest case, at level auto
         self.samples: dict[object, tuple[Any, str | None]] = {}
         self.examples: list[SampleTrace] | None = None  # where the first case is to be handed in
@@ -64,6 +65,20 @@ class Evidence:
             file = about.files[0] if about and len(about.files) == len(samples) == 1 else None
             self.name(sample.index, sample.source, reader, file or sample.shown_source)
 
+    def add_rows(self, batch: BatchTrace, rows: Iterable[int]) -> None:
+        """Count a case for each of these positions in a screened batch."""
+        log, reader = batch.logs[0], (batch.origin.rank, batch.worker) if self._is_stream else None
+        for row in rows:
+            self.hits += 1
+            self.name(log.indices[row], log.sources[row], reader, log.source_of(row))
+
+    def absorb(self, screened: Evidence) -> None:
+        """Take in cases of the same kind that were only screened."""
+        self.assumed = screened.unnamed + len(screened.samples.keys() - self.samples.keys())
+        named = list((self.samples | screened.samples).items())
+        self.samples, self.hits = dict(named[:_MOST_NAMED]), self.hits + screened.hits
+        self.unnamed += screened.unnamed + len(named[_MOST_NAMED:])
+
     def name(self, index: Any, source: str | None, reader: object = None, shown: str | None = None) -> None:
         key = (index if type(index) is int else repr(index), source or reader)
         if index is None or key in self.samples:
@@ -80,15 +95,16 @@ class EvidenceTable:
 
     def __init__(self, context: CheckContext, stretch: int = STRETCH) -> None:
         self._context, self._stretch = context, stretch
-        self._evidence: dict[object, Evidence] = {}
+        self._evidence: dict[tuple[LoaderKey, object, object, bool], Evidence] = {}
         self._judged: Counter[object] = Counter()  # calls
         self._judged_samples: Counter[object] = Counter()
         self._recent: dict[Evidence, deque[int]] = {}  # how many calls had been judged at each of the latest hits
         self._peaks: dict[Evidence, float] = {}
+        context.tables.append(self)
 
     def of(self, loader: LoaderKey, step: Maker, kind: object = None, detail: Any = None) -> Evidence:
         """The evidence for a step, begun with `detail` if there is none yet."""
-        key = (loader, step.key, kind)
+        key = (loader, step.key, kind, self._context.is_screened)
         if key not in self._evidence:
             is_stream = bool(self._context.fact(loader, "stream"))
             self._evidence[key] = Evidence(loader, step, detail, is_stream=is_stream)
@@ -113,11 +129,22 @@ class EvidenceTable:
         evidence = self.of(trace.batch.loader, step, kind, detail)
         evidence.add(trace.samples, about)
         recent = self._recent.setdefault(evidence, deque(maxlen=self._stretch))
-        recent.append(self.times_judged(evidence))
+        # Samples that were picked from the screen for standing out were not next to each other.
+        recent.append(self.times_judged(evidence) + self._context.passed_over[evidence.loader])
         if len(recent) == self._stretch and recent[-1] > recent[0]:
             share = min(1.0, self._stretch / (recent[-1] - recent[0] + 1))
             self._peaks[evidence] = max(share, self._peaks.get(evidence, 0.0))
         return evidence
+
+    def traced(self, loader: LoaderKey, kind: object) -> list[Evidence]:
+        """The evidence of a kind that comes from batches in detail."""
+        return [one for key, one in self._evidence.items() if key[0] == loader and key[2] == kind and not key[3]]
+
+    def settle(self) -> None:
+        """Give what the screen saw of a kind to the step that caused it in detail, if that is a single step."""
+        for key in [key for key in self._evidence if key[3]]:
+            if len(traced := self.traced(key[0], key[2])) == 1:
+                traced[0].absorb(self._evidence.pop(key))
 
     def times_judged(self, evidence: Evidence) -> int:
         return _count_for(evidence, self._judged)
@@ -133,7 +160,7 @@ class EvidenceTable:
     def samples_judged(self, evidence: Evidence) -> int:
         """What the evidence is to be set against in a message."""
         judged, size = _count_for(evidence, self._judged_samples), self._context.size_of(evidence.loader)
-        return min(judged, size) if judged else size
+        return min(judged, size) if judged and not evidence.assumed else size
 
     def worst_of_each_loader(self) -> list[Evidence]:
         """The step with the most hits in each loader."""

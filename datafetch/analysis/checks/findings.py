@@ -62,7 +62,7 @@ class Findings(Result, list[Finding]):
         skipped: By code, why its rule did not run.
         notes: What could not be seen or was not judged.
         judged: By loader, the `batches` and `samples` that were judged, and how many of those samples
-            `with_statistics` and `with_values`.
+            `in_detail`, `with_statistics` and `with_values`. A scan has only screened those that are not `in_detail`.
         roles: By loader, what each field was taken for.
     """
 

@@ -11,6 +11,7 @@ from datafetch.analysis.checks.evidence import STRETCH, Evidence, EvidenceTable
 from datafetch.analysis.checks.needs import Has
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey
 from datafetch.records.log import LIGHT, STATS
+from datafetch.records.screen import Screen
 from datafetch.records.verdicts import Verdict
 
 # What a rule that could not run says that it needs.
@@ -33,8 +34,8 @@ class Topic(enum.IntEnum):
 class Rule:
     """Looks for the fault of one code. It sees the batches one at a time, and then concludes.
 
-    A scan calls `see` as the data goes by and drops the values afterwards. So `see` must be cheap for a healthy sample,
-    and must keep counts and summaries only, in memory that does not grow with the data.
+    A scan calls `see` for each batch that it records in detail, and `screen` for every other. It drops the values
+    afterwards, so a rule keeps counts and summaries only, in memory that does not grow with the data.
     """
 
     code: ClassVar[str]
@@ -50,6 +51,7 @@ class Rule:
     # Whether the same verdict at the same op in another split is the same cause, and so one finding.
     spans_splits: ClassVar[bool] = True
     explains: ClassVar[tuple[str, ...]] = ()  # codes that only follow from this fault, and that its alarm hides
+    is_sure_at_once: ClassVar[bool] = False  # whether one batch proves its errors, so that a scan prints them then
     stretch: ClassVar[int] = STRETCH  # how many successive hits `evidence.peak_share` is measured over
 
     def __init__(self, context: CheckContext) -> None:
@@ -68,6 +70,12 @@ class Rule:
     def see(self, batch: BatchTrace) -> None:
         """Take note of a batch. A rule that reads only the facts of the run has nothing to do here."""
 
+    def screen(self, batch: BatchTrace, screen: Screen) -> None:
+        """Take note of a batch that a scan only screened.
+
+        A fault that shows in a share of the samples, or that makes a sample stand out, needs nothing here.
+        """
+
     def conclude(self) -> Iterable[Verdict]:
         raise NotImplementedError
 
@@ -85,6 +93,8 @@ class Rule:
         split, loader = evidence.loader
         counts = evidence.unnamed, evidence.hits, judged
         step = evidence.step
+        if evidence.assumed:
+            message += f" {evidence.assumed:,} of them were only screened, and are taken to have the same cause."
         verdict = Verdict(self.code, severity, split, loader, step.label, message, samples, *counts, step.line)
         return verdict._replace(step=evidence.first_step)
 

@@ -174,11 +174,16 @@ class BatchTrace:
     ) -> None:
         self.logs = [log for log, _ in parts]
         self.origin, self.worker, self.depth = self.logs[0].origin, self.logs[0].worker, self.logs[0].depth
-        self.split = self.origin.split
+        self.split, self.screen = self.origin.split, self.logs[0].screen
+        if self.screen:
+            self.depth = max(log.depth for log in self.logs)
         self.loader: LoaderKey = (self.origin.split, self.origin.loader)
         self.given_roles = given_roles or {}
         self.versions: list[FieldVersion] = []  # all that have been traced so far
         by_sample: dict[int | None, list[tuple[BatchLog, Entry]]] = {}
+        if self.screen and any(log.failures or (log.follows and log.finite is False) for log in self.logs):
+            # A screened sample has no entry, but must be there to be blamed.
+            by_sample = {at: [(self.logs[0], Entry(STAGES[0], None, at))] for at in range(len(self.logs[0].indices))}
         for log, positions in parts:
             entries = log.entries
             for position in positions:

@@ -24,6 +24,7 @@ from datafetch.analysis.lineage.kinds import read_fields
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
 from datafetch.analysis.signals.class_ids import label_of
 from datafetch.records.log import STATS
+from datafetch.records.screen import Screen
 from datafetch.records.verdicts import Verdict
 
 # More names than this are those of samples, not of classes.
@@ -38,6 +39,7 @@ class ClassMap(Rule):
     def begin(self) -> None:
         self._numbers: dict[LoaderKey, dict[str, int]] = {}
         self._unrelated: set[LoaderKey] = set()  # there one name has several numbers, so the names are no classes
+        self._named: set[LoaderKey] = set()  # there the labels are loaded as text, and folders do not count
 
     def see(self, batch: BatchTrace) -> None:
         numbers = self._numbers.setdefault(batch.loader, {})
@@ -45,9 +47,22 @@ class ClassMap(Rule):
             return
         for sample in batch.finished:
             label = label_of(sample.final, sample.reading)
-            name = _class_name(sample) if label and isinstance(label.value, int) else None
-            if label and name is not None and numbers.setdefault(name, label.value) != label.value:
-                self._unrelated.add(batch.loader)
+            if label and isinstance(label.value, int):
+                if (name := _loaded_name(sample)) is not None:
+                    self._named.add(batch.loader)
+                if name is not None or sample.source:
+                    self._add(batch.loader, name or os.path.basename(os.path.dirname(sample.source or "")), label.value)
+
+    def screen(self, batch: BatchTrace, screen: Screen) -> None:
+        sources, numbers = batch.logs[0].sources, self._numbers.get(batch.loader)
+        if numbers and batch.loader not in self._unrelated | self._named and len(numbers) < _MOST_CLASSES:
+            labels = self.context.labels_in(batch, screen).items()
+            for folder, label in {(os.path.dirname(file), label) for row, label in labels if (file := sources[row])}:
+                self._add(batch.loader, os.path.basename(folder), label)
+
+    def _add(self, loader: LoaderKey, name: str, label: object) -> None:
+        if isinstance(label, int) and self._numbers[loader].setdefault(name, label) != label:
+            self._unrelated.add(loader)
 
     def _maps(self, loader: LoaderKey) -> list[dict[str, int]]:
         """What the labels really were, where samples or folders name the classes; or else what the dataset declares."""
@@ -71,11 +86,11 @@ class ClassMap(Rule):
                     break
 
 
-def _class_name(sample: SampleTrace) -> str | None:
-    """The label as it was loaded, if that is a text, or else the folder of the sample's file."""
+def _loaded_name(sample: SampleTrace) -> str | None:
+    """The label as it was loaded, if that is a text."""
     loaded = sample.at("load_sample")
     if any(version.field.type == "str" for version in loaded.values()):
         label = label_of(loaded, read_fields(loaded))
         if label and isinstance(label.value, str):
             return label.value
-    return os.path.basename(os.path.dirname(sample.source)) if sample.source else None
+    return None

@@ -21,6 +21,7 @@ from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion, Maker
 from datafetch.records.entry import Entry
 from datafetch.records.incidents import tells_of_shared_memory
+from datafetch.records.screen import Screen
 from datafetch.records.verdicts import SAMPLES, Verdict
 from datafetch.values.summary import Field
 from datafetch.values.walk import Path
@@ -37,7 +38,7 @@ _ASPECTS: tuple[Callable[[Field], str], ...] = (form_of, type_of, lambda field: 
 
 class CollateFailure(Rule):
     code, topic = "collate-failure", Topic.FAILURES
-    every_epoch, spans_splits = True, False
+    every_epoch, spans_splits, is_sure_at_once = True, False, True
 
     def begin(self) -> None:
         self._surveyed: Counter[LoaderKey] = Counter()
@@ -56,6 +57,13 @@ class CollateFailure(Rule):
             if entry.stage == "collate" and is_surveying:
                 self._waiting.append((batch, entry))
             elif entry.stage == "collate":
+                self._explain(batch, entry)
+
+    def screen(self, batch: BatchTrace, screen: Screen) -> None:
+        for entry in batch.failures:
+            if entry.stage == "collate" and not (
+                self.context.run.incidents and tells_of_shared_memory(entry.error or "")
+            ):
                 self._explain(batch, entry)
 
     def _survey(self, batch: BatchTrace) -> None:

@@ -29,8 +29,10 @@ from datafetch.analysis.checks.evidence import Evidence
 from datafetch.analysis.checks.needs import Has
 from datafetch.analysis.checks.rule import Rule, Topic
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey
-from datafetch.analysis.signals.similarity.repeats import Repeats, Served
-from datafetch.records.identity import UNKNOWN
+from datafetch.analysis.signals.similarity.repeats import Repeats, Served, served_by
+from datafetch.records.identity import UNKNOWN, numbered
+from datafetch.records.screen import Screen
+from datafetch.records.sketches import MOST_SKETCHED
 from datafetch.records.verdicts import SAMPLES, Verdict
 
 # Two workers or ranks run in step if their first 64 samples are equal, and at least 4 of those are distinct.
@@ -47,15 +49,31 @@ _Reader = tuple[int, int | None]  # a rank and a worker
 
 class DuplicatedSamples(Rule):
     code, topic, applies_to = "duplicated-samples", Topic.ORDER, (Has.WORKERS | Has.RANKS,)
-    needs, compares_ranks = "two workers or ranks, or statistics", True
+    needs, compares_ranks, gathers = "two workers or ranks, or statistics", True, True
 
     def begin(self) -> None:
         self._repeats = Repeats()
 
     def see(self, batch: BatchTrace) -> None:
-        self._repeats.see(batch)
+        if not self.context.is_streaming:
+            self._repeats.see(batch)
+
+    def screen(self, batch: BatchTrace, screen: Screen) -> None:
+        log, reading = batch.logs[0], self.context.readings.get(batch.loader)
+        if reading and self.context.epoch_sizes[batch.loader, batch.origin.epoch] < MOST_SKETCHED:
+            served, worker = (
+                served_by(screen, len(log.indices), reading.class_label),
+                -1 if log.worker is None else log.worker,
+            )
+            self.context.sketches.add(
+                batch.loader, batch.origin.rank, "served", index=numbered(log.indices), worker=worker, **served
+            )
 
     def conclude(self) -> Iterator[Verdict]:
+        if self.context.is_streaming:
+            self.ran = True
+            return
+        self._repeats.add_screened(self.context.sketches)
         epochs: dict[tuple[LoaderKey, int], dict[_Reader, list[np.ndarray]]] = defaultdict(dict)
         for (split, number, epoch, rank, worker), columns in self.context.ledger.items():
             epochs[(split, number), epoch][rank, worker] = [np.array(column) for column in columns]

@@ -19,8 +19,9 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,21 +30,33 @@ from datafetch.analysis.checks.evidence import Evidence
 from datafetch.analysis.checks.needs import Has
 from datafetch.analysis.checks.rule import NEEDS_SPLITS, Rule, Topic
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
+from datafetch.analysis.lineage.versions import FieldVersion
 from datafetch.analysis.signals.class_ids import label_of
-from datafetch.analysis.signals.similarity.sketching import sketches_of
 from datafetch.analysis.signals.similarity.twins import Twins, overlapping_windows, picture_twins, row_twins
+from datafetch.records.identity import numbered
 from datafetch.records.log import STATS
-from datafetch.records.sketches import NO_LABEL, Sketches
+from datafetch.records.screen import Screen
+from datafetch.records.sketches import MOST_SKETCHED, NO_LABEL, Sketches
 from datafetch.records.verdicts import SAMPLES, Verdict
+from datafetch.values.fields.roles import Kind
 from datafetch.values.fields.subjects import GROUPS, NOUNS, PERSONS, subject_in_path, subject_noun, subject_number
+from datafetch.values.sketches import sketches_of
 from datafetch.values.statistics import text_fingerprint
+from datafetch.values.walk import Path
 
 # A warning needs over half of the held-out samples. Twins in under 10% of them, or in fewer than 4, are not reported.
 _MOST, _SOME, _FEWEST = 0.5, 0.1, 4
 # Windows that were split at random have training windows on both sides. Each side must show in this share of them.
 _BOTH_SIDES = 0.25
-# Sketches take up to 200 bytes a sample, outside the budget. Twins are sought for so many held-out samples.
-_MOST_SKETCHED, _MOST_QUERIES = 250_000, 4096
+# Twins are sought for so many held-out samples.
+_MOST_QUERIES = 4096
+# The kinds of sketch that are made of each kind of input.
+_SKETCHES = {
+    **dict.fromkeys((Kind.WAVEFORM, Kind.TOKENS), ("window",)),
+    Kind.IMAGE: ("picture",),
+    Kind.SPECTROGRAM: ("picture", "window"),
+    Kind.OTHER: ("picture", "row", "window"),
+}
 
 
 class _Leak(NamedTuple):
@@ -63,53 +76,96 @@ class GroupLeak(Rule):
     compares_ranks, gathers, spans_splits = True, True, False
 
     def begin(self) -> None:
-        self._is_gathered = bool(self.context.sketches) and not self.context.is_streaming
+        self._is_gathered = any(key[3] != "served" for key in self.context.sketches) and not self.context.is_streaming
         self._sketches = self.context.sketches if self._is_gathered or self.context.is_streaming else Sketches()
         self._seen: Counter[LoaderKey] = Counter()
+        self._labelled: dict[LoaderKey, bool] = {}  # whether the latest sample in detail had a sure label
 
     def see(self, batch: BatchTrace) -> None:
         if self._is_gathered or batch.split not in ("train", *HELD_OUT) or batch.origin.sanity:
             return
         for sample in batch.samples:
             self._seen[batch.loader] += 1
-            if sample.output and self._seen[batch.loader] <= _MOST_SKETCHED:
+            if sample.output and self._seen[batch.loader] <= MOST_SKETCHED:
                 self._sketch(sample)
 
+    def screen(self, batch: BatchTrace, screen: Screen) -> None:
+        log, loader, rank = batch.logs[0], batch.loader, batch.origin.rank
+        self._seen[loader] += len(log.indices)
+        if loader not in self._labelled or self._seen[loader] > MOST_SKETCHED:
+            return
+        indices, labels = np.array(numbered(log.indices)), np.full(len(log.indices), NO_LABEL)
+        if self._labelled[loader] and (known := self.context.labels_in(batch, screen)):
+            labels[list(known)] = list(map(_number_of, known.values()))
+        for kind, rows, fingerprints, sketch in screen.sketches:
+            if (*loader, rank, kind) in self._sketches:
+                contents = np.array(fingerprints, np.uint64) >> np.uint64(32)
+                self._sketches.add(
+                    loader, rank, kind, index=indices[rows], content=contents, label=labels[rows], **sketch
+                )
+        if (*loader, rank, "subject") in self._sketches:
+            named = [one for one in screen.columns if one.path and subject_noun(str(one.path[-1])) and not one.shape]
+            values = [(one.path, dict(zip(one.rows, one.texts or one.lows, strict=False))) for one in named]
+            for row, content in zip(screen.finished, screen.contents, strict=True):
+                fields = [(path, by_row.get(row)) for path, by_row in values]
+                self._add_subject(batch, log.indices[row], log.sources[row], fields, content, int(labels[row]))
+
     def limit(self, loader: LoaderKey) -> str | None:
-        is_cut = self._seen[loader] > _MOST_SKETCHED
-        return f"group-leak compared only the first {_MOST_SKETCHED:,} samples of each rank." if is_cut else None
+        is_cut = self._seen[loader] > MOST_SKETCHED
+        return f"group-leak compared only the first {MOST_SKETCHED:,} samples of each rank." if is_cut else None
 
     def _sketch(self, sample: SampleTrace) -> None:
-        batch, label = sample.batch, label_of(sample.final, sample.reading)
-        index = sample.index if type(sample.index) is int and abs(sample.index) < 2**63 else -1
-        number = text_fingerprint(repr(label.value)) >> 33 if label and not label.is_doubtful else NO_LABEL
-        for kind, content, own in sketches_of(sample):
-            self._sketches.add(batch.loader, batch.origin.rank, kind, (index, content >> 32, number, *own))
-        if subject := min(self._subjects_of(sample), default=None):
-            content = text_fingerprint(repr([one.fingerprint for one in sample.fields])) >> 32
-            content = content if self.context.fact(batch.loader, "stream") else 0
-            self._sketches.add(batch.loader, batch.origin.rank, "subject", (index, content, number, *subject))
+        batch, label, final = sample.batch, label_of(sample.final, sample.reading), sample.model_input
+        number = _number_of(label.value) if label and not label.is_doubtful else NO_LABEL
+        self._labelled[batch.loader] = number != NO_LABEL
+        loaded = final and _as_loaded(sample, final)
+        if loaded and loaded.numbers is not None and loaded.field.std and not (loaded.field.nan or loaded.field.inf):
+            kinds = _SKETCHES.get(sample.reading.kinds[sample.reading.model_input or ()], ())
+            about = {
+                "index": numbered([sample.index]),
+                "content": (loaded.field.fingerprint or 0) >> 32,
+                "label": number,
+            }
+            for kind, sketch in sketches_of(loaded.numbers[None], kinds).items():
+                self._sketches.add(batch.loader, batch.origin.rank, kind, **about, **sketch)
+        fields = (*sample.fields, *(version.field for version in sample.at("load_sample").values()))
+        values = [(one.path, one.min if one.text is None else one.text) for one in fields if one.size == 1]
+        content = text_fingerprint(repr([one.fingerprint for one in sample.fields]))
+        self._add_subject(batch, sample.index, sample.source, values, content, number)
 
-    def _subjects_of(self, sample: SampleTrace) -> Iterator[tuple[int, int, int]]:
+    def _add_subject(
+        self,
+        batch: BatchTrace,
+        index: Any,
+        source: str | None,
+        fields: list[tuple[Path, Any]],
+        content: int,
+        label: int,
+    ) -> None:
+        if subject := min(self._subjects_of(batch.loader, index, source, fields), default=None):
+            content = content >> 32 if self.context.fact(batch.loader, "stream") else 0
+            about = dict(zip(("noun", "subject", "rest"), subject, strict=True), content=content, label=label)
+            self._sketches.add(batch.loader, batch.origin.rank, "subject", index=numbered([index]), **about)
+
+    def _subjects_of(
+        self, loader: LoaderKey, index: Any, source: str | None, fields: Iterable[tuple[Path, Any]]
+    ) -> Iterator[tuple[int, int, int]]:
         """The noun, number and rest of each subject that is named. Lower nouns are surer."""
-        for field in (*sample.fields, *(version.field for version in sample.at("load_sample").values())):
-            name = field.path[-1] if field.path else None
-            noun = subject_noun(name) if isinstance(name, str) and field.size == 1 else None
-            if noun and (number := subject_number(str(name), field.min if field.text is None else field.text)):
+        for path, value in fields:
+            noun = subject_noun(path[-1]) if path and isinstance(path[-1], str) else None
+            if noun and (number := subject_number(str(path[-1]), value)):
                 yield NOUNS.index(noun), number, 0
-        listed = self.context.fact(sample.batch.loader, "subjects")
-        if listed and type(sample.index) is int and (noun := subject_noun(listed["name"])):
-            if number := int.from_bytes(
-                bytes.fromhex(listed["numbers"][8 * sample.index : 8 * sample.index + 8]), "little"
-            ):
+        listed = self.context.fact(loader, "subjects")
+        if listed and type(index) is int and (noun := subject_noun(listed["name"])):
+            if number := int.from_bytes(bytes.fromhex(listed["numbers"][8 * index : 8 * index + 8]), "little"):
                 yield NOUNS.index(noun), number, 0
-        elif sample.source and (in_path := subject_in_path(os.sep.join(sample.source.split(os.sep)[-4:]))):
+        elif source and (in_path := subject_in_path(os.sep.join(source.split(os.sep)[-4:]))):
             noun, subject, rest = in_path
             yield NOUNS.index(noun), text_fingerprint(subject) >> 32, text_fingerprint(rest) >> 32 | 1
 
     def conclude(self) -> Iterator[Verdict]:
         self.ran = self.context.is_streaming
-        loaders = list(dict.fromkeys(key[:2] for key in self._sketches))
+        loaders = list(dict.fromkeys(key[:2] for key in self._sketches if key[3] != "served"))
         for train, other in () if self.ran else train_and_held_out(loaders, every_train=True):
             self.ran = True
             leaks = [leak for leak in self._leaks(train, other) if leak.found.any()]
@@ -138,6 +194,18 @@ class GroupLeak(Rule):
                         "thing, and augment only afterwards."
                     )
                     yield _Leak(theirs, twins.found, message)
+
+
+@lru_cache(maxsize=4096, typed=True)
+def _number_of(label: object) -> int:
+    return text_fingerprint(repr(label)) >> 33
+
+
+def _as_loaded(sample: SampleTrace, final: FieldVersion) -> FieldVersion:
+    """The input before the ops, and before any scaling of its own that the dataset gives it."""
+    outputs, history = set(sample.at("load_sample").values()), final.history()
+    loaded = next((one for one in reversed(history) if one in outputs and one.field.size > 1), final)
+    return next(one for one in history if one is loaded or (one.shape == loaded.shape and one.value))
 
 
 def _example(ours: np.ndarray, theirs: np.ndarray, twins: Twins) -> str:

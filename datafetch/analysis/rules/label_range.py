@@ -16,6 +16,7 @@ Fix: Map the classes to 0, 1, 2 and so on, and all that is to be skipped to the 
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -27,8 +28,10 @@ from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion, Maker
 from datafetch.analysis.signals.class_ids import BOX_LABELS, LABELS, MASK_IDS, class_ids, id_fields
 from datafetch.analysis.signals.images.masks import VOID
+from datafetch.records.screen import Screen
 from datafetch.records.verdicts import SAMPLES, Verdict
 from datafetch.values.fields.tokens import IGNORED
+from datafetch.values.walk import Path
 
 # Limits on memory: the distinct ids in a field of classes, the samples named for each id, and the fields followed.
 _MOST_IDS, _MOST_NAMED, _MOST_FIELDS = 32_768, 16, 32
@@ -78,6 +81,9 @@ class LabelRange(StatisticsRule):
 
     def begin(self) -> None:
         self._fields: dict[tuple[LoaderKey, str], _Ids] = {}
+        self._labels: dict[
+            tuple[LoaderKey, Path | None], _Ids
+        ] = {}  # those that reach the batch as the samples have them
 
     def see(self, batch: BatchTrace) -> None:
         by_name: dict[tuple[str, str], list[tuple[SampleTrace, FieldVersion]]] = {}
@@ -91,8 +97,24 @@ class LabelRange(StatisticsRule):
                     self._fields[key] = _Ids(sort, name, version.field.dtype or version.field.type, version.step)
                 if known := self._fields.get(key):
                     known.add(ids, sample, version)
+                    if sort == LABELS and not version.is_batch:
+                        self._labels[batch.loader, sample.reading.class_label] = known
                     if -1 in ids and known.counts[-1] == 1:
                         known.shift = _shift_in(version)
+
+    def screen(self, batch: BatchTrace, screen: Screen) -> None:
+        """Count every class label. The ids of masks and boxes are seen in detail where their range stands out."""
+        log, reading = batch.logs[0], self.context.readings.get(batch.loader)
+        known = self._labels.get((batch.loader, reading.class_label if reading else None))
+        for column in screen.of(reading.class_label) if known and reading and len(known.counts) <= _MOST_IDS else ():
+            if known and column.lows and not column.is_float and math.prod(column.shape) == 1:
+                known.samples += len(column.rows)
+                for label, count in Counter(map(int, column.lows)).items():
+                    if len(examples := known.examples.setdefault(label, [])) < _MOST_NAMED:
+                        rows = (row for row, one in zip(column.rows, column.lows, strict=True) if one == label)
+                        examples += [(log.indices[row], log.source_of(row)) for row in rows][:_MOST_NAMED]
+                    known.counts[label] += count
+                    known.extremes[label, label] += count
 
     def conclude(self) -> Iterator[Verdict]:
         for (loader, name), known in self._fields.items():

@@ -18,20 +18,23 @@ from datafetch.analysis.checks.rule import Rule, Topic
 from datafetch.analysis.checks.wording import error_of, form_of
 from datafetch.analysis.lineage.traces import BatchTrace
 from datafetch.analysis.lineage.versions import Maker
+from datafetch.records.screen import Screen
 from datafetch.records.verdicts import SAMPLES, Verdict
 
 
 class LoadFailure(Rule):
     code, topic = "load-failure", Topic.FAILURES
-    every_epoch, spans_splits = True, False
+    every_epoch, spans_splits, is_sure_at_once = True, False, True
 
     def see(self, batch: BatchTrace) -> None:
         self.ran = True
         for entry in batch.failures:
             trace = next((trace for trace in batch.traces if trace.sample == entry.sample), None)
             if trace and entry.stage != "collate":
-                exception = (entry.error or "").partition(":")[0]
-                self.evidence.hit(trace, Maker.of(entry), entry, kind=(exception, entry.line))
+                self.evidence.hit(trace, Maker.of(entry), entry, kind=(entry.exception, entry.line))
+
+    def screen(self, batch: BatchTrace, screen: Screen) -> None:
+        self.see(batch)
 
     def conclude(self) -> Iterator[Verdict]:
         for evidence in self.evidence:

@@ -29,6 +29,7 @@ from datafetch.analysis.lineage.versions import Maker
 from datafetch.analysis.signals.file_keys import Key, keys_of
 from datafetch.analysis.signals.images.registration import Plane, association
 from datafetch.analysis.signals.images.stored_pixels import stored_pixels
+from datafetch.records.screen import Screen
 from datafetch.records.verdicts import SAMPLES, Verdict
 from datafetch.values.fields.roles import has_word
 
@@ -67,6 +68,12 @@ class MispairedFiles(Rule):
                 for at, file in enumerate(sample.files):
                     if (batch.loader, at) not in self._readers:
                         self._readers[batch.loader, at] = _reader(sample, file)
+
+    def screen(self, batch: BatchTrace, screen: Screen) -> None:
+        samples, log = self._samples[batch.loader], batch.logs[0]
+        for index, files in zip(log.indices, log.files, strict=False) if len(samples) < _MOST_SAMPLES else ():
+            if 2 <= len(files) <= _MOST_FILES:
+                samples.append(_Sample(index, files))
 
     def limit(self, loader: LoaderKey) -> str | None:
         is_full = len(self._samples[loader]) >= _MOST_SAMPLES
@@ -107,7 +114,7 @@ class MispairedFiles(Rule):
         if severity is None:
             return None
         named = ((sample.index, sample.files[at]) for sample, _ in wrong)
-        evidence = Evidence.naming(loader, named, self._readers[loader, at])
+        evidence = Evidence.naming(loader, named, self._readers.get((loader, at), NO_STEP))
         folders = self.context.folders_to_name(loader, (file for sample in samples for file in sample.files))
         one, given, own = (short_path(file, folders) for file in triples[0])
         message = (

@@ -28,6 +28,7 @@ _MOST_REMEMBERED = 20_000
 class MutatedDataset(Rule):
     code, topic = "mutated-dataset", Topic.ORDER
     depth, needs, every_epoch = PROBE, "scan()", True
+    is_sure_at_once = True
 
     def begin(self) -> None:
         self._written: dict[object, tuple[Maker, set[int | None]]] = {}  # by sample, the writer and its fingerprints

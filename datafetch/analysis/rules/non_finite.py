@@ -19,12 +19,14 @@ import ast
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from datafetch.analysis.checks.evidence import NO_STEP
 from datafetch.analysis.checks.rule import Rule, Topic
 from datafetch.analysis.checks.wording import span
 from datafetch.analysis.lineage.syntax import syntax_of
 from datafetch.analysis.lineage.traces import BatchTrace, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion, Maker
 from datafetch.records.log import STATS
+from datafetch.records.screen import Screen
 from datafetch.records.verdicts import SAMPLES, Verdict
 from datafetch.values.fields.roles import Kind
 from datafetch.values.summary import Field
@@ -43,7 +45,7 @@ class _Cause(NamedTuple):
 
 class NonFinite(Rule):
     code, topic = "non-finite", Topic.FAILURES
-    every_epoch, spans_splits = True, False
+    every_epoch, spans_splits, is_sure_at_once = True, False, True
 
     def see(self, batch: BatchTrace) -> None:
         self.ran = True
@@ -56,6 +58,22 @@ class NonFinite(Rule):
                 is_metadata = bool(bad) and len(in_metadata) == len(bad)
                 first = next((path for path in bad if is_metadata or path not in in_metadata), None)
                 self._trace(end, None if first is None else end.final[first], is_metadata)
+
+    def screen(self, batch: BatchTrace, screen: Screen) -> None:
+        tests, reading = (
+            [log.finite for log in batch.logs if log.finite is not None],
+            self.context.readings.get(batch.loader),
+        )
+        if batch.logs[0].finite is not False:
+            self.see(batch)  # a transfer hook may have made NaN
+        elif not tests[-1]:
+            spoilt = [(column.path, *one) for column in screen.columns for one in column.spoilt]
+            kinds = reading.kinds if reading else {}
+            data = [one for one in spoilt if kinds.get(one[0]) is not Kind.METADATA]
+            is_nan, is_metadata = any(one[2] for one in data or spoilt) or not spoilt, bool(spoilt and not data)
+            cause = _Cause(Field((), "", nan=is_nan), None, False, is_metadata, False)
+            evidence = self.evidence.of(batch.loader, NO_STEP, is_metadata, cause)
+            evidence.add_rows(batch, sorted({one[1] for one in data or spoilt}) or screen.finished)
 
     def _trace(self, end: SampleTrace, bad: FieldVersion | None, is_metadata: bool) -> None:
         batch = end.batch
@@ -111,6 +129,10 @@ class NonFinite(Rule):
                 command = self.context.replay_command(evidence.loader, step)
                 message = f"{what} reached the batch of step {step} in {SAMPLES}."
                 message += f" To see which op or line made it: {command}"
+            elif not cause.is_traced and self.context.is_streaming:
+                message = (
+                    f"{what} reached the batch in {SAMPLES}. To see which op or line made it, scan with detail='all'."
+                )
             elif not cause.is_traced:
                 message = f"{what} reached the batch in {SAMPLES}. To see which op made it, replay() the sample."
             elif cause.given is None and _computes(evidence.step):

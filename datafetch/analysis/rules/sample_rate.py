@@ -26,9 +26,10 @@ from datafetch.analysis.checks.rule import Topic, ValuesRule
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion
 from datafetch.analysis.signals.audio.resampling import channels_of, is_excerpt, is_wave, rate_ratio
-from datafetch.analysis.signals.audio.sound_files import is_sound, read_sound
+from datafetch.records.screen import Screen
 from datafetch.records.verdicts import SAMPLES, Verdict
 from datafetch.values.fields.roles import is_sample_rate
+from datafetch.values.sound_files import is_sound, read_sound
 from datafetch.values.summary import Field
 
 # Limits on cost: the clips of each rate that are followed, the frames read of a clip, and the rates told apart.
@@ -72,6 +73,14 @@ class SampleRate(ValuesRule):
             rate = sound.rate if sound else _rate_among(_loaded_fields(sample))
             if rate and sample.output and (len(self._clips) < _MOST_RATES or (batch.loader, rate) in self._clips):
                 self._see_clip(sample, rate, file if sound else None)
+
+    def screen(self, batch: BatchTrace, screen: Screen) -> None:
+        """Name the clips of the rates that have been followed. A file of a new rate stands out, and so is followed."""
+        log = batch.logs[0]
+        for row in screen.finished if self._clips else ():
+            file = next(filter(is_sound, (*log.files_of(row), log.sources[row] or "")), None)
+            if (sound := file and read_sound(file)) and (clips := self._clips.get((batch.loader, sound.rate))):
+                clips.evidence.add_rows(batch, [row])
 
     def _see_clip(self, sample: SampleTrace, rate: int, file: str | None) -> None:
         key = (sample.batch.loader, rate)

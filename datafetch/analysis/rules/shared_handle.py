@@ -24,6 +24,7 @@ from datafetch.analysis.checks.rule import Rule, Topic
 from datafetch.analysis.lineage.syntax import syntax_of
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey
 from datafetch.analysis.lineage.versions import Maker
+from datafetch.records.screen import Screen
 from datafetch.records.verdicts import Verdict
 from datafetch.values.state.open_files import file_name, read_positions
 
@@ -48,6 +49,9 @@ class SharedHandle(Rule):
             if positions.get((descriptor, inode), position) != position:
                 self._moved[batch.loader][descriptor] = inode, file_name(descriptor)
                 self._steps.setdefault(batch.loader, _reader(batch))
+
+    def screen(self, batch: BatchTrace, screen: Screen) -> None:
+        self.see(batch)
 
     def conclude(self) -> Iterator[Verdict]:
         for loader, moved in self._moved.items():

@@ -28,6 +28,7 @@ from datafetch.analysis.checks.rule import Rule, Topic
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey
 from datafetch.analysis.signals.class_ids import label_of
 from datafetch.records.log import STATS
+from datafetch.records.screen import Screen
 from datafetch.records.verdicts import Verdict
 
 # Fewer batches than this may be alike by chance.
@@ -50,7 +51,17 @@ class _ClassCounts:
     sizes: Counter[int] = dataclasses.field(default_factory=Counter)
     classes_held: int = 0  # summed over the batches
     even: int = 0  # batches with equally many samples of several classes
-    doubtful: int = 0  # labels
+    labels: int = 0
+    doubtful: float = 0  # of those. Screened ones are taken to be so as often as the others
+
+    def add(self, labels: list[Any], doubtful: float) -> None:
+        if len(labels) > 1:
+            counts = Counter(labels)
+            self.classes.update(counts)
+            self.sizes[len(labels)] += 1
+            self.classes_held += len(counts)
+            self.even += len(counts) > 1 and len(set(counts.values())) == 1
+            self.labels, self.doubtful = self.labels + len(labels), self.doubtful + doubtful
 
 
 class SortedLabels(Rule):
@@ -62,17 +73,17 @@ class SortedLabels(Rule):
         self._loaders: dict[LoaderKey, _ClassCounts] = defaultdict(_ClassCounts)
 
     def see(self, batch: BatchTrace) -> None:
-        seen = self._loaders[batch.loader]
-        if not self.context.should_shuffle(batch.loader) or len(seen.classes) > _MOST_CLASSES:
-            return
-        labels = [label for one in batch.finished if (label := label_of(one.final, one.reading))]
-        if len(labels) > 1:
-            counts = Counter(label.value for label in labels)
-            seen.classes.update(counts)
-            seen.sizes[len(labels)] += 1
-            seen.classes_held += len(counts)
-            seen.even += len(counts) > 1 and len(set(counts.values())) == 1
-            seen.doubtful += sum(label.is_doubtful for label in labels)
+        if self._is_wanted(batch):
+            labels = [label for one in batch.finished if (label := label_of(one.final, one.reading))]
+            self._loaders[batch.loader].add([one.value for one in labels], sum(one.is_doubtful for one in labels))
+
+    def screen(self, batch: BatchTrace, screen: Screen) -> None:
+        if self._is_wanted(batch) and (seen := self._loaders[batch.loader]).classes:
+            labels = list(self.context.labels_in(batch, screen).values())
+            seen.add(labels, len(labels) * seen.doubtful / seen.labels)
+
+    def _is_wanted(self, batch: BatchTrace) -> bool:
+        return self.context.should_shuffle(batch.loader) and len(self._loaders[batch.loader].classes) <= _MOST_CLASSES
 
     def conclude(self) -> Iterator[Verdict]:
         for loader, seen in self._loaders.items():

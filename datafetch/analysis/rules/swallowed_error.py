@@ -27,8 +27,9 @@ from datafetch.analysis.lineage.syntax import syntax_of
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
 from datafetch.analysis.lineage.versions import Maker
 from datafetch.records.entry import Entry
-from datafetch.records.identity import content_of
+from datafetch.records.identity import CONSTANT, content_of
 from datafetch.records.log import STATS
+from datafetch.records.screen import Screen
 from datafetch.records.verdicts import SAMPLES, Verdict
 
 # So many samples of a loader are remembered, to find those that come out as another does.
@@ -37,10 +38,8 @@ _MOST_REMEMBERED = 100_000
 _MOST_TWINS = 0.05
 # Leaving out this share of the samples is no skipping of a few broken ones.
 _MANY = 0.2
-# Iterators end by raising.
-_NO_ERRORS = ("StopIteration", "GeneratorExit", "EOFError", "Empty")
-
 _BLANK, _ANOTHER, _NOTHING = "serves a blank", "serves another sample", "leaves the sample out"
+_UNKNOWN = "goes on"
 
 
 class _Caught(NamedTuple):
@@ -60,23 +59,40 @@ class SwallowedError(Rule):
         self._sound: dict[LoaderKey, dict[int | None, Any]] = defaultdict(dict)  # the first index of each identity
         self._twins: Counter[LoaderKey] = Counter()
         self._open: dict[LoaderKey, list[_Caught]] = defaultdict(list)  # not yet known to be replaced
+        # By loader and cause: the samples that were seen in detail, and those that were only screened, by outcome.
+        self._traced: Counter[object] = Counter()
+        self._screened: dict[tuple[LoaderKey, object, str], Evidence] = {}
 
     def see(self, batch: BatchTrace) -> None:
         self.ran |= bool(batch.statements)
         sound, still_open = self._sound[batch.loader], self._open[batch.loader]
         for sample in (sample for sample in batch.finished if sample.statements):
-            failed = next(
-                (one for one in sample.statements if one.error and not one.error.startswith(_NO_ERRORS)), None
-            )
+            failed = next((one for one in sample.statements if one.is_caught), None)
             if failed is None:
                 if len(sound) < _MOST_REMEMBERED:
                     self._twins[batch.loader] += sound.setdefault(_identity(sample), sample.index) != sample.index
                 continue
+            self._traced[batch.loader, _cause(failed)] += 1
             caught = _Caught(sample.index, failed, _handler(sample, failed), _identity(sample))
             if outcome := self._outcome(sample, failed):
                 self._count(batch.loader, caught, outcome)
             elif len(still_open) < _MOST_REMEMBERED:
                 still_open.append(caught)
+
+    def screen(self, batch: BatchTrace, screen: Screen) -> None:
+        log, sound, reading = batch.logs[0], self._sound[batch.loader], self.context.readings.get(batch.loader)
+        caught = {entry.sample: entry for entry in reversed(log.statements) if entry.is_caught}
+        for row, content in zip(screen.finished, screen.contents, strict=True) if len(sound) < _MOST_REMEMBERED else ():
+            if row not in caught:
+                sound.setdefault(content, log.indices[row])
+        columns = screen.of(reading.model_input) if caught and reading else ()
+        blanks = {row for one in columns for row, rank in zip(one.rows, one.ranks, strict=True) if rank == CONSTANT}
+        for row, failed in caught.items():
+            outcome = _BLANK if row in blanks else _UNKNOWN
+            evidence = self._screened.setdefault(
+                (batch.loader, _cause(failed), outcome), Evidence(batch.loader, Maker.of(failed), (failed, outcome))
+            )
+            evidence.add_rows(batch, {row}.intersection(screen.finished))
 
     def _outcome(self, sample: SampleTrace, failed: Entry) -> str | None:
         if all(field.type == "None" for field in sample.fields):
@@ -104,16 +120,28 @@ class SwallowedError(Rule):
             for caught in still_open if sound and self._twins[loader] <= _MOST_TWINS * len(sound) else ():
                 if sound.get(caught.identity, caught.index) != caught.index or len(indices[caught.identity]) > 1:
                     self._count(loader, caught, _ANOTHER)
-        yield from map(self._verdict, self.evidence)
+        untraced = []
+        for (loader, cause, _), screened in self._screened.items():
+            found = [one for one in self.evidence if one.loader == loader and _cause(one.detail[0]) == cause]
+            if len(found) == 1 and found[0].hits == self._traced[loader, cause]:
+                found[0].absorb(screened)
+            elif screened.hits and (found or not self._traced[loader, cause]):
+                untraced.append(screened)
+        yield from map(self._verdict, (*self.evidence, *untraced))
 
     def _verdict(self, evidence: Evidence) -> Verdict:
         failed, outcome = evidence.detail
         is_few = outcome == _NOTHING and evidence.hits < _MANY * self.context.size_of(evidence.loader)
+        doubt = " What it served instead was not seen: scan with detail='all'." if outcome == _UNKNOWN else ""
         message = (
             f"{evidence.step.name} {outcome} after an exception, in {SAMPLES}. {Maker.of(failed).place} raised "
             f"{error_of(failed)} Repair or remove that data, and let other errors through."
         )
-        return self.verdict(evidence, "info" if is_few else "warning", message)
+        return self.verdict(evidence, "info" if is_few or doubt else "warning", message + doubt)
+
+
+def _cause(failed: Entry) -> object:
+    return failed.exception, failed.line and failed.line.place
 
 
 def _identity(sample: SampleTrace) -> int:

@@ -110,6 +110,8 @@ class UnpairedTransform(ValuesRule):
         if not batch.has_values:
             return
         schedule = self._schedules[batch.loader]
+        if batch.logs[0].passed_over:
+            schedule.in_a_row = max(schedule.in_a_row, _STRETCH)  # it stood out, and may be of another source
         for sample in batch.samples:
             if _has_targets(sample) and schedule.takes_next() and self._judge(sample, sample, None):
                 schedule.hit()

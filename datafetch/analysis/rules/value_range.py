@@ -5,7 +5,8 @@ large.
 
 How it is detected: By a step that applies constants for 0..1 to large values; by output that is clamped to 0..1, or
 that overflows a byte; or, where the steps are not seen apart, by images that end between 400 and 1400. Samples in
-0..255 are judged apart from the rest, so one source among several is found.
+0..255 are judged apart from the rest, so one source among several is found. So is a single image in
+0..255 where all others are scaled.
 
 When it can be wrong: A float image is thresholded on purpose.
 
@@ -14,19 +15,23 @@ Fix: Divide by 255 before the op, or move a colour op in front of the normalisat
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from datafetch.analysis.checks.evidence import Evidence, EvidenceTable
 from datafetch.analysis.checks.rule import StatisticsRule, Topic
 from datafetch.analysis.checks.wording import span
-from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey
+from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion
 from datafetch.analysis.signals.images.ranges import NORMALISED_BYTES, ImageRanges
 from datafetch.analysis.signals.images.relations import is_comparison, side_by_side
 from datafetch.analysis.signals.images.scalings import LEAST_BYTES, Scale, Scalings, standardising
+from datafetch.records.screen import Screen
 from datafetch.records.verdicts import SAMPLES, Verdict
+from datafetch.values.fields.roles import Kind
 from datafetch.values.summary import Field
 
 # The share of a stretch of samples that an op must spoil. A random op fires on about half.
@@ -51,6 +56,31 @@ _NOT_BLACK, _NEAR_WHITE = 4, 0.9
 _LEAST_MOVE, _EXPLAINED = 8, 0.95
 # A clamp has cut off the negatives if 5% of a picture was below -0.3, and over half of those pixels became 0.
 _DARK, _LEAST_DARK, _LOST = -0.3, 0.05, 0.5
+# A few images are unscaled if they are at most 2% of the others, and each peaks at least 12 times as high as any other.
+_RARE, _GAP = 0.02, 12
+
+
+@dataclass
+class _Peaks:
+    """The images of one loader, in two groups by whether they peak as bytes do."""
+
+    unscaled: Evidence
+    least_unscaled: float = math.inf
+    most_unscaled: float = 0.0
+    scaled: int = 0
+    low: float = math.inf  # these two are of the scaled ones
+    high: float = -math.inf
+
+    def add(self, rows: Sequence[int], lows: Sequence[float], highs: Sequence[float]) -> list[int]:
+        """Count some images, and return the rows of those that peak as bytes do."""
+        found = []
+        for row, low, high in zip(rows, lows, highs, strict=False):
+            if high > LEAST_BYTES:
+                self.least_unscaled, self.most_unscaled = min(self.least_unscaled, high), max(self.most_unscaled, high)
+                found.append(row)
+            else:
+                self.scaled, self.low, self.high = self.scaled + 1, min(self.low, low), max(self.high, high)
+        return found
 
 
 class ValueRange(StatisticsRule):
@@ -60,10 +90,13 @@ class ValueRange(StatisticsRule):
     def begin(self) -> None:
         self._scalings, self._ranges = self.context.signal(Scalings), self.context.signal(ImageRanges)
         self._of_standardised = EvidenceTable(self.context)
+        self._peaks: dict[LoaderKey, _Peaks] = {}
 
     def see(self, batch: BatchTrace) -> None:
         self._scalings.see(batch)
         self._ranges.see(batch)
+        for sample in batch.finished:
+            self._see_peak(sample)
         for trace in batch.traces:
             for before, after in trace.changes:
                 if not (before.is_picture and before.is_float) or is_comparison(after):
@@ -78,9 +111,24 @@ class ValueRange(StatisticsRule):
                         earlier = self._scalings.along(batch.loader, before)
                         self._of_standardised.hit(trace, after.step, (earlier, before.field))
 
+    def screen(self, batch: BatchTrace, screen: Screen) -> None:
+        reading = self.context.readings.get(batch.loader)
+        if reading and reading.model_input is not None and (peaks := self._peaks.get(batch.loader)):
+            for column in screen.of(reading.model_input):
+                if unscaled := peaks.add(column.rows, column.lows, column.highs):
+                    peaks.unscaled.add_rows(batch, unscaled)
+
+    def _see_peak(self, sample: SampleTrace) -> None:
+        image, loader = sample.model_input, sample.batch.loader
+        if image and image in sample.of_kind(Kind.IMAGE).values() and image.field.min is not None:
+            is_stream = bool(self.context.fact(loader, "stream"))
+            peaks = self._peaks.setdefault(loader, _Peaks(Evidence(loader, is_stream=is_stream)))
+            if peaks.add([0], [image.field.min], [image.field.max or 0]):
+                peaks.unscaled.add([sample], image)
+
     def conclude(self) -> Iterator[Verdict]:
         found: dict[LoaderKey, Verdict] = {}
-        for evidence, message in (*self._clamps(), *self._constants(), *self._images()):
+        for evidence, message in (*self._clamps(), *self._constants(), *self._unscaled(), *self._images()):
             found.setdefault(evidence.loader, self.verdict(evidence, "error", message))
         yield from found.values()
 
@@ -110,6 +158,13 @@ class ValueRange(StatisticsRule):
                 if are_bytes and abs(change.after.mean) > _FAR_FROM_ZERO and not is_scaled_later:
                     what = f"{scaling.step.name} has constants for data in 0..1"
                     yield change.evidence, f"{what}: {change} in {SAMPLES}. Divide by 255 before it."
+
+    def _unscaled(self) -> Iterator[tuple[Evidence, str]]:
+        for peaks in self._peaks.values():
+            is_rare = 0 < peaks.unscaled.hits <= _RARE * peaks.scaled
+            if is_rare and peaks.least_unscaled >= _GAP * max(-peaks.low, peaks.high) > 0:
+                what = f"Pixels reach the model unscaled, up to {peaks.most_unscaled:.4g}, in {SAMPLES}"
+                yield peaks.unscaled, f"{what}. All others stay within {span(peaks.low, peaks.high)}. Scale them alike."
 
     def _images(self) -> Iterator[tuple[Evidence, str]]:
         for images in self._ranges:

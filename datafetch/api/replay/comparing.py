@@ -106,6 +106,6 @@ def outputs_of(logs: Iterable[BatchLog], sample: int | None) -> list[Entry]:
 def agree(recorded: Entry, made: Entry) -> bool:
     """Whether two outputs have the same fingerprints as far as the first has any, or the same kind of error."""
     if recorded.summary is None or made.summary is None:
-        return (recorded.error or "").partition(":")[0] == (made.error or "").partition(":")[0]
+        return recorded.exception == made.exception
     fingerprints = {field.path: field.fingerprint for field in made.summary.fields}
     return all(field.fingerprint in (None, fingerprints.get(field.path)) for field in recorded.summary.fields)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from contextlib import closing
 from typing import Any
 
 from datafetch.analysis.lineage.traces import batches_of
@@ -155,7 +156,8 @@ def _run(
         _prepare_loader(inner, policy, capture, history)
         restore_states(seeding_generators(inner), logs[0].generators, START)
         told = epoch_told.for_batch(origin, getattr(inner, "dataset", None), is_told=dry_run.tells_epoch(outer))
-        dry_run.make_again(origin, number, outer, policy.at, policy.has_made, told)
+        with closing(dry_run.make_again(origin, number, outer, policy.at, policy.has_made, told)) as batches:
+            any(batches)
     return policy
 
 
@@ -186,6 +188,8 @@ def _recorded(capture: Capture, index: Any, filters: dict[str, Any]) -> list[Bat
         hint = (
             f"It is in: {', '.join(places[:8])}." if places else "Its batch was not recorded, or the budget dropped it."
         )
+        if not places and capture._selection.only_screened():
+            hint = "The scan only screened its batch. To record every sample, scan with detail='all'."
         if journalled := capture.select(index=index, **filters).steps[:1]:
             hint = f"It is only in the journal: pass step={journalled[0].step}."
         raise ValueError(f"The capture has no sample {index!r} with {filters}. {hint}")

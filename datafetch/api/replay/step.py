@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from contextlib import closing
 from typing import Any
 
 from datafetch.analysis.lineage.traces import batches_of
@@ -148,7 +149,8 @@ def _make(dry_run: DryRun, policy: _StepPolicy, steps: Steps, row: PageRow, epoc
     restore_states(seeding_generators(loader), since_keyframe[0].states(), START)
     policy.is_in_an_iterable = torch_loader(outer) is None
     told = epoch_told.for_batch(origin, loader.dataset, is_told=dry_run.tells_epoch(outer))
-    dry_run.make_again(origin, number, outer, policy.at, lambda: bool(policy.made), told)
+    with closing(dry_run.make_again(origin, number, outer, policy.at, lambda: bool(policy.made), told)) as batches:
+        any(batches)
 
 
 def _since_keyframe(steps: Steps, row: PageRow) -> list[PageRow]:

@@ -130,8 +130,10 @@ class LoaderWrapperIteration(IterableIteration):
 
     def _follow_up(self) -> RecordRequest | None:
         """What to record of the iterable's own work. Of a batch that is only in the journal, that is nothing."""
-        waiting = list(self._waiting)
-        return None if waiting and all(one.entry and not one.log for one in waiting) else self.sink.request(FOLLOW_UP)
+        waiting, request = list(self._waiting), self.sink.request(FOLLOW_UP)
+        if request and waiting and all(one.log and one.log.screen for one in waiting):
+            return request.after_screening()
+        return None if waiting and all(one.entry and not one.log for one in waiting) else request
 
     def _find_ops(self) -> OpGraph:
         if self._graph is None or not self._graph.refresh():

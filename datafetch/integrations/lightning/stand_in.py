@@ -16,7 +16,8 @@ from datafetch.records.stages import running_stage_of
 class StandInTrainer:
     """Has the attributes of a Trainer that data code reads.
 
-    A real Trainer would set process-wide state, such as the rank that Lightning's logging goes by.
+    A real Trainer would set process-wide state, such as the rank that Lightning's logging goes by. `states` is the
+    module with Lightning's enums, or `None` if no code of Lightning's takes part.
     """
 
     is_stand_in = True
@@ -54,8 +55,10 @@ class StandInTrainer:
 
     def enter(self, function: str, split: str | None) -> None:
         """Pretend to run a split within `fit`, `validate`, `test` or `predict`."""
-        self.state.fn = self._states.TrainerFn(function)
-        self.state.stage = split and self._states.RunningStage(running_stage_of(split).value)
+        self.state.fn, self.state.stage = function, split and running_stage_of(split)
+        if self._states is not None:
+            self.state.fn = self._states.TrainerFn(function)
+            self.state.stage = split and self._states.RunningStage(running_stage_of(split).value)
         self.training, self.validating = split == "train", split == "val"
         self.testing, self.predicting = split == "test", split == "predict"
         self.evaluating = self.validating or self.testing

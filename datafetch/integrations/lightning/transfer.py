@@ -156,6 +156,8 @@ class Transfers:
         if claimed and not seen and step.does_work:
             return self._run_unrecorded(trainer, owner, claimed, step, batch)
         request = self.sink.request(FOLLOW_UP) if seen else None
+        if request and all(claim.log and claim.log.screen for claim in claimed):
+            request = request.after_screening(does_work=step.does_work)
         graph = guarded(self.sink, self._graph, trainer, request, owner, step) if request else None
         if graph and name == AFTER and step.does_work and trainer.strategy.root_device.type not in ("cpu", "cuda"):
             self.sink.note(HOST_TIMED)

@@ -272,7 +272,7 @@ class LoaderIteration:
             return
         self._has_announced = True
         if self._transfers is not None:
-            arrival.log = log and BatchLog(b"", 0, **log.about_samples())
+            arrival.log = log and BatchLog(b"", 0, screen=log.screen, **log.about_samples())
             self._transfers.arrived(arrival)
         if loops:
             arrival.thread, arrival.caller = threading.current_thread(), iterating_frame()

@@ -16,10 +16,10 @@ from torch.utils.data import ConcatDataset, Subset, get_worker_info
 from datafetch.frames import local_value, local_values
 from datafetch.integrations.torch.envelope import Envelope
 from datafetch.interrupts import faults, is_from_outside
-from datafetch.recording.journal_entries import EntryMaker
 from datafetch.recording.loading import NoBatch
 from datafetch.recording.request import RecordRequest
 from datafetch.recording.samples import SampleTable
+from datafetch.recording.screen.journal_entries import EntryMaker
 from datafetch.recording.sources import FileLists
 from datafetch.records.alerts import reason_for
 from datafetch.records.buffer import EntryBuffer

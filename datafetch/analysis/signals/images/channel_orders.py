@@ -14,7 +14,7 @@ from datafetch.analysis.lineage.versions import FieldVersion, Maker
 from datafetch.analysis.signals.images.registration import correlation
 from datafetch.analysis.signals.images.relations import channel_count
 from datafetch.analysis.signals.images.stored_pixels import file_of, stored_pixels
-from datafetch.values.thumbnails import POINTS, cell_means, pixel_grid
+from datafetch.values.thumbnails import POINTS, cell_means, pixel_grids
 
 # A way of reading treats all files alike, so this many samples of each are enough.
 _MOST_FOLLOWED = 12
@@ -127,7 +127,7 @@ def _thumbnail_of(version: FieldVersion, row: int) -> np.ndarray | None:
 
 def _thumbnail(pixels: np.ndarray) -> np.ndarray:
     """A small copy with the channels first, each standardised, so that no scaling of a channel changes it."""
-    small = np.moveaxis(cell_means(pixel_grid(pixels, _SIDE * POINTS, _SIDE * POINTS)), -1, 0)
+    small = cell_means(np.moveaxis(pixel_grids(pixels[None], _SIDE * POINTS, _SIDE * POINTS)[0], -1, 0))
     small = small - small.mean(axis=(1, 2), keepdims=True)
     return np.asarray(small / (small.std(axis=(1, 2), keepdims=True) + 1e-30))
 

@@ -8,7 +8,7 @@ from itertools import product
 import numpy as np
 from PIL import Image
 
-from datafetch.values.thumbnails import pixel_grid, planes_of
+from datafetch.values.thumbnails import pixel_grids, planes_of
 
 # A warp is a 3×3 matrix from a point of the new picture to the point of the old one, both as (x, y) in 0..1.
 IDENTITY = np.eye(3)
@@ -43,8 +43,10 @@ class Plane:
     def __init__(self, numbers: np.ndarray) -> None:
         while numbers.ndim > 3:
             numbers = numbers[0]
-        self.height, self.width = self.size = planes_of(numbers).shape[:2]
-        self.full = Image.fromarray(pixel_grid(numbers, *(min(side, 8 * _SIDE) for side in self.size)).mean(axis=2))
+        self.height, self.width = self.size = planes_of(numbers[None]).shape[1:3]
+        self.full = Image.fromarray(
+            pixel_grids(numbers[None], *(min(side, 8 * _SIDE) for side in self.size))[0].mean(axis=2)
+        )
         self.small = self.resized(_SIDE, _SIDE)
         self._source = Image.fromarray(self.resized(2 * _SIDE, 2 * _SIDE))
 

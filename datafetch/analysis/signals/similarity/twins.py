@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from datafetch.analysis.signals.similarity.neighbours import NeighbourIndex
-from datafetch.records.sketches import NO_LABEL, THUMBNAIL_SIDE
+from datafetch.records.sketches import NO_LABEL
+from datafetch.values.sketches import THUMBNAIL_SIDE
 
 # A twin is set against the neighbour of this rank, and against that of half this rank.
 _FAR, _FEWEST_NEIGHBOURS = 32, 8
