@@ -28,8 +28,8 @@ _SECONDS, _WARM_UP, _TURN = 30.0, 2.0, 0.02  # of CPU time
 
 
 class Crops(Dataset[Any]):
-    def __init__(self) -> None:
-        self.images = np.random.default_rng(0).integers(0, 256, (256, 32, 32, 3), np.uint8)
+    def __init__(self, count: int = 256) -> None:
+        self.images = np.random.default_rng(0).integers(0, 256, (count, 32, 32, 3), np.uint8)
         ops = [T.RandomCrop(32, padding=4), T.RandomHorizontalFlip(), T.ToTensor(), T.Normalize([0.5] * 3, [0.25] * 3)]
         self.transform = T.Compose([Image.fromarray, *ops])
 

@@ -11,14 +11,14 @@ from typing import Any
 
 import psutil
 import torch
-from torch.utils.data import DataLoader, RandomSampler, random_split
+from torch.utils.data import DataLoader, RandomSampler
 
 import datafetch
-from benchmarks.measure import cpu_seconds, drain, wall_seconds
+from benchmarks.measure import drain, wall_seconds
 from benchmarks.overhead import jpeg_loader
 
 
-def _peak_mib() -> float:
+def peak_mib() -> float:
     # Not getrusage, whose peak a process inherits from its parent.
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
@@ -29,7 +29,7 @@ def _peak(samples: int) -> float:
     loader = datafetch.wrap(DataLoader(dataset, 32, sampler=RandomSampler(range(256), True, samples)))
     with loader.data_fetcher.enable():
         drain(loader)
-    return _peak_mib()
+    return peak_mib()
 
 
 def peak() -> None:
@@ -39,24 +39,6 @@ def peak() -> None:
         f"\nPeak memory, default enable(): {small:.0f} MiB for 512 JPEGs, {large:.0f} MiB for 5,120: "
         f"{large / small:.3f}x"
     )
-
-
-def _scan_cost(samples: int) -> tuple[float, float]:
-    """CPU seconds, and the MiB by which the scan raises the process's peak."""
-    torch.set_num_threads(1)
-    train, val = random_split(jpeg_loader(0, count=samples).dataset, [0.75, 0.25], torch.Generator().manual_seed(0))
-    source = {"train": DataLoader(train, 32, shuffle=True), "val": DataLoader(val, 32)}
-    before = _peak_mib()
-    return cpu_seconds(lambda: datafetch.scan(source)), _peak_mib() - before
-
-
-def scan_growth() -> None:
-    """The photos are crops of four originals, so the search for near twins across the splits has much to find."""
-    print("\nA scan of two splits of JPEGs:")
-    for samples in (1024, 10_240):
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            seconds, mib = pool.apply(_scan_cost, (samples,))
-        print(f"  {samples:>6,}: {seconds:.1f} CPU s, {mib:.0f} MiB more at the peak", flush=True)
 
 
 def million() -> None:

@@ -26,12 +26,17 @@ ROUNDS = int(os.environ.get("ROUNDS", "6"))
 _FOLDER = tempfile.TemporaryDirectory(prefix="datafetch-bench-")
 
 
+@functools.cache
+def _original(name: str) -> np.ndarray:
+    return getattr(bundled, name)()
+
+
 def photos(count: int = 256, *, varied: bool = False) -> Path:
     """JPEGs of 500×375, ImageNet's usual size, or each a little smaller, cut from scikit-image's photos."""
     root, generator = Path(_FOLDER.name) / f"{count}-{varied}", np.random.default_rng(0)
     for at in range(0 if root.exists() else count):
         name = ("astronaut", "coffee", "rocket", "immunohistochemistry")[at % 4]
-        photo = getattr(bundled, name)()
+        photo = _original(name)
         top, left = generator.integers(len(photo) - 375), generator.integers(photo.shape[1] - 500)
         (root / name).mkdir(parents=True, exist_ok=True)
         height, width = (375 - at % 16, 500 - at // 16 % 64) if varied else (375, 500)
@@ -83,39 +88,7 @@ def levels(loader: Any, *names: str) -> dict[str, Job]:
 def heavy() -> None:
     for workers in (0, 2):
         loader = jpeg_loader(workers)
-        jobs = {"values": at_level(loader, "values"), "scan (1.5 epochs)": lambda loader=loader: datafetch.scan(loader)}
-        compare(f"JPEG, {workers} workers", seeded(loader), jobs, 3)
-
-
-class InlinePhotos(Dataset[tuple[torch.Tensor, int]]):
-    """The JPEG job with its work written out in `__getitem__`."""
-
-    def __init__(self) -> None:
-        self.paths = sorted(photos(1024).rglob("*.jpg"))
-        self.mean, self.std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).view(2, 3, 1, 1)
-
-    def __len__(self) -> int:
-        return len(self.paths)
-
-    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
-        path = self.paths[index]
-        image = Image.open(path).convert("RGB")
-        left, top = torch.randint(100, (2,)).tolist()
-        image = image.crop((left, top, left + 360, top + 270))
-        image = image.resize((224, 224), Image.Resampling.BILINEAR)
-        if torch.rand(1) < 0.5:
-            image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-        pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)
-        pixels = pixels / 255
-        pixels = (pixels - self.mean) / self.std
-        return pixels, len(path.parent.name) % 4
-
-
-def lines() -> None:
-    for workers in (0, 2):
-        loader = DataLoader(InlinePhotos(), 32, shuffle=True, num_workers=workers)
-        without, with_lines = (functools.partial(datafetch.scan, loader, lines=on) for on in (False, True))
-        compare(f"Inline JPEG, {workers} workers, against a scan without lines", without, {"scan": with_lines}, 3)
+        compare(f"JPEG, {workers} workers", seeded(loader), {"values": at_level(loader, "values")}, 3)
 
 
 def tiny() -> None:

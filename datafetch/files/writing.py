@@ -18,6 +18,7 @@ from datafetch.files.atomic import checked_destination, replacing
 from datafetch.files.claim import Claim
 from datafetch.files.container import (
     SCHEMA,
+    VERSION,
     cause_of,
     connect,
     digest_of,
@@ -133,6 +134,8 @@ class Writer:
         """Commit what a block writes. If a reader holds the file, this raises before the block, and can be retried."""
         self.connection.execute("BEGIN EXCLUSIVE")
         with self.connection:
+            # A resumed run may go on in the file of an earlier release.
+            self.connection.execute(f"PRAGMA user_version = {VERSION}")
             self.count = self.connection.execute("SELECT max(id) FROM logs").fetchone()[0] or 0
             yield
 

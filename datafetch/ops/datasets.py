@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
@@ -12,14 +12,6 @@ from datafetch.values.reach import attributes_of
 # A ConcatDataset with more parts than this is explored part by part, as its samples are loaded.
 _MOST_PARTS_AT_ONCE = 32
 _MOST_WRAPPERS = 16
-
-
-class Location(NamedTuple):
-    """Where an index leads, behind any `Subset` and `ConcatDataset`."""
-
-    passed: tuple[int, ...]  # the ids of the datasets on the way
-    dataset: Any  # the innermost, or None if the index is no number
-    position: int  # the index that it gets
 
 
 def inner_datasets(dataset: object) -> list[tuple[str, Any]]:
@@ -58,9 +50,13 @@ def part_of(concat: ConcatDataset[Any], index: int) -> tuple[int, int]:
     return part, index - (concat.cumulative_sizes[part - 1] if part else 0)
 
 
-def locate(dataset: Any, index: Any) -> Location:
+def locate(dataset: Any, index: Any) -> tuple[tuple[int, ...], Any, int]:
+    """Follow an index through any `Subset` and `ConcatDataset`.
+
+    Returns the ids of the datasets on the way, the innermost one (`None` if the index is no number), and its index.
+    """
     if not isinstance(index, int):
-        return Location((), None, 0)
+        return (), None, 0
     passed: tuple[int, ...] = (id(dataset),)
     while isinstance(dataset, (ConcatDataset, Subset)) and len(passed) < _MOST_WRAPPERS:
         if isinstance(dataset, ConcatDataset):
@@ -69,7 +65,7 @@ def locate(dataset: Any, index: Any) -> Location:
         else:
             dataset, index = dataset.dataset, int(dataset.indices[index])
         passed += (id(dataset),)
-    return Location(passed, dataset, index)
+    return passed, dataset, index
 
 
 def loads_in_batches(dataset: Any) -> bool:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from datafetch.interrupts import ignoring
+from datafetch.interrupts import faults
 from datafetch.ops.datasets import locate
 from datafetch.recording.opened_files import OpenedFiles
 from datafetch.recording.probes import StoredRows
@@ -37,13 +37,14 @@ class SampleTable:
             index = given if type(given) is int else plain_index(given)
             passed: tuple[int, ...] = ()
             source = None
-            # A dataset of any shape must load. Its files are a bonus.
-            with ignoring():
+            try:
                 if self._dataset is not None and isinstance(index, int):
                     passed, dataset, position = locate(self._dataset, index)
                     if self._stored_rows:
                         self._stored_rows.watch(len(self), dataset, position)
                     source = self._file_lists.file_of(dataset, position)
+            except faults():
+                pass  # A dataset of any shape must load. Its files are a bonus.
             self.indices.append(index)
             self.datasets.append(passed)
             self.sources.append(source)
@@ -75,6 +76,8 @@ class SampleTable:
 
         One with no name is named after its only member of an archive or, if it `failed`, after a missing file.
         """
+        if not (opened.by_sample or opened.names or failed or self._shards or any(self.sources)):
+            return []
         files = []
         for sample, source in enumerate(self.sources):
             if source is None and len(names := opened.names.get(sample, [])) == 1:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from array import array
 from collections.abc import Iterable, Sequence
+from operator import itemgetter
 from typing import Any
 
 from datafetch.pickling import stored
@@ -26,6 +27,7 @@ _PLAIN = 1 << 40
 SINGLE, CONSTANT, BOOKKEEPING, TELLING = range(4)
 # The rank and the fingerprint of each field of one value.
 Parts = Sequence[tuple[int, int | None]]
+_rank = itemgetter(0)
 
 
 def rank_of(path: Path, size: int, *, is_text: bool, varies: bool) -> int:
@@ -57,7 +59,7 @@ def content_from(stages: Iterable[Parts]) -> int:
     """The same, from the parts of each output."""
     last: Parts = ()
     for parts in filter(None, stages):
-        last, best = parts, max([rank for rank, _ in parts])
+        last, best = parts, max(parts, key=_rank)[0]
         if best >= BOOKKEEPING:
             return text_fingerprint(repr([one for rank, one in parts if rank == best])) or 1
     fingerprints = [one for _, one in last]

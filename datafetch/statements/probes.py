@@ -21,11 +21,11 @@ CALLS = "calls"
 
 
 def _report(event: str, part: object, *args: Any) -> Any:
-    """Call a method of the active `StatementRecorder` with the user's frame, unless it skips this part of the code."""
+    """Call a method of the active `StatementRecorder` with the user's frame, unless it skips this event or part."""
     recorder = active_recorder.get()
-    if recorder is not None and recorder.statements is not None and part not in recorder.statements.skipped:
-        return recorder.guard(getattr(recorder.statements, event), sys._getframe(2), *args)
-    return None
+    if recorder is None or (method := getattr(recorder.statements, event, None)) is None:
+        return None
+    return None if part in recorder.statements.skipped else recorder.guard(method, sys._getframe(2), *args)
 
 
 class FunctionProbe:

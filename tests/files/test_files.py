@@ -189,6 +189,17 @@ def test_the_first_format_still_opens():
     assert "data:image/" in capture._repr_html_()
 
 
+def test_the_second_format_still_opens():
+    capture = datafetch.load(FIXTURE.with_name("format-2.db"))
+    findings = capture.check()
+    assert [(one.code, one.indices, one.line_text) for one in findings] == [
+        ("non-finite", [2], "return self.rows[index].log()"),
+        ("split-leak", [0], None),
+    ]
+    assert findings.judged["train"]["in_detail"] == findings.judged["train"]["samples"] == 4
+    assert outputs(capture, "collate", split="val")[0].value.shape == (2, 8)
+
+
 def test_the_example_of_the_format_page_reads_a_new_file(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     loader = DataLoader([1.0, 2.0, 3.0, float("nan")], 2)
@@ -225,7 +236,7 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("statement", "match"),
     [
-        ("PRAGMA user_version = 3", "is in format 3"),
+        ("PRAGMA user_version = 99", "is in format 99"),
         ("DELETE FROM logs WHERE id = 1", "batches are missing"),
         ("DELETE FROM buffers", "is missing"),
         ("CREATE VIEW forever AS SELECT 1", "does not have a capture's tables"),

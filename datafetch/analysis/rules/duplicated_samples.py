@@ -61,10 +61,8 @@ class DuplicatedSamples(Rule):
     def screen(self, batch: BatchTrace, screen: Screen) -> None:
         log, reading = batch.logs[0], self.context.readings.get(batch.loader)
         if reading and self.context.epoch_sizes[batch.loader, batch.origin.epoch] < MOST_SKETCHED:
-            served, worker = (
-                served_by(screen, len(log.indices), reading.class_label),
-                -1 if log.worker is None else log.worker,
-            )
+            served = served_by(screen, len(log.indices), reading.class_label)
+            worker = -1 if log.worker is None else log.worker
             self.context.sketches.add(
                 batch.loader, batch.origin.rank, "served", index=numbered(log.indices), worker=worker, **served
             )

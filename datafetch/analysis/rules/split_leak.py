@@ -20,7 +20,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from datafetch.analysis.checks.context import train_and_held_out
+from datafetch.analysis.checks.context import HELD_OUT, train_and_held_out
 from datafetch.analysis.checks.evidence import Evidence
 from datafetch.analysis.checks.needs import Has
 from datafetch.analysis.checks.rule import NEEDS_SPLITS, Rule, Topic
@@ -87,7 +87,7 @@ class SplitLeak(Rule):
                 variety.add(identifying_fields(entry for entry in sample.entries if entry.op is None))
 
     def conclude(self) -> Iterator[Verdict]:
-        readers = self._samples_by_reader()
+        readers = self._samples_by_reader() if any(key[0] in HELD_OUT for key in self.context.ledger) else {}
         for train, other in train_and_held_out(readers, every_train=True):
             self.ran = True
             ours, theirs = (np.unique(np.concatenate(readers[loader]), axis=0) for loader in (train, other))

@@ -25,7 +25,7 @@ from datafetch.values.arrays import is_tensor
 from datafetch.values.describe import describe
 from datafetch.values.fingerprints import batch_fingerprint
 from datafetch.values.packages import is_from
-from datafetch.values.walk import NUMBERS, leaves
+from datafetch.values.walk import NUMBERS, is_vector, leaves
 
 
 class ScreenedBatch(BatchLoader):
@@ -95,9 +95,7 @@ class ScreenedBatch(BatchLoader):
     def _on_loaded(self, value: Any) -> None:
         recorder = self.recorder
         if self._has_names is None:
-            self._has_names = not all(
-                is_tensor(one) or isinstance(one, (np.ndarray, *NUMBERS)) for _, one in leaves(value)
-            )
+            self._has_names = not all(_is_numeric(one) for _, one in leaves(value))
         if self._has_names or recorder.source:
             self._name_source(value)
         # Where the dataset has called no op, the sample as it was loaded is the finished one.
@@ -161,3 +159,7 @@ class ScreenedBatch(BatchLoader):
     def _roll_back(self, entries: int, samples: int) -> None:
         super()._roll_back(entries, samples)
         self._values = {row: value for row, value in self._values.items() if row < samples}
+
+
+def _is_numeric(leaf: Any) -> bool:
+    return is_tensor(leaf) or isinstance(leaf, (np.ndarray, *NUMBERS)) or (is_vector(leaf) and type(leaf[0]) is not str)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable
 from types import FrameType, MethodType
 from typing import Any
@@ -90,7 +89,7 @@ class StatementWatcher:
 
     def begin_stage(self) -> None:
         self.skipped: set[object] = set()
-        self._rounds: Counter[LoopProbe] = Counter()
+        self._rounds: dict[LoopProbe, int] = {}
         self._running: dict[int, Line] = {}  # by frame
         self._calls = self._caught = 0
         self.has_reports = False
@@ -101,7 +100,7 @@ class StatementWatcher:
 
     def begin_round(self, frame: FrameType, loop: LoopProbe) -> bool:
         self.has_reports = True
-        self._rounds[loop] += 1
+        self._rounds[loop] = self._rounds.get(loop, 0) + 1
         if self._rounds[loop] > (_ROUNDS_WITH_TRY if loop.catches else _ROUNDS):
             self.skipped.add(loop)
         return loop not in self.skipped
@@ -128,7 +127,7 @@ class StatementWatcher:
     def reading(self, frame: FrameType, path: Any) -> None:
         self._watcher.files.add(self._watcher.sample, path)
 
-    def _ignore(self, *report: Any) -> None:
-        """Values and files of single statements are for records."""
+    def read_file(self, *report: Any) -> None:
+        """Which statement read a file is for records."""
 
-    enter_function = exit_function = end_statement = read_file = drop_stage = _ignore
+    drop_stage = read_file
