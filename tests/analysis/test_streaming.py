@@ -50,6 +50,7 @@ def test_one_late_sample_is_found_past_the_budget(overflow):
         "samples": 420,
         "with_statistics": 420,
         "with_values": 420,
+        "in_detail": 420,
     }
     assert not overflow.check().notes
 
