@@ -44,6 +44,7 @@ _HOMES = {
     "records.journal.steps": "JournalTotal Step Steps",
     "records.log": "BatchLog Origin Timing",
     "records.model": "ModelFacts",
+    "records.renaming": "_UnderOldName",
     "records.run": "Run Spike",
     "records.selection": "Lines Records Selection",
     "records.sketches": "Sketches",

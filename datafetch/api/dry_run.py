@@ -39,6 +39,7 @@ from datafetch.integrations.lightning.packages import is_datamodule, trainer_sta
 from datafetch.integrations.lightning.stand_in import StandInTrainer
 from datafetch.integrations.lightning.transfer import is_default
 from datafetch.integrations.models.reading import note_model
+from datafetch.integrations.tokenizers.finding import note_tokenizer
 from datafetch.integrations.torch import driving
 from datafetch.integrations.torch.iteration import LoaderInstrumentation
 from datafetch.integrations.wrappers import torch_loader
@@ -83,8 +84,8 @@ class DryRun(ExitStack):
         self._is_trainer = transformers.is_trainer(source)
         model = source.model if self._is_trainer and model is None else model
         note_model(session.store.run, model)
-        if self._is_trainer:
-            transformers.note_tokenizer(session.store.run, source)
+        if self._is_trainer or is_datamodule(source):
+            note_tokenizer(session.store.run, source, model)
         # From here on, only a model with transfer hooks takes part.
         model = model if hasattr(model, "on_after_batch_transfer") else None
         self._source, self._model, self._asked = source, model, as_split(source, split)

@@ -8,16 +8,21 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch.utils.data import SequentialSampler, Subset, get_worker_info
+from torch.utils.data import Subset, get_worker_info
 
 from datafetch.api.monitor import DataMonitor
+from datafetch.api.script_loaders import GivenSplits, is_in_order
 from datafetch.hooks.fetcher import BaseDataFetcher
 from datafetch.hooks.group import CallbackGroup
 from datafetch.integrations import accelerate, transformers
 from datafetch.integrations.patching import patch_before, patch_lightning, patch_loaders
+from datafetch.integrations.tokenizers.finding import note_tokenizer
 from datafetch.integrations.torch.iteration import LoaderInstrumentation
 from datafetch.integrations.torch.iterator import instrumentation_of
 from datafetch.session.observers import Observers, phase
+from datafetch.training.loader_uses import LoaderUses
+from datafetch.training.no_loader import NoLoader
+from datafetch.training.plain_loop import following
 from datafetch.training.run import TrainingRun
 
 _MOST_DATASETS = 16
@@ -36,8 +41,9 @@ class _SilentMonitor(DataMonitor):
 class _Loaders:
     """Gives each loader of the program a split and a number."""
 
-    def __init__(self, fetcher: BaseDataFetcher, stack: ExitStack) -> None:
-        self._stack, self._trainer_classes = stack, set[type]()
+    def __init__(self, fetcher: BaseDataFetcher, stack: ExitStack, given: GivenSplits) -> None:
+        self._stack, self._trainer_classes, self._given = stack, set[type](), given
+        self.uses = LoaderUses(fetcher._session.store.run)
         self._session, self._observers = fetcher._session, Observers(fetcher)
         # By the types of dataset and sampler, and by split: each instrumentation with a weak reference to its dataset.
         self._known: dict[tuple[type, type, str], dict[LoaderInstrumentation, Callable[[], Any]]] = {}
@@ -49,17 +55,18 @@ class _Loaders:
         self._note_trainer()
         if instrumentation_of(loader) or get_worker_info() is not None or not hasattr(loader, "dataset"):
             return None
-        samplers = accelerate.samplers_of(loader)
-        sampler = samplers[-1] if samplers else None
-        in_order = isinstance(sampler, SequentialSampler) or getattr(sampler, "shuffle", True) is False
-        in_order &= not any(getattr(one, "shuffle", False) is True for one in samplers)
-        # Nobody says which loader is which: evaluation runs without gradients, or in order after shuffled training.
+        sampler, in_order = (accelerate.samplers_of(loader) or [None])[-1], is_in_order(loader)
+        # The guess until its use is seen: evaluation runs without gradients, or in order after shuffled training.
         is_evaluation = in_order and self._has_shuffled and not self._is_resumed(loader)
         split = "val" if is_evaluation or not torch.is_grad_enabled() else "train"
         self._has_shuffled |= not in_order
         if split == "train" and not in_order:
             self._trained_on = [*self._trained_on[-_MOST_DATASETS:], _weakly(loader.dataset)]
-        return self._for_dataset(loader.dataset, type(sampler), split)
+        given = self._given.split_of(loader) or ("val" if transformers.is_evaluating() else None)
+        return self._for_dataset(loader.dataset, type(sampler), given or split, given)
+
+    def for_no_loader(self) -> LoaderInstrumentation:
+        return self._for_dataset(None, type(None), "train", "train")
 
     def _note_trainer(self) -> None:
         """Tell the run if a transformers Trainer has begun to train, which gives it a new state."""
@@ -68,6 +75,8 @@ class _Loaders:
         is_new = getattr(trainer, "is_in_train", False) and trainer.state is not self._trainer_state()
         if is_new and isinstance(run, TrainingRun):
             self._trainer_state = _weakly(trainer.state)
+            run.note_model(trainer.model)
+            run.guarded(note_tokenizer, self._session.store.run, trainer)
             run.begin_training(is_resumed=trainer.state.global_step > 0)
             run.begin_at(transformers.logged_step(trainer), trainer.model)
 
@@ -85,13 +94,14 @@ class _Loaders:
         is_rest = whole is not None and any(held() is whole for held in self._trained_on)
         return is_rest or accelerate.skipped_batches(loader) > 0
 
-    def _for_dataset(self, dataset: Any, sampler: type, split: str) -> LoaderInstrumentation:
+    def _for_dataset(self, dataset: Any, sampler: type, split: str, given: str | None) -> LoaderInstrumentation:
         """Some programs make a new loader for each epoch, or even a new dataset. It carries on the old one's count."""
         known = self._known.setdefault((type(dataset), sampler, split), {})
         found = next((one for wanted in (dataset, None) for one, held in known.items() if held() is wanted), None)
         if found is None:
             found = LoaderInstrumentation(self._observers, split, self._session.number_loader(split))
             found.is_automatic = True
+            self.uses.add((split, found.number), dataset, given)
         known[found] = _weakly(dataset)
         return found
 
@@ -104,20 +114,25 @@ def _weakly(dataset: Any) -> Callable[[], Any]:
 
 
 @contextmanager
-def everywhere(fetcher: BaseDataFetcher) -> Iterator[None]:
-    """Inside this block, every loader and Trainer reports to `fetcher`."""
+def everywhere(fetcher: BaseDataFetcher, run: TrainingRun, given: GivenSplits) -> Iterator[None]:
+    """Inside this block, every loader, Trainer and plain loop reports to `fetcher`, which `run` has enabled."""
     group = CallbackGroup.get_instance()
 
     def group_phase(name: str, subject: object) -> Any:
         return phase(name, subject, group._callbacks)
 
     def on_trainer(trainer: Any) -> None:
+        no_loader.stop()
         group.attach(trainer)
         trainer.callbacks.insert(0, _SilentMonitor(fetcher))
 
     with ExitStack() as stack:
         group.register(fetcher)
         stack.callback(group.unregister, fetcher)
-        patch_loaders(stack, group_phase, _Loaders(fetcher, stack).instrumentation_for)
+        loaders = _Loaders(fetcher, stack, given)
+        no_loader = NoLoader(loaders.for_no_loader, run.note_model)
+        stack.callback(no_loader.stop)
+        patch_loaders(stack, group_phase, loaders.instrumentation_for)
         patch_lightning(stack, group_phase, on_trainer)
+        stack.enter_context(following(run, loaders.uses, no_loader))
         yield

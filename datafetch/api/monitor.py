@@ -13,6 +13,7 @@ from datafetch.integrations.lightning.datamodule import DataModuleInstrumentatio
 from datafetch.integrations.lightning.packages import callback_class
 from datafetch.integrations.lightning.pulling import PulledBatches
 from datafetch.integrations.lightning.trainer import instrumented_trainer
+from datafetch.integrations.tokenizers.finding import note_tokenizer
 from datafetch.pickling import public
 from datafetch.session.callbacks import Event
 from datafetch.session.observers import Observers
@@ -27,7 +28,8 @@ class DataMonitor(Monitor, FlashCallback):
 
     It warns at once of a batch that is not finite, logs the share of time spent waiting for data, and prints the
     findings and the profile at the end. `level`, `budget`, `every`, `to`, `lines` and `stall` are those of
-    `BaseDataFetcher.enable`, and `callbacks` get the hooks of the stages and of the loop.
+    `BaseDataFetcher.enable`. The level is "auto" by default, or "light" with `every`. `callbacks` get the hooks of the
+    stages and of the loop.
 
     Attributes:
         data_fetcher: The fetcher that holds the records.
@@ -35,7 +37,7 @@ class DataMonitor(Monitor, FlashCallback):
 
     def __init__(
         self,
-        level: str = "light",
+        level: str | None = None,
         *,
         budget: int | str = DEFAULT_BUDGET,
         every: int = 1,
@@ -56,6 +58,7 @@ class DataMonitor(Monitor, FlashCallback):
         # Lightning may make its iterators before any later hook.
         run, self._stage = self._start(), getattr(stage, "value", stage)
         run.note_model(pl_module)
+        run.guarded(note_tokenizer, run.session.store.run, pl_module, loops.active_datamodule(trainer))
         self._logged: dict[str, int] = {}  # the latest step of each split
         guests = [self.data_fetcher, self, *self._observers]
         if instrumentation := getattr(loops.active_datamodule(trainer), "_datafetch_instrumentation", None):
@@ -117,7 +120,7 @@ class DataMonitor(Monitor, FlashCallback):
         self._batch, self._backpropagated, self._is_in_step = batch_idx, None, True
         if not self._pulled.begin_step(trainer):
             self._run.set_step(self._instrumentation.transfers.current, loops.logger_step(trainer))
-            self._run.warn_if_not_finite(self._instrumentation.transfers.current)
+            self._run.warn_early(self._instrumentation.transfers.current)
         self._emit("on_train_step_start", trainer, batch_idx)
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
@@ -132,7 +135,7 @@ class DataMonitor(Monitor, FlashCallback):
             origins = self._instrumentation.transfers.current
         else:
             run.set_step(origins, loops.logger_step(trainer))
-            run.warn_if_not_finite(origins)
+            run.warn_early(origins)
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         if loss is None and self._backpropagated is not None:
             run.scaling.add(origins, *self._backpropagated)
@@ -146,7 +149,7 @@ class DataMonitor(Monitor, FlashCallback):
             self._log(trainer, "train")
 
     def on_validation_batch_start(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
-        self._run.warn_if_not_finite(self._instrumentation.transfers.current)
+        self._run.warn_early(self._instrumentation.transfers.current)
 
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start
 

@@ -12,7 +12,8 @@ from datafetch.hooks.fetcher import BaseDataFetcher
 from datafetch.records.selection import Selection
 from datafetch.session.callbacks import checked_callbacks
 from datafetch.session.settings import checked_settings
-from datafetch.training.run import TrainingRun, report
+from datafetch.training.report import report
+from datafetch.training.run import TrainingRun
 
 _TOP_OPS = 3
 

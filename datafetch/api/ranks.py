@@ -21,6 +21,7 @@ from datafetch.api.rewind import Rewind
 from datafetch.capture import Capture
 from datafetch.files.reading import read
 from datafetch.integrations.lightning.fabric import starts_children
+from datafetch.integrations.torch.distributed import of_all_ranks
 
 Job = Callable[[Any], Capture]
 _SETTINGS = ("MASTER_ADDR", "MASTER_PORT", "LT_CLI_USED")
@@ -69,8 +70,7 @@ def _on_rank(job: Job, folder: Path, is_child: bool, fabric: Fabric) -> None:
     job(fabric).save(mine)
     if fabric.world_size > 1 and not (is_child and fabric.world_size == len(fabric.strategy.parallel_devices)):  # type: ignore[attr-defined]
         # The only collective, and after the scan: ranks with unequal numbers of batches cannot hang it.
-        files: list[Any] = [None] * fabric.world_size
-        torch.distributed.all_gather_object(files, mine.read_bytes())
+        files = of_all_ranks(mine.read_bytes())
         for rank, data in enumerate(files) if not is_child or fabric.local_rank == 0 else ():
             (folder / f"{rank:06}.db").write_bytes(data)
     # No rank may close its connections while another still reads.

@@ -11,6 +11,7 @@ from typing import Any
 from datafetch.api.monitor_base import Monitor
 from datafetch.integrations import transformers
 from datafetch.integrations.logged_losses import trainer_factor
+from datafetch.integrations.tokenizers.finding import note_tokenizer
 from datafetch.integrations.torch.iteration import LoaderInstrumentation
 from datafetch.integrations.torch.iterator import instrumentation_of
 from datafetch.integrations.torch.loader import instrument_in_place
@@ -37,8 +38,8 @@ class TransformersMonitor(Monitor):
 
     It warns at once of a batch that is not finite, adds the share of time spent waiting for data to the Trainer's
     logs, and prints the findings and the profile at the end of `train`, `evaluate` or `predict`. `level`, `budget`,
-    `every`, `to`, `lines` and `stall` are those of `BaseDataFetcher.enable`, and `callbacks` get the hooks of the
-    stages and of the loop. An instance is a `TrainerCallback`.
+    `every`, `to`, `lines` and `stall` are as for `DataMonitor`, and so is `callbacks`. An instance is a
+    `TrainerCallback`.
 
     Attributes:
         data_fetcher: The fetcher that holds the records.
@@ -46,7 +47,7 @@ class TransformersMonitor(Monitor):
 
     def __init__(
         self,
-        level: str = "auto",
+        level: str | None = None,
         *,
         budget: int | str = DEFAULT_BUDGET,
         every: int = 1,
@@ -116,7 +117,7 @@ class TransformersMonitor(Monitor):
         run = self._start()
         observers = Observers(self.data_fetcher, self._observers)
         self._splits, self._loop = _SPLITS[name], _TrainerLoop(trainer, run, observers, self._recent_metrics)
-        run.guarded(transformers.note_tokenizer, run.session.store.run, trainer)
+        run.guarded(note_tokenizer, run.session.store.run, trainer)
         run.note_model(trainer.model)
 
     def _end(self) -> None:
@@ -188,7 +189,7 @@ class _TrainerLoop:
     def arrived(self, arrival: Arrival) -> None:
         origin = arrival.origin
         self._latest_split = origin.split
-        self._run.warn_if_not_finite([origin])
+        self._run.warn_early([origin])
         if origin.split == "train" and arrival.is_for_this_rank:
             self._epoch = origin.epoch
             self._waiting.append(origin)

@@ -45,17 +45,28 @@ def parser() -> argparse.ArgumentParser:
             "--batches", type=int, default=batches, metavar="N", help=f"of each loader (default: {batches or 'all'})"
         )
         one.add_argument("--no-lines", dest="lines", action="store_false", help="do not record your own statements")
-    about = "all: record every sample in detail, and not only screen most (default: auto)"
-    scan.add_argument("--detail", choices=("auto", "all"), default="auto", help=about)
     ranks = scan.add_argument_group("ranks", "Any of these spreads the scan over ranks, with Lightning Fabric.")
     for field in dataclasses.fields(FabricConfig):
         flags = dict.fromkeys((f"--{field.name.replace('_', '-')}", f"--{field.name}"))
         ranks.add_argument(*flags, type=literal, help=field.metadata["help"], metavar="X")
     run = command("run", "run a script unchanged, and report on its loaders", "json", "html", "save")
-    run.add_argument("--batches", type=int, metavar="N", help="end the script after N training batches")
+    verbs = run.add_argument_group("without training", "Run the script until it begins to train, and then end it.")
+    verb = verbs.add_mutually_exclusive_group()
+    verb.add_argument("--peek", action="store_true", help="print the stage table of its loaders")
+    verb.add_argument("--scan", action="store_true", help="read all of its data and look for faults")
+    verb.add_argument("--replay", dest="file", metavar="FILE", help="make a step or a sample of this capture again")
+    about = "end the script after N training batches; with --peek or --scan, read N of each loader"
+    run.add_argument("--batches", type=int, metavar="N", help=about)
     about = "keep your own statements out of the capture, at any level"
     run.add_argument("--no-lines", dest="lines", action="store_const", const=False, help=about)
-    run.add_argument("--level", choices=("auto", "light", "stats", "values"), default="light")
+    run.add_argument("--level", choices=("auto", "light", "stats", "values"), help="(default: auto)")
+    about = "say which split the loader in a variable of the script is, as in memory_loader=val"
+    run.add_argument(
+        "--loader", dest="splits", type=_split, action="append", default=[], metavar="NAME=SPLIT", help=about
+    )
+    about = "all: record every sample in detail, and not only screen most (default: auto)"
+    for group in (scan, verbs):
+        group.add_argument("--detail", choices=("auto", "all"), default="auto", help=about)
     for one in (scan, run):
         about = "report a wait this long for a batch (default: 60)"
         one.add_argument("--stall", type=float, default=60.0, metavar="SECONDS", help=about)
@@ -71,23 +82,28 @@ def parser() -> argparse.ArgumentParser:
     replay = command("replay", "make a sample or a training step of a saved capture again", "json", "html", "save")
     replay.add_argument("target", metavar="TARGET", help=_TARGET)
     replay.add_argument("file", metavar="FILE", help="the capture")
-    replay.add_argument("--index", type=literal, metavar="I", help="the sample's index")
-    for one in (replay, show):
-        one.add_argument("--step", type=int, metavar="N", help="a step of a run that was recorded at level auto")
+    for group in (replay, show, verbs):
+        group.add_argument("--step", type=int, metavar="N", help="a step of a run that was recorded at level auto")
     replay.add_argument("--split", choices=SPLITS, help="by default the first split that has the index or the step")
-    replay.add_argument("--epoch", type=int, default=0, metavar="N", help="(default: 0)")
-    for name in ("batch", "loader", "rank"):
-        replay.add_argument(f"--{name}", type=int, metavar="N", help="says which, if the sample came several times")
+    verbs.add_argument("--split", choices=SPLITS, help="only this split")
+    for group, names in ((replay, ("batch", "loader", "rank")), (verbs, ("batch", "rank"))):
+        group.add_argument("--index", type=literal, metavar="I", help="the sample's index")
+        group.add_argument("--epoch", type=int, default=0, metavar="N", help="the sample's epoch (default: 0)")
+        for name in names:
+            group.add_argument(f"--{name}", type=int, metavar="N", help="says which, if the sample came several times")
     show.add_argument("--index", type=literal, action="append", metavar="I", help="only this sample; may be repeated")
     for one in (peek, scan, run, replay, show, check, export):
         about = "say what a field is, as in b=mask or 1=label"
         one.add_argument("--role", type=_role, action="append", default=[], metavar="FIELD=ROLE", help=about)
         about = "read token ids with this one: a model's name or folder for transformers, or path.py:name"
         one.add_argument("--tokenizer", metavar="NAME", help=about)
-    for one in (peek, replay, show, export):
-        one.add_argument("--full", action="store_true", help="show every statement, op and field, with nothing folded")
+    for group in (peek, replay, show, export, verbs):
+        group.add_argument(
+            "--full", action="store_true", help="show every statement, op and field, with nothing folded"
+        )
     for one in (scan, run, check):
         one.add_argument("--ignore", action="append", default=[], metavar="CODE", help="drop findings of this code")
+        one.add_argument("--verbose", action="store_true", help="also print all notes, and why each check did not run")
     diff = command("diff", "compare two saved captures", "json", "html")
     diff.add_argument("files", nargs=2, metavar="FILE")
     return top
@@ -108,6 +124,13 @@ def _role(text: str) -> tuple[str | int, str]:
     if not equals:
         raise argparse.ArgumentTypeError(f"{text!r} is not FIELD=ROLE, such as b=mask")
     return int(field) if field.isdecimal() else field, role
+
+
+def _split(text: str) -> tuple[str, str]:
+    name, _, split = text.partition("=")
+    if not name or split not in SPLITS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=SPLIT, with one of {', '.join(SPLITS)}")
+    return name, split
 
 
 def check_outputs(options: argparse.Namespace) -> None:

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 
 import datafetch
+from datafetch.render.flags import spelt
 
 _OURS = (str(Path(datafetch.__file__).parent), "<frozen ")
 
 
 class EnoughBatches(SystemExit):
     """Ends the script as `sys.exit()` would, so its `finally` blocks run and `except Exception` lets it pass."""
+
+
+class Refused(BaseException):
+    """Carries the error about one of our options through the script, which must not take it for its own."""
 
 
 def _without_ours(error: BaseException) -> traceback.TracebackException:
@@ -51,6 +58,19 @@ def print_uncaught(error: BaseException) -> None:
     sys.excepthook(type(error), error.with_traceback(trace), trace)
 
 
+def exit_code_of(command: Callable[[], int]) -> int:
+    """Run a command. If it could not run, say why, and return 2."""
+    try:
+        return command()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except KeyboardInterrupt:
+        print("datafetch: interrupted.", file=sys.stderr)
+    except Exception as error:
+        report(error)
+    return 2
+
+
 def report(error: Exception) -> None:
     """Print an error that datafetch raised on purpose as a message, and any other error with its traceback."""
     from datafetch.render.words import safe
@@ -60,7 +80,7 @@ def report(error: Exception) -> None:
     is_ours = frames[-1].filename.startswith(_OURS[0]) and not getattr(error, "__notes__", None)
     is_refusal = (frames[-1].line or "").startswith("raise") or isinstance(error, OSError)
     if is_ours and is_refusal:
-        print("\n".join(map(safe, f"datafetch: {without_secrets(str(error))}".splitlines())), file=sys.stderr)
+        print("\n".join(map(safe, f"datafetch: {spelt(without_secrets(str(error)))}".splitlines())), file=sys.stderr)
     elif is_ours:
         _print(traceback.TracebackException.from_exception(error))
     else:

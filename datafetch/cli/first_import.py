@@ -36,7 +36,12 @@ def once_torch_is_imported(then: Callable[[], None]) -> Iterator[None]:
         if once.acquire(blocking=False):
             for undo in undos:
                 undo()
+            from datafetch.values.generators import get_states, global_generators, restore_states
+
+            # The script may have set its seeds already, and some libraries draw random numbers as they are imported.
+            states = get_states(global_generators())
             then()
+            restore_states(global_generators(), states)
 
     undos = patches.wrap(builtins, "__import__", importing), patches.wrap(importlib, "import_module", importing)
     try:

@@ -1,206 +1,41 @@
-"""Run a command. Each imports what it needs: `show` on a file needs neither torch nor Lightning."""
+"""Run a command line, and turn its outcome into an exit code."""
 
 from __future__ import annotations
 
 import argparse
-import dataclasses
-import importlib.util
 import os
 import sys
-import tempfile
 from collections.abc import Sequence
 from contextlib import nullcontext
-from pathlib import Path
-from typing import Any
 
-import datafetch
-from datafetch.api.fabric_config import FabricConfig
 from datafetch.cli import errors
-from datafetch.cli.arguments import UsageError, check_outputs, ignored_codes, parser, target_arguments
-from datafetch.cli.json_output import print_json, stdout_to_stderr
-from datafetch.cli.target import load_target, without_our_arguments
+from datafetch.cli.arguments import check_outputs, parser, target_arguments
+from datafetch.cli.commands import COMMANDS, deliver
+from datafetch.cli.json_output import stdout_to_stderr
 from datafetch.cli.tokenizer import load_tokenizer
-
-# What to print, the capture to save or export, and the exit code.
-Outcome = tuple[list[Any], Any, int]
+from datafetch.render.flags import naming_flags
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     grammar, words = parser(), list(sys.argv[1:] if arguments is None else arguments)
-    try:
-        options, others = grammar.parse_known_args(words)
-        if others and "target" not in options:
-            grammar.error(f"unrecognized arguments: {' '.join(others)}")
-        options.roles = dict(getattr(options, "role", ()))
-        if options.command == "run":
-            from datafetch.cli.script import run
+    options, others = grammar.parse_known_args(words)
+    if others and "target" not in options:
+        grammar.error(f"unrecognized arguments: {' '.join(others)}")
+    options.roles, options.owns_process = dict(getattr(options, "role", ())), arguments is None
+    with naming_flags(is_script=options.command == "run"):
+        return errors.exit_code_of(lambda: _run(options, others))
 
-            return run(options)
-        check_outputs(options)
-        options.arguments = target_arguments(others)
-        with stdout_to_stderr() if options.json else nullcontext():
-            options.tokenizer = load_tokenizer(getattr(options, "tokenizer", None))
-            results, capture, code = _COMMANDS[options.command](options)
-        if os.environ.get("RANK", "0") == os.environ.get("LOCAL_RANK", "0") == "0" or options.command != "scan":
-            _deliver(options, results, capture)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 2
-    except KeyboardInterrupt:
-        print("datafetch: interrupted.", file=sys.stderr)
-        return 2
-    except Exception as error:
-        errors.report(error)
-        return 2
+
+def _run(options: argparse.Namespace, others: list[str]) -> int:
+    if options.command == "run":
+        from datafetch.cli.script import run
+
+        return run(options)
+    check_outputs(options)
+    options.arguments = target_arguments(others)
+    with stdout_to_stderr() if options.json else nullcontext():
+        options.tokenizer = load_tokenizer(getattr(options, "tokenizer", None))
+        results, capture, code = COMMANDS[options.command](options)
+    if os.environ.get("RANK", "0") == os.environ.get("LOCAL_RANK", "0") == "0" or options.command != "scan":
+        deliver(options, results, capture)
     return code
-
-
-def _deliver(options: argparse.Namespace, results: list[Any], capture: Any) -> None:
-    """Write the files that were asked for, and print the results."""
-    from datafetch.render.terminal import show
-
-    full = getattr(options, "full", False)
-    if getattr(options, "save", None):
-        capture.save(options.save)
-    if getattr(options, "html", None) and capture is None:
-        from datafetch.files.atomic import replacing
-        from datafetch.render.report.page import result_html
-
-        with replacing(Path(options.html).expanduser()) as draft:
-            draft.write_text(result_html(results[0], whole_page=True), encoding="utf-8")
-    elif getattr(options, "html", None):
-        capture.export(options.html, roles=options.roles, full=full)
-    if options.json:
-        print_json(results[-1].to_dict() if results else {"written": options.output})
-    else:
-        for result in results:
-            show(result._table(full) if result is capture else result)
-
-
-def _reading(options: argparse.Namespace) -> dict[str, Any]:
-    """The arguments that `peek` and `scan` share."""
-    return {name: getattr(options, name) for name in ("split", "batches", "roles", "tokenizer", "lines")}
-
-
-def _peek(options: argparse.Namespace) -> Outcome:
-    with without_our_arguments(options.target):
-        capture = datafetch.peek(load_target(options.target, options.arguments), **_reading(options))
-    return [capture], capture, 0
-
-
-def _scan(options: argparse.Namespace) -> Outcome:
-    from datafetch.analysis.checks.checking import checked_codes
-
-    checked_codes(ignored_codes(options))
-    given = {field.name: getattr(options, field.name) for field in dataclasses.fields(FabricConfig)}
-    given = {
-        name: list(value) if isinstance(value, tuple) else value for name, value in given.items() if value is not None
-    }
-    fabric = FabricConfig(**given) if given else None
-    source = load_target(options.target, options.arguments)
-    # With these options Fabric may start the other ranks by repeating the command that it finds in sys.argv.
-    may_relaunch = "strategy" in given or "num_nodes" in given
-    with nullcontext() if may_relaunch else without_our_arguments(options.target):
-        capture = datafetch.scan(source, fabric=fabric, stall=options.stall, detail=options.detail, **_reading(options))
-    results, capture, code = _findings(capture, options)
-    # A scan that was cut short has not shown the data to be clean.
-    return results, capture, code or 2 * capture._selection.store.run.interrupted
-
-
-def _findings(capture: Any, options: argparse.Namespace) -> Outcome:
-    findings = capture.check(ignore=ignored_codes(options), roles=options.roles)
-    return [findings], capture, int(bool(findings.alarms))
-
-
-def _profile(options: argparse.Namespace) -> Outcome:
-    from datafetch.api.peek import timed
-
-    with without_our_arguments(options.target):
-        capture = timed(
-            load_target(options.target, options.arguments), options.split, options.batches, lines=options.lines
-        )
-    return [capture.profile()], capture, 0
-
-
-def _loaded(options: argparse.Namespace) -> Any:
-    return datafetch.load(*options.files)._with_tokenizer(options.tokenizer)
-
-
-def _show(options: argparse.Namespace) -> Outcome:
-    capture = _loaded(options)
-    capture._roles(options.roles)
-    if options.step is not None:
-        return _show_step(capture, options)
-    if options.index:
-        for index in options.index:
-            if not capture.select(index=[index]).records:
-                raise UsageError(f"{', '.join(options.files)} has no sample with the index {index!r}.")
-        capture = capture.select(index=options.index)
-    return [capture], capture, 0
-
-
-def _show_step(recorded: Any, options: argparse.Namespace) -> Outcome:
-    from datafetch.records.journal.steps import missing_step
-    from datafetch.render.journal import StepBatches
-
-    capture = recorded.select(step=options.step, **({"index": options.index} if options.index else {}))
-    if not capture.steps:
-        raise UsageError(missing_step(recorded._selection.steps, options.step))
-    # The last result is the one that --json prints.
-    return [*([capture] if capture.records else []), StepBatches(capture._selection.steps)], capture, 0
-
-
-def _replay(options: argparse.Namespace) -> Outcome:
-    if options.index is None and options.step is None:
-        raise UsageError("replay needs --index I for a sample, or --step N for a step.")
-    recorded = datafetch.load(options.file)
-    options.roles = recorded._roles(options.roles)
-    which = {name: getattr(options, name) for name in ("split", "epoch", "batch", "loader", "rank", "step")}
-    which |= {} if options.index is None else {"index": options.index}
-    with without_our_arguments(options.target):
-        capture = datafetch.replay(load_target(options.target, options.arguments), recorded, **which)
-    capture = capture._with_tokenizer(options.tokenizer)
-    if options.step is None or options.json:
-        return [capture], capture, 0
-    # One step says nothing of the order of the data, or of other splits.
-    findings = capture.check(roles=options.roles)
-    findings.skipped.clear()
-    return [capture, *([findings] if findings.alarms else [])], capture, 0
-
-
-def _diff(options: argparse.Namespace) -> Outcome:
-    diff = datafetch.load(options.files[0]).diff(datafetch.load(options.files[1]))
-    return [diff], None, int(bool(diff))
-
-
-def _export(options: argparse.Namespace) -> Outcome:
-    _loaded(options).export(options.output, roles=options.roles, full=options.full)
-    return [], None, 0
-
-
-def _demo(options: argparse.Namespace) -> Outcome:
-    if not all(map(importlib.util.find_spec, ("skimage", "torchvision"))):
-        raise UsageError('The demo needs scikit-image and torchvision. In a checkout, run: pip install ".[demo]"')
-    from datafetch.cli.demo import spoil, write_code, write_photos
-
-    with tempfile.TemporaryDirectory(prefix="datafetch-") as folder:
-        write_photos(Path(folder))
-        target = write_code(Path(folder))
-        capture = datafetch.peek(load_target(target, {"root": folder}))
-        spoil(Path(folder))
-        findings = datafetch.scan(load_target(target, {"root": folder, "standardize": "true"})).check()
-    story = "\nNow one photo is blank, and each is divided by its own spread. datafetch.scan(datamodule).check():\n"
-    return [capture, story, findings], capture, 0
-
-
-_COMMANDS = {
-    "demo": _demo,
-    "peek": _peek,
-    "scan": _scan,
-    "profile": _profile,
-    "replay": _replay,
-    "show": _show,
-    "check": lambda options: _findings(_loaded(options), options),
-    "diff": _diff,
-    "export": _export,
-}

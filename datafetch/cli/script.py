@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import shlex
 import sys
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
@@ -11,12 +12,14 @@ from typing import TYPE_CHECKING, Any
 
 from datafetch.cli.arguments import UsageError, check_outputs, ignored_codes
 from datafetch.cli.as_main import Program
-from datafetch.cli.errors import EnoughBatches, print_uncaught, report
+from datafetch.cli.errors import EnoughBatches, Refused, print_uncaught, report
 from datafetch.cli.first_import import once_torch_is_imported
 from datafetch.cli.json_output import print_json, stdout_to_stderr
 from datafetch.cli.tokenizer import load_tokenizer
+from datafetch.values.secrets import arguments_without_secrets
 
 if TYPE_CHECKING:
+    from datafetch.api.script_loaders import GivenSplits
     from datafetch.capture import Capture
     from datafetch.training.run import TrainingRun
 
@@ -28,6 +31,14 @@ def run(options: argparse.Namespace) -> int:
         raise UsageError(f"--batches {options.batches} must be 1 or more.")
     # The script may change the working folder.
     options.save, options.html = (path and Path(path).absolute() for path in (options.save, options.html))
+    if options.peek or options.scan or options.file:
+        from datafetch.cli.script_verbs import run_until_training
+
+        return run_until_training(program, options)
+    for name in ("step", "index", "split", "batch", "rank"):
+        if getattr(options, name) is not None:
+            raise UsageError(f"--{name} goes with --replay FILE{', --peek or --scan' * (name == 'split')}.")
+    options.command_line = _command_line(options, [target, *arguments])
     program.enter()
     process, started = os.getpid(), list[Any]()
     try:
@@ -40,7 +51,7 @@ def run(options: argparse.Namespace) -> int:
     except EnoughBatches:
         plural = "es" * (options.batches != 1)
         print(f"datafetch: ended the script after {options.batches:,} training batch{plural}.", file=sys.stderr)
-    except _Refused as refused:
+    except Refused as refused:
         raise refused.args[0] from None
     except (SystemExit, UsageError):
         raise
@@ -50,28 +61,30 @@ def run(options: argparse.Namespace) -> int:
     finally:
         if started and os.getpid() == process:
             sys.stdout.flush()
-            _finish(started[0], options)
+            _finish(options, *started[0])
     return 0
 
 
-class _Refused(BaseException):
-    """Carries the error about one of our options through the script, which must not take it for its own."""
+def _command_line(options: argparse.Namespace, program: list[str]) -> tuple[str, str]:
+    """What stands before and after `--replay FILE --step N` in the command that replays this run."""
+    ranks = os.environ.get("LOCAL_WORLD_SIZE") if "TORCHELASTIC_RUN_ID" in os.environ else None
+    launcher = f"torchrun --nproc-per-node {ranks} -m " if ranks else ""
+    own = [word for name, split in options.splits for word in ("--loader", f"{name}={split}")]
+    return f"{launcher}datafetch run", shlex.join(
+        [*own, *["-m"] * options.is_module, *arguments_without_secrets(program)]
+    )
 
 
-def _start(stack: ExitStack, options: argparse.Namespace) -> TrainingRun:
+def _start(stack: ExitStack, options: argparse.Namespace) -> tuple[TrainingRun, GivenSplits]:
     """Begin to record all that the process loads, until `stack` closes."""
-    from datafetch.values.generators import get_states, global_generators, restore_states
-
-    # The script may have set its seeds already, and some libraries draw random numbers as they are imported.
-    states = get_states(global_generators())
     from datafetch.analysis.checks.checking import checked_codes
     from datafetch.analysis.checks.given_roles import checked_roles
     from datafetch.api.everywhere import everywhere
+    from datafetch.api.script_loaders import GivenSplits
     from datafetch.cli.batch_limit import LimitedFetcher
     from datafetch.hooks.fetcher import BaseDataFetcher
     from datafetch.integrations.tokenizers.reading import given_vocabularies
     from datafetch.session.settings import checked_settings
-    from datafetch.training.plain_loop import following
     from datafetch.training.run import TrainingRun
 
     try:
@@ -80,27 +93,28 @@ def _start(stack: ExitStack, options: argparse.Namespace) -> TrainingRun:
         hints = checked_roles(options.roles), given_vocabularies(load_tokenizer(options.tokenizer))
         settings = checked_settings(options.level, to=options.save, lines=options.lines, stall=options.stall)
     except Exception as error:
-        raise _Refused(error) from None
+        raise Refused(error) from None
     fetcher = LimitedFetcher(options.batches) if options.batches else BaseDataFetcher()
     fetcher._session.store.run.take_hints(*hints)
-    training = stack.enter_context(TrainingRun(fetcher, settings))
-    stack.enter_context(everywhere(fetcher))
-    stack.enter_context(following(training))
-    restore_states(global_generators(), states)
-    return training
+    fetcher._session.store.run.command = options.command_line
+    training, given = stack.enter_context(TrainingRun(fetcher, settings)), GivenSplits(dict(options.splits))
+    training.ignored = ignored_codes(options)
+    stack.enter_context(everywhere(fetcher, training, given))
+    return training, given
 
 
-def _finish(training: TrainingRun, options: argparse.Namespace) -> None:
+def _finish(options: argparse.Namespace, training: TrainingRun, given: GivenSplits) -> None:
     from datafetch.capture import Capture
     from datafetch.hooks.group import CallbackGroup
+    from datafetch.records.renaming import renamed_store
 
     with stdout_to_stderr() if options.json else nullcontext():
         CallbackGroup.get_instance().on_app_end()
-    capture = Capture(training.session.store)
+    capture = Capture(renamed_store(training.session.store))
     if options.json:
         training.guarded(_print_json, capture, options)
     if capture.records or training.session.store.run.incidents:
-        training.guarded(_report, capture, options)
+        training.guarded(_report, capture, given, options)
         if options.html:
             training.guarded(capture.export, options.html)
     elif training.session.has_iterated:
@@ -115,12 +129,14 @@ def _print_json(capture: Capture, options: argparse.Namespace) -> None:
     os.dup2(2, 1)
 
 
-def _report(capture: Capture, options: argparse.Namespace) -> None:
-    from datafetch.training import run
+def _report(capture: Capture, given: GivenSplits, options: argparse.Namespace) -> None:
+    from datafetch.records.launch import launched_as
+    from datafetch.training.report import report_on_script
 
     if not options.json:
-        run.report(capture, ignore=ignored_codes(options), stderr=True)
+        report_on_script(capture, ignored_codes(options), verbose=options.verbose, only_alarms=launched_as()[0] > 0)
     try:
+        given.check()
         capture._roles(options.roles)
     except ValueError as error:
         report(error)

@@ -20,6 +20,7 @@ from datafetch.files.typed import rebuilt
 from datafetch.records.entry import Entry
 from datafetch.records.identity import Ledger
 from datafetch.records.log import BatchLog, Origin
+from datafetch.records.renaming import Recorded, renamed
 from datafetch.records.stages import SPLITS
 from datafetch.records.store import Store
 from datafetch.records.totals import LoaderTotal
@@ -142,6 +143,10 @@ class _StoredLog(BatchLog):
         if self.origin.split not in SPLITS or not all(type(count) is int and 0 <= count < 2**40 for count in counts):
             raise ValueError("a batch is of no split or size")
 
+    def moved_to(self, origin: Origin) -> BatchLog:
+        self.origin = origin  # Only its file holds it so far.
+        return self
+
     @property
     def entries(self) -> tuple[Entry, ...]:
         return _entries(self)
@@ -200,12 +205,13 @@ def _of_the_last_run(path: Path) -> list[Path]:
 
 
 def _merge(store: Store, ledger: Ledger, file: _File) -> None:
-    store.logs += file.logs
-    store.journal.pages += file.pages
+    run, logs, pages, dropped = renamed(Recorded(file.run, list(file.logs), file.pages, file.dropped))
+    store.logs += logs
+    store.journal.pages += pages
     store.journal.dropped += int(file.about.get("dropped_from_journal", 0))
     store.values_spent |= bool(file.about["values_spent"])
-    store.run.absorb(file.run)
-    for key, total in file.dropped.items():
+    store.run.absorb(run)
+    for key, total in dropped.items():
         store.dropped_totals.setdefault(key, LoaderTotal()).merge(total)
     for part, columns in file.ledger.items():
         ledger.extend(part, *columns)

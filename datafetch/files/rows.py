@@ -106,7 +106,7 @@ def run_node(run: Run, dropped: Totals, ledger: Ledger | None, tokens: Collectio
     totals = {key: dataclasses.asdict(dataclasses.replace(total, by_key={})) for key, total in dropped.items()}
     columns = {key: [column.tobytes().hex() for column in some] for key, some in (ledger or {}).items()}
     about = dataclasses.asdict(dataclasses.replace(run, sketches=Sketches(), vocabularies=()))
-    about |= {name: _by_name(about[name]) for name in ("model", "incidents", "judgements")}
+    about |= {name: _by_name(about[name]) for name in ("model", "incidents", "judgements", "first_values")}
     about["vocabularies"] = vocabularies_node(run.vocabularies, tokens)
     about["sketches"] = {key: base64.b64encode(data).decode() for key, data in run.sketches.items()}
     return encode({"run": about, "dropped": totals, "ledger": columns, **more})
@@ -131,8 +131,9 @@ def run_from(node: Any) -> tuple[Run, Totals, Ledger, dict[str, Any]]:
         facts.update({name: rebuilt(_FACTS[name], facts[name], name) for name in _FACTS.keys() & facts.keys()})
     if not all(kind in LAYOUTS and not len(data) % LAYOUTS[kind].itemsize for (*_, kind), data in sketches.items()):
         raise CodecError("its sketches are of no kind")
-    verdicts = [verdict for judgement in run.judgements for verdict in judgement.verdicts]
-    splits = {*(one.split for one in verdicts), *(one.origin.split for one in run.incidents), *(s[0] for s in sketches)}
+    verdicts = [verdict for judgement in (*run.judgements, *run.first_values) for verdict in judgement.verdicts]
+    splits = {*(one.split for one in verdicts), *(one.origin.split for one in run.incidents)}
+    splits.update(key[0] for key in (*sketches, *run.renamed.values()))
     words = (splits, SPLITS), ({one.severity for one in verdicts}, SEVERITIES), ({one[1] for one in run.roles}, ROLES)
     if not all(used.issubset(known) for used, known in words):
         raise CodecError("it names a split, a severity or a role that there is not")

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import Any, Self
 
+from datafetch.analysis.checks.checking import judge_values
 from datafetch.capture import Capture
 from datafetch.hooks.callback import FlashCallback
 from datafetch.incidents import watchdog
@@ -55,7 +56,8 @@ class BaseDataFetcher(Fetcher, FlashCallback):
         Args:
             level: "light" records types, shapes and times, "stats" adds ranges, means and NaN counts, and "values"
                 adds a copy of each value. "auto" is for a whole run: it keeps a journal of every batch in
-                `capture.steps`, and records a few batches with statistics and lines.
+                `capture.steps`, judges the values of each loader's first batches, and records a few with statistics
+                and lines.
             budget: The most memory that the records may take, as bytes or as text such as "1GiB".
             every: Record one batch in so many.
             to: A capture file to write while the run goes on.
@@ -67,8 +69,9 @@ class BaseDataFetcher(Fetcher, FlashCallback):
 
     @contextmanager
     def _enabled(self, settings: Settings | None, run: Training | None = None) -> Iterator[Self]:
-        """Record inside a block. With no `settings`, that is as now if the fetcher is enabled, and else at `light`."""
-        settings = settings or (self._session.settings if self.enabled else Settings("light"))
+        """Record inside a block. With no `settings`, that is as now if the fetcher is enabled, and else at `auto`."""
+        settings = settings or (self._session.settings if self.enabled else Settings("auto"))
+        self._session.archive.judge_with(judge_values)
         # For each open block, what `enabled` goes back to. If an outer one ends first, the next takes that over.
         blocks: dict[int, bool] = vars(self).setdefault("_was_enabled", {})
         blocks[key := max(blocks, default=0) + 1] = self.enabled
@@ -91,7 +94,7 @@ class BaseDataFetcher(Fetcher, FlashCallback):
         emit([self, *self._session.sinks, *listeners], event)
 
     def watch(self, model: Any = None, criterion: Any = None, optimizer: Any = None) -> AbstractContextManager[Self]:
-        """Follow a plain training loop inside a `with` block, at level "light" unless the fetcher is enabled.
+        """Follow a plain training loop inside a `with` block, at level "auto" unless the fetcher is enabled.
 
         It ties each loss to its batch, warns at once of a batch that is not finite, and reports at the end. Each
         argument is optional, and gets the loop's events if it has their hooks.

@@ -12,13 +12,10 @@ from typing import Any
 
 from datafetch.frames import local_value
 from datafetch.integrations.frames import calling_frames, module_of
-from datafetch.integrations.tokenizers.reading import given_vocabularies, library_of
 from datafetch.integrations.wrappers import torch_loader
 from datafetch.ops.subclass import per_class, with_base
 from datafetch.pickling import stored
-from datafetch.records.run import Run
 from datafetch.values.packages import is_from
-from datafetch.values.reach import attributes_of
 
 _MODULE = "transformers.trainer"
 # The private method that writes a checkpoint, with the history of the logs in it.
@@ -64,19 +61,17 @@ def data_of(trainer: Any) -> list[Any]:
     return [trainer.train_dataset, trainer.eval_dataset, trainer.data_collator]
 
 
-def note_tokenizer(run: Run, trainer: Any) -> None:
-    """Keep the vocabulary of a Trainer's tokenizer, or of that in its processor, unless the user gave another."""
-    held = trainer.processing_class
-    is_tokenizer = library_of(held) or library_of(attributes_of(held).get("tokenizer"))
-    if is_tokenizer and not any(loader is None for loader, _ in run.vocabularies):
-        run.add_vocabularies(given_vocabularies(held))
-
-
 def calling_trainer() -> Any:
     """The Trainer that is calling a callback, which it does not pass itself to. `None` if there is none."""
     frames = calling_frames() if _MODULE in sys.modules else ()
     owners = (local_value(frame, "self") for frame in frames if "self" in frame.f_code.co_varnames[:1])
     return next(filter(is_trainer, owners), None)
+
+
+def is_evaluating() -> bool:
+    """Whether a Trainer's evaluation is among the callers."""
+    frames = calling_frames() if _MODULE in sys.modules else ()
+    return any(frame.f_code.co_name == "evaluation_loop" and module_of(frame) == _MODULE for frame in frames)
 
 
 def running_train_loader() -> Any:

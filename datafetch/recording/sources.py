@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from datafetch.ops.datasets import inner_datasets, locate
+from datafetch.ops.datasets import inner_datasets, is_dataset, locate
 from datafetch.ops.libraries import library_of
 from datafetch.values.arrays import is_image, is_tensor
 from datafetch.values.fields.roles import has_word
@@ -44,6 +44,8 @@ class FileLists:
         if id(dataset) not in self._ways:
             self._ways[id(dataset)] = _way_to_files(dataset)
         way, how = self._ways[id(dataset)]
+        if way == "helper":
+            dataset, (way, how) = how
         if way == "library":
             found: str | None = how(index)
             return found
@@ -61,11 +63,14 @@ class FileLists:
         return None
 
 
-def _way_to_files(dataset: Any) -> tuple[str, Any]:
-    """Where a dataset keeps its files: a "list", a table's "column", an "inner" dataset, its "library", or "none"."""
+def _way_to_files(dataset: Any, size_of_all: int | None = None) -> tuple[str, Any]:
+    """Where a dataset keeps its files: a "list", a table's "column", an "inner" dataset, its "library", or "none".
+
+    They may also be in a "helper" of the dataset. That is searched in the same way, for a list of `size_of_all` files.
+    """
     if finder := library_of(type(dataset)).file_finder(dataset):
         return "library", finder
-    size, attributes = len(dataset), attributes_of(dataset)
+    size, attributes = len(dataset) if size_of_all is None else size_of_all, attributes_of(dataset)
     aligned = {
         name: item
         for name, item in sorted(attributes.items(), key=lambda pair: _names_targets(pair[0]))
@@ -85,6 +90,11 @@ def _way_to_files(dataset: Any) -> tuple[str, Any]:
         positions = next((name for name in aligned if has_word(name, {"index", "idx"})), None)
         if positions or len(inner[0][1]) == size:
             return "inner", (inner[0][1], positions)
+    # A helper that is no dataset may keep the list, as timm's readers do.
+    helpers = (item for item in attributes.values() if not (callable(item) or is_dataset(item)))
+    for helper in helpers if not inner and size_of_all is None else ():
+        if (way := _way_to_files(helper, size))[0] in ("list", "column"):
+            return "helper", (helper, way)
     return "none", None
 
 

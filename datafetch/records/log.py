@@ -98,6 +98,9 @@ class BatchLog:
         """The entries of the user's statements, each sample's in the order in which they ended."""
         return _unpack(self.packed_statements) if self.packed_statements else ()
 
+    def moved_to(self, origin: Origin) -> BatchLog:
+        return replace(self, origin=origin)
+
     def take_values_for_hooks(self) -> dict[int, Frozen]:
         """The values as they really are. Afterwards, the log holds no credential."""
         values, self.for_hooks = self.values | self.for_hooks if self.for_hooks else self.values, None

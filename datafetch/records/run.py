@@ -59,9 +59,17 @@ class Run:
     sketches: Sketches = field(default_factory=Sketches)  # of a scan's samples
     # By split and loader, and then by index: the files of held-out samples that a scan only screened.
     sources: dict[tuple[str, int | None], dict[int, str]] = field(default_factory=dict)
+    first_values: tuple[Judgement, ...] = ()  # what the rules found in the values of each loader's first batches
+    # `datafetch run` records a loader under a guessed split and number. These are the ones that its use has shown.
+    renamed: dict[tuple[str, int | None], tuple[str, int | None]] = field(default_factory=dict)
+    command: tuple[str, ...] = ()  # of `datafetch run`: the words before its options, and the script with its own
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"sketches": Sketches(), "sources": {}} | state)
+        vars(self).update({"sketches": Sketches(), "sources": {}, "renamed": {}} | state)
+
+    def trains_on(self, origin: Origin) -> bool:
+        """Whether a batch is of a training loader, as far as is known now."""
+        return self.renamed.get(origin[:2], origin)[0] == "train"
 
     def take_hints(self, roles: Mapping[str, str], vocabularies: tuple[Held, ...]) -> None:
         """Keep what the user has said of the fields and of the tokenizer."""
@@ -119,6 +127,8 @@ class Run:
         self.lengths |= other.lengths
         self.sketches = Sketches(self.sketches | other.sketches)
         self.sources |= {key: self.sources.get(key, {}) | names for key, names in other.sources.items()}
+        self.first_values, self.renamed = self.first_values + other.first_values, self.renamed | other.renamed
+        self.command = self.command or other.command
         self.losses, self.spikes = self.losses + other.losses, self.spikes + other.spikes
         self.setup, self.versions = self.setup or other.setup, self.versions or other.versions
         self.interrupted |= other.interrupted

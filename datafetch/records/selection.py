@@ -206,21 +206,29 @@ class Selection:
         """Who the samples of those batches were. Only a scan notes that."""
         return Ledger((key, columns) for key, columns in (self.store.ledger or {}).items() if self.holds_all(*key[:2]))
 
-    def judgements(self) -> tuple[Judgement, ...]:
-        """A scan's verdicts on the selected loaders and ranks. There are none for a finer selection."""
+    def _narrowed(self, judgements: Iterable[Judgement]) -> tuple[Judgement, ...]:
+        """The verdicts on the selected loaders and ranks. There are none for a finer selection."""
         if any(key not in ("split", "loader", "rank") for key, _ in self.filters):
             return ()
 
         def is_selected(part: Verdict | Coverage, rank: int) -> bool:
             return passes(self.filters, split=part.split, loader=part.loader, rank=rank)
 
-        narrowed = tuple(
+        return tuple(
             judgement._replace(
                 verdicts=tuple(one for one in judgement.verdicts if is_selected(one, judgement.rank)),
                 coverage=tuple(one for one in judgement.coverage if is_selected(one, judgement.rank)),
             )
-            for judgement in self.store.run.judgements
+            for judgement in judgements
         )
+
+    def first_values(self) -> tuple[Judgement, ...]:
+        """Level auto's verdicts on values that it did not keep."""
+        return tuple(one for one in self._narrowed(self.store.run.first_values) if one.coverage)
+
+    def judgements(self) -> tuple[Judgement, ...]:
+        """A scan's verdicts, if they cover the selection."""
+        narrowed = self._narrowed(self.store.run.judgements)
         # Files that were loaded together may hold records that no scan judged.
         covered = {(one.split, one.loader, judgement.rank) for judgement in narrowed for one in judgement.coverage}
         logs = (log for log, _ in self.records.parts if not log.follows)
@@ -238,7 +246,7 @@ class Selection:
         sketches = Sketches((key, data) for key, data in run.sketches.items() if self.holds_all(*key[:2]))
         kept: dict[str, Any] = {"judgements": self.judgements(), "spikes": self.spikes(), "incidents": self.incidents()}
         sources = {key: names for key, names in run.sources.items() if self.holds_all(*key)}
-        return dataclasses.replace(run, sketches=sketches, sources=sources, **kept)
+        return dataclasses.replace(run, sketches=sketches, sources=sources, first_values=self.first_values(), **kept)
 
     def totals(self, *, each_sample_once: bool = False) -> Totals:
         """The totals of each loader. `each_sample_once` leaves out a scan's second epoch, unless it is selected."""

@@ -1,4 +1,4 @@
-"""What the journal holds of a step: its batches, with their losses, samples and files."""
+"""What the journal holds of a step or of a sample: batches, with their losses, samples and files."""
 
 from __future__ import annotations
 
@@ -9,10 +9,41 @@ from rich.padding import Padding
 from rich.text import Text
 
 from datafetch.analysis.checks.wording import loader_name
-from datafetch.records.journal.steps import Steps
+from datafetch.records.filters import is_index
+from datafetch.records.journal.steps import PageRow, Step, Steps
 from datafetch.render import words
 from datafetch.render.terminal import encodable
 from datafetch.values.plain import jsonable
+
+# Of a sample that came more often, the first steps and the last are listed.
+_MOST_STEPS = 40
+
+
+class SampleSteps:
+    """The steps that held some samples, for `datafetch show --index`."""
+
+    def __init__(self, steps: Steps, indices: list[Any]) -> None:
+        self._steps, self._indices = steps, indices
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        rows = list(self._steps.rows())
+        for index in self._indices:
+            by_loader: dict[str, list[PageRow]] = {}
+            for row in (row for row in rows if any(is_index(one, index) for one in row.indices)):
+                by_loader.setdefault(loader_name(*row.origin[:2]), []).append(row)
+            for loader, some in by_loader.items():
+                at = next(at for at, one in enumerate(some[0].indices) if is_index(one, index))
+                name = f"#{index} {self._steps.sources_of(some[0])[at] or ''}".strip()
+                listed = [_with_loss(row.as_step()) for row in some]
+                if len(listed) > _MOST_STEPS:
+                    listed[_MOST_STEPS // 2 : -_MOST_STEPS // 2] = ["..."]
+                title = f"{name} of {loader} was in {words.count(len(some), 'batch')}, at these steps:"
+                yield encodable(Text(words.safe(title), "bold"), options.encoding)
+                yield Padding(Text(", ".join(listed)), (0, 0, 0, 2), expand=False)
+
+
+def _with_loss(step: Step) -> str:
+    return str(step.step) if step.loss is None else f"{step.step} (loss {step.loss:.3g})"
 
 
 class StepBatches:
@@ -33,7 +64,7 @@ class StepBatches:
             yield text(f"step {step.step}  {loader}, epoch {step.epoch}, batch {step.batch}, rank {step.rank}", "bold")
             loss = "no loss seen" if step.loss is None else f"loss {step.loss:.6g}"
             finite = {True: "finite", False: "holds NaN or inf", None: "not tested for NaN"}[step.finite]
-            lines = [f"{loss}, waited {words.duration(step.wait)}, {finite}"]
+            lines = [", ".join((loss, *([f"waited {words.duration(step.wait)}"] if step.wait else []), finite))]
             if any(sources):
                 lines += [f"#{index} {source or ''}" for index, source in zip(step.indices, sources, strict=True)]
             else:

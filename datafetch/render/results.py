@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import zip_longest
@@ -19,13 +20,15 @@ from datafetch.analysis.checks.wording import first_few, sample_name
 from datafetch.analysis.diff.diff import Diff
 from datafetch.analysis.profile.profile import Profile
 from datafetch.render import words
+from datafetch.render.flags import spelt
 from datafetch.render.terminal import encodable
 
 _MOST_ROWS, _MOST_LINES = 12, 8
 _LEAST_SHARE = 0.01
 _LEAST_CODE, _LEAST_PROSE = 20, 50
 _MOST_LINES_OF_CODE = 6
-_MOST_FIELDS_OF_A_ROLE = 6
+_MOST_FIELDS_OF_A_ROLE, _MOST_HINTS = 6, 3
+_COMMAND = re.compile(r": ((?:torchrun .*)?datafetch (?:run --)?replay .*)")
 _STYLES = {"error": "bold red", "warning": "bold yellow", "info": "blue", "dim": "dim", "bold": "bold", "": ""}
 
 
@@ -54,6 +57,8 @@ class Section(NamedTuple):
 
 def section_of(result: Any) -> Section:
     """The blocks of a finding, a list of findings, a profile or a diff."""
+    if isinstance(result, Section):
+        return result
     if isinstance(result, Finding):
         return Section("Finding", [_findings([result])])
     if isinstance(result, Profile):
@@ -68,14 +73,40 @@ def _findings(findings: list[Finding]) -> Grid:
     return Grid((), [(one.severity, one.code, one.split or "", one.message) for one in findings], code=code)
 
 
-def _checked(findings: Findings) -> Iterator[Grid | Sentence]:
-    amounts = [f"{_amount(counts)} of {loader}{_how_closely(counts)}" for loader, counts in findings.judged.items()]
-    judged = f"Judged: {'; '.join(amounts)}." if amounts else ""
+def in_full(findings: Findings) -> Blocks:
+    """The findings, with the reason of each check that did not run."""
+    reasons = [Sentence(f"{code}: {reason}.", "dim") for code, reason in findings.skipped.items()]
+    whole = Findings(findings, None, findings.notes, judged=findings.judged, roles=findings.roles)
+    return Blocks(Section("Findings", [*_checked(whole), *[Sentence("Not checked:", "dim")][: len(reasons)], *reasons]))
+
+
+def in_brief(findings: Findings) -> Blocks:
+    """The alarms, the codes of any hints, and how much was judged."""
+    hints = first_few(list(dict.fromkeys(one.code for one in findings if one.severity == "info")), _MOST_HINTS)
+    verdict = _verdict(findings.alarms, findings.judged, "No faults." if hints else "No findings.")
+    return Blocks(Section("Findings", [*verdict, *([Sentence(f"Hints: {hints}.", "info")] if hints else [])]))
+
+
+def ending(findings: Findings, profile: Profile) -> Blocks:
+    """The end of a run's brief report: whether the loop waits, and what has been left out."""
+    left_out = (len(findings) - len(findings.alarms), "hint"), (len(findings.notes), "note")
+    more = "".join(f"{words.count(amount, noun)}, " for amount, noun in left_out if amount)
+    last = Sentence(f"--verbose shows {more}the profile and what was not checked.", "dim")
+    return Blocks(Section("Profile", [Sentence(re.split(r"(?<=\.) ", profile.verdict)[0], "bold"), last]))
+
+
+def _verdict(findings: list[Finding], judged: Mapping[str, Mapping[str, int]], none: str) -> Iterator[Grid | Sentence]:
+    amounts = [f"{_amount(counts)} of {loader}{_how_closely(counts)}" for loader, counts in judged.items()]
+    said = f"Judged: {'; '.join(amounts)}." if amounts else ""
     if findings:
         yield _findings(findings)
-        yield from [Sentence(judged, "dim")] if judged else ()
+        yield from [Sentence(said, "dim")] if said else ()
     else:
-        yield Sentence(f"No findings. {judged or 'Nothing was judged.'}", "bold")
+        yield Sentence(f"{none} {said or 'Nothing was judged.'}", "bold")
+
+
+def _checked(findings: Findings) -> Iterator[Grid | Sentence]:
+    yield from _verdict(findings, findings.judged, "No findings.")
     yield from (Sentence(note, "warning") for note in findings.notes)
     loaders_by_roles = defaultdict(list)
     for loader, roles in findings.roles.items():
@@ -192,7 +223,7 @@ class Blocks:
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         def text(content: str, tone: str = "") -> Text:
-            return encodable(Text(words.safe(content), _STYLES.get(tone, "")), options.encoding)
+            return encodable(Text(words.safe(spelt(content)), _STYLES.get(tone, "")), options.encoding)
 
         for block in self._section.blocks:
             if isinstance(block, Sentence):
@@ -202,6 +233,8 @@ class Blocks:
                 widths = [max(len(row[at]) for row in block.rows) + 2 for at in range(len(block.rows[0]) - 1)]
                 for (*cells, prose), code in zip_longest(block.rows, block.code):
                     lead = [text(cells[0], cells[0]), *map(text, cells[1:])]
+                    prose, command, *_ = *_COMMAND.split(prose), ""
+                    prose += ":" * bool(command)
                     if options.max_width - sum(widths) < _LEAST_PROSE:
                         yield Text("  ").join(lead)
                         yield Padding(text(prose), (0, 0, 0, 4), expand=False)
@@ -209,10 +242,11 @@ class Blocks:
                         row = Table.grid(*(Column(width=width) for width in widths), Column(overflow="fold"))
                         row.add_row(*lead, text(prose))
                         yield row
+                    # A shell cannot run a command, nor an editor follow a place, that is broken over two lines.
+                    for whole in filter(None, (command, code and _shown_place(code[0]))):
+                        unbroken = text(f"    {whole}", "bold")
+                        yield from console.render(unbroken, options.update(width=unbroken.cell_len + 1))
                     if code:
-                        # An editor cannot follow a place that is broken over two lines.
-                        place = text(f"    {_shown_place(code[0])}", "bold")
-                        yield from console.render(place, options.update(width=place.cell_len + 1))
                         for line in _shown_lines(code[1]):
                             yield Padding(text(line), (0, 0, 0, 8), expand=False)
                 continue

@@ -56,7 +56,8 @@ def _series(timeline: Timeline) -> list[_Series]:
         ("loss", timeline.lowest_loss, timeline.highest_loss, words.number, timeline.has_bad_loss),
         ("wait", timeline.mean_wait, timeline.longest_wait, words.duration, np.zeros(len(timeline.mean_wait), bool)),
     ):
-        if not np.isnan(upper).all():
+        # The wait of a loop with no loader is not known.
+        if not np.isnan(upper).all() and (name == "loss" or np.nanmax(upper) > 0):
             low, high = float(np.nanmin(lower)), float(np.nanmax(upper))
             height, is_log = _scale(low, high)
             span = f"{text(low)}..{text(high)}{', log' if is_log else ''}"

@@ -18,6 +18,7 @@ from datafetch.analysis.signals.text.token_history import sample_of
 from datafetch.records.selection import Selection
 from datafetch.records.vocabulary import Vocabulary
 from datafetch.render import words
+from datafetch.render.flags import spelt
 from datafetch.render.table.content import Sheet
 from datafetch.render.table.field_lines import FieldLine
 from datafetch.values.fields.roles import has_word
@@ -99,7 +100,7 @@ def token_view(selection: Selection, loader: LoaderKey, roles: Mapping[str, str]
         seen += len(batch.samples) or 1
         if not (counts and full) and (not found or seen >= _MOST_COUNTED):
             break
-    hint = "" if is_spelt else "No tokenizer was found. Pass tokenizer= to read the ids as text."
+    hint = "" if is_spelt else spelt("No tokenizer was found. Pass tokenizer= to read the ids as text.")
     in_order = [passage for _, passage in sorted(passages, key=lambda pair: pair[0])]
     return TokenView(in_order, {name: one.text() for name, one in counts.items()}, frozenset(fields), hint)
 

@@ -12,6 +12,7 @@ from datafetch.files.live import LiveFile
 from datafetch.records.incidents import MOST_INCIDENTS, Incident
 from datafetch.records.log import BatchLog
 from datafetch.records.store import Store
+from datafetch.records.verdicts import Judgement
 from datafetch.session.settings import Settings
 
 # A batch under a Trainer has two or three logs, so these cover the last dozen batches or so.
@@ -30,10 +31,14 @@ class Archive:
         self.settings, self.store = settings, store or Store(settings.budget)
         self.run_id = run_id or secrets.token_hex(8)  # shared by a run's processes, which add to each other's files
         self.recent: deque[BatchLog] = deque(maxlen=_RECENT_LOGS)  # without values, and whether or not they were kept
+        self.judge: Callable[[Store], Judgement] | None = None  # runs the rules on values that will not be kept
         self._files: dict[Path, LiveFile] = {}
 
     def use(self, settings: Settings) -> None:
         self.settings = settings
+
+    def judge_with(self, judge: Callable[[Store], Judgement]) -> None:
+        self.judge = judge
 
     def reset(self, split: str | None) -> None:
         """Go on with a new store, which lacks one split or all of them. Captures of the old one stay as they are."""
@@ -76,7 +81,10 @@ class Archive:
 
     def recent_store(self, is_wanted: Callable[[BatchLog], bool]) -> Store:
         """A store of some of the `recent` logs, for a check or a profile of just those."""
+        return self.store_of(list(filter(is_wanted, list(self.recent))))
+
+    def store_of(self, logs: list[BatchLog]) -> Store:
         store = Store(self.settings.budget)
-        store.run, store.logs = self.store.run, list(filter(is_wanted, list(self.recent)))
+        store.run, store.logs = self.store.run, logs
         store.journal.file = self.store.journal.file
         return store

@@ -79,7 +79,7 @@ class Training(Protocol):
     loop: Loop | None  # `None` under Lightning, whose transfer hooks tell which batch a step gets
 
     def expect(self, origin: Origin, batch: Any, size: int, samples: Callable[[], Samples]) -> None:
-        """A training batch of `size` samples is on its way to a step."""
+        """A batch of `size` samples has been delivered. If it is for training, it is on its way to a step."""
 
 
 def best_matches(arrivals: Sequence[Arrival], signature: Signature) -> list[Arrival]:

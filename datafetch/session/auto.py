@@ -15,6 +15,7 @@ from datafetch.records.log import STATS, BatchLog, Origin
 from datafetch.records.run import Spike
 from datafetch.session.archive import Archive
 from datafetch.session.file_names import FileNames
+from datafetch.session.first_batches import FirstBatches
 from datafetch.session.pacing import MOST_DETAIL_BYTES, Pacer
 from datafetch.session.policy import Policy, Weights
 from datafetch.session.step_counter import StepCounter
@@ -41,9 +42,11 @@ class AutoPolicy(Policy):
         self._detail_bytes = Counter[object]()  # by loader
         self._kept = Counter[str]()  # by what went wrong
         self._unnumbered: deque[BatchLog] = deque(maxlen=_MOST_UNNUMBERED)  # stored logs whose step may yet change
+        self._first = FirstBatches(archive)
         self.pause()
 
     def pause(self) -> None:
+        self._first.finish()
         self._held = HeldBatches()
         self._names: dict[tuple[str, int | None], FileNames] = {}
 
@@ -59,8 +62,10 @@ class AutoPolicy(Policy):
         self.archive.store.set_budget(settings.budget)
         return RecordRequest(STATS, lines=settings.lines is not False) if batch == FOLLOW_UP else _JOURNAL_ONLY
 
-    def wants_detail(self, origin: Origin, batch: int, workers: int, *, is_first: bool) -> bool:
-        return self._pacer(origin).is_due(batch, workers, is_first=is_first)
+    def detail_for(self, origin: Origin, batch: int, workers: int, *, is_first: bool) -> RecordRequest | None:
+        if not self._pacer(origin).is_due(batch, workers, is_first=is_first):
+            return None
+        return self.request(FOLLOW_UP)._replace(room=self._first.room_for(origin))
 
     def receive(self, log: BatchLog) -> None:
         size = len(log.packed) + len(log.packed_statements) + sum(map(len, log.generators.values()))
@@ -68,20 +73,22 @@ class AutoPolicy(Policy):
         # Another fetcher or a hook may ask for the records of every batch.
         self._detail_bytes[log.origin[:2]] += size
         if self._detail_bytes[log.origin[:2]] < 2 * MOST_DETAIL_BYTES or log.failures:
-            self._store(log, with_values=False)
+            self._first.add(self._store(log, with_values=False), log.values)
 
-    def _store(self, log: BatchLog, *, with_values: bool) -> None:
+    def _store(self, log: BatchLog, *, with_values: bool) -> BatchLog:
         journal = self._journal
         # The records of a hook that got several loaders' batches at once have no entry of their own.
         entry = journal.entry_of(log.origin) or journal.entry_of(log.origin._replace(loader=0))
         log = dataclasses.replace(log, step=entry.step if entry else None, attempt=journal.attempt)
-        self._unnumbered.append(self.archive.add(log, with_values=with_values))
+        self._unnumbered.append(stored := self.archive.add(log, with_values=with_values))
+        return stored
 
     def add_entry(self, entry: JournalEntry, batch: Any, dataset: Any) -> None:
         origin, file, key = entry.origin, self.archive.file, entry.origin[:2]
         if (latest := self._journal.entries(*key)) and latest[-1].origin.rank != origin.rank:
             self._begin_attempt()  # The process has joined its group, and a page is of one rank.
-        entry.step = self._steps.arrived() if origin.split == "train" else self._steps.current or 0
+        entry.step = self._steps.arrived() if self.archive.store.run.trains_on(origin) else self._steps.current or 0
+        self._first.count(origin)
         self._pacer(origin).made(entry.making, entry.size)
         if key not in self._names or self._names[key].dataset is not dataset:
             self._names[key] = FileNames(dataset)

@@ -38,9 +38,9 @@ class Policy:
 
     # The rest concerns the journal. Only a policy whose requests ask for one has anything to do here.
 
-    def wants_detail(self, origin: Origin, batch: int, workers: int, *, is_first: bool) -> bool:
-        """Whether a batch of the journal is to have records too. `is_first` marks the first of an iteration."""
-        return False
+    def detail_for(self, origin: Origin, batch: int, workers: int, *, is_first: bool) -> RecordRequest | None:
+        """What else to record of a batch of the journal, if anything. `is_first` marks the first of an iteration."""
+        return None
 
     def add_entry(self, entry: JournalEntry, batch: Any, dataset: Any) -> None:
         """Take a batch's entry, before its records. The dataset may list the files of its samples."""

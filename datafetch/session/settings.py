@@ -30,7 +30,7 @@ class Settings(NamedTuple):
 
 
 def checked_settings(
-    level: str,
+    level: str | None,
     *,
     budget: int | str = DEFAULT_BUDGET,
     every: int = 1,
@@ -38,6 +38,8 @@ def checked_settings(
     lines: bool | None = None,
     stall: float = DEFAULT_STALL,
 ) -> Settings:
+    """A `level` of `None` is that of a whole run: `auto`, or `light` where `every` chooses the batches."""
+    level = ("auto" if every == 1 else "light") if level is None else level
     if level not in LEVELS:
         raise ValueError(unknown("level", level, LEVELS))
     if isinstance(every, bool) or not isinstance(every, int) or every < 1:

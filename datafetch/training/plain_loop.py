@@ -21,7 +21,10 @@ from datafetch.records.log import Origin
 from datafetch.session.arrivals import MOST_WAITING, Arrival, Signature
 from datafetch.session.callbacks import Event
 from datafetch.training.batch_queue import BatchQueue
-from datafetch.training.run import Fetcher, TrainingRun, report
+from datafetch.training.loader_uses import LoaderUses
+from datafetch.training.no_loader import NoLoader
+from datafetch.training.report import report
+from datafetch.training.run import Fetcher, TrainingRun
 
 F = TypeVar("F", bound=Fetcher)
 _STEP_MODULES = ("torch.nn.", "torch.functional")
@@ -29,10 +32,13 @@ _AFTER_LOSS_MODULES = ("torch.autograd", "torch.optim", "torch.nn.utils.clip_gra
 
 
 class PlainLoop:
-    """Works out the steps and epochs of a loop with no callbacks, and gives its events and losses to the run."""
+    """Works out the steps and epochs of a loop with no callbacks, and gives its events and losses to the run.
 
-    def __init__(self, run: TrainingRun) -> None:
-        self._run = run
+    In a script that knows nothing of us, it also tells `uses` of all loaders, and `no_loader` stands in if none trains.
+    """
+
+    def __init__(self, run: TrainingRun, uses: LoaderUses | None, no_loader: NoLoader | None) -> None:
+        self._run, self._uses, self._no_loader = run, uses, no_loader
         self._thread = threading.current_thread()
         self._lock = threading.RLock()  # a prefetching thread adds to the queues
         self._queues: dict[tuple[str, int | None], BatchQueue] = {}  # by split and loader
@@ -46,11 +52,18 @@ class PlainLoop:
         self._in_backward = False
 
     def arrived(self, arrival: Arrival) -> None:
-        origin = arrival.origin
-        self._run.warn_if_not_finite([origin])
+        self._run.warn_early([arrival.origin])
         # A loop that runs without gradients is not training, whatever its loader is called.
-        if origin.split != "train" or not torch.is_grad_enabled():
-            return
+        if torch.is_grad_enabled():
+            if self._uses:
+                self._uses.arrived(arrival)
+            if self._run.session.store.run.trains_on(arrival.origin):
+                self._queue(arrival)
+
+    def _queue(self, arrival: Arrival) -> None:
+        origin = arrival.origin
+        if self._no_loader and "no_loader" not in self._run.session.store.run.facts.get(origin[:2], ()):
+            self._no_loader.stop()
         with self._lock:
             queue = self._queues.setdefault(origin[:2], BatchQueue())
             if arrival.is_for_this_rank:
@@ -78,6 +91,8 @@ class PlainLoop:
         self._emit("on_train_step_start", origin)
 
     def ended(self, origin: Origin, *, is_ahead: bool) -> None:
+        if self._uses:
+            self._uses.ended(origin[:2])
         queue = self._queues.get(origin[:2])
         if queue is None:
             return
@@ -86,7 +101,7 @@ class PlainLoop:
         if not has_steps_left and self._epoch is not None and self._epoch[:3] == origin[:3]:
             self.end_epoch()
 
-    def _recognise(self, inputs: Any) -> bool:
+    def _recognise(self, module: Any, *inputs: Any) -> bool:
         """Find the batch that a model is being called with, and say whether there is one."""
         try:
             signature = Signature(inputs)
@@ -126,8 +141,14 @@ class PlainLoop:
     def before_backward(self, tensors: Any) -> bool:
         """Take the loss of a backward pass, and say whether it is that of a step. If so, call `after_backward`."""
         # Checkpointed blocks call backward again from inside, and a Lightning Trainer's steps have their own follower.
-        is_step = not self._in_backward and self._run.is_latest and self._queues
+        is_step = not self._in_backward and self._run.is_latest
         if not is_step or not isinstance(tensors, torch.Tensor) or tensors.numel() != 1:
+            return False
+        if self._no_loader and not is_capturing():
+            self._run.guarded(self._no_loader.backward, tensors)
+        if self._uses:
+            self._follow_uses(self._uses)
+        if not self._queues:
             return False
         if not self._has_criterion_loss and (origins := self._take_batches()):
             self._run.guarded(self._add_backpropagated, origins, tensors)
@@ -136,6 +157,14 @@ class PlainLoop:
             self._emit("before_backward_pass", self._batch, tensors)
         self._in_backward = True
         return True
+
+    def _follow_uses(self, uses: LoaderUses) -> None:
+        """Wait for the batches of just those loaders that train."""
+        missed, trains_on = uses.backward(), self._run.session.store.run.trains_on
+        with self._lock:
+            self._queues = {key: queue for key, queue in self._queues.items() if trains_on(Origin(*key))}
+        for arrival in missed:
+            self._queue(arrival)
 
     def after_backward(self) -> None:
         self._in_backward = False
@@ -189,13 +218,15 @@ class PlainLoop:
         self._emit("on_keyboard_interrupt", self._batch or Origin(batch=-1))
 
     def _emit(self, name: str, origin: Origin, loss: Any = None) -> None:
-        self._run.emit(Event(name, origin.split, origin.epoch, None if origin.batch < 0 else origin.batch, loss))
+        self._run.emit(Event(name, "train", origin.epoch, None if origin.batch < 0 else origin.batch, loss))
 
 
 @contextmanager
-def following(run: TrainingRun) -> Iterator[PlainLoop]:
+def following(
+    run: TrainingRun, uses: LoaderUses | None = None, no_loader: NoLoader | None = None
+) -> Iterator[PlainLoop]:
     """Follow the loop inside this block. Every loop calls `torch.autograd.backward`, so that is wrapped."""
-    run.follow(loop := PlainLoop(run))
+    run.follow(loop := PlainLoop(run, uses, no_loader))
     before, after = uncompiled(loop.before_backward), uncompiled(loop.after_backward)
 
     def backward(plain: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:

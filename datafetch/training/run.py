@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, Protocol
 
-from datafetch.analysis.checks.checking import CODES, run_checks
-from datafetch.capture import Capture
+from datafetch.analysis.checks.checking import CODES, finding_of, run_checks
 from datafetch.incidents import stacks
 from datafetch.integrations.frames import is_from_loader
 from datafetch.integrations.models.reading import note_model
@@ -17,8 +16,6 @@ from datafetch.records.alerts import announce, reason_for, warn
 from datafetch.records.incidents import Samples
 from datafetch.records.log import Origin
 from datafetch.records.selection import Selection
-from datafetch.render.terminal import show
-from datafetch.render.timeline import TimelineText
 from datafetch.render.words import safe
 from datafetch.session.arrivals import Loop
 from datafetch.session.callbacks import Event
@@ -48,7 +45,7 @@ class TrainingRun(ExitStack):
     Making one starts it, and enables the fetcher. Closing it reads the last losses, and undoes all that was put on
     its stack. Runs may nest, as a Trainer's does inside `datafetch run`, and batches then go to the latest.
 
-    The loop's thread calls all methods. A thread that prefetches batches also calls `expect` and `warn_if_not_finite`.
+    The loop's thread calls all methods. A thread that prefetches batches also calls `expect` and `warn_early`.
     Only `emit`, which calls the user's hooks, lets an exception through: a fault of ours stops the recording instead.
     """
 
@@ -60,6 +57,9 @@ class TrainingRun(ExitStack):
         self._losses, self._warnings = LossTracker(self.session), 0
         outer = self.session.run
         self._batches: RecentBatches = outer._batches if isinstance(outer, TrainingRun) else RecentBatches()
+        self.ignored: Collection[str] = outer.ignored if isinstance(outer, TrainingRun) else ()  # codes not to print
+        self._told: set[object] = outer._told if isinstance(outer, TrainingRun) else set()  # the errors printed
+        self._judged = len(self.session.store.run.first_values)
         self.enter_context(fetcher._enabled(settings, self))
         self.callback(self.session.steps.use_trainer, False)
         self.callback(self.guarded, lambda: self._losses.read(wait=True))
@@ -101,8 +101,9 @@ class TrainingRun(ExitStack):
         self.guarded(self.session.policy.add_checkpoint, step, lambda: weights_fingerprint(model))
 
     def expect(self, origin: Origin, batch: Any, size: int, samples: Callable[[], Samples]) -> None:
-        self._batches.add(origin, batch, size, samples)
-        self.session.policy.await_loss(origin, batch)
+        if self.session.store.run.trains_on(origin):
+            self._batches.add(origin, batch, size, samples)
+            self.session.policy.await_loss(origin, batch)
 
     def set_step(self, origins: Sequence[Origin], step: int | None) -> None:
         """Say which step got these batches."""
@@ -142,10 +143,23 @@ class TrainingRun(ExitStack):
             self.session.archive.add_incident(incident)
             announce(incident.code, incident.message)
 
-    def warn_if_not_finite(self, origins: Sequence[Origin]) -> None:
-        """Warn if the batch that the model is about to get holds NaN or inf."""
+    def warn_early(self, origins: Sequence[Origin]) -> None:
+        """Warn if the batch that the model is about to get holds NaN or inf, and print any new error."""
+        if len(self.session.store.run.first_values) > self._judged:
+            self.guarded(self._announce_errors)
         if self._warnings < _MOST_WARNINGS and any(log.finite is False for log in list(self.session.archive.recent)):
             self.guarded(self._warn, origins)
+
+    def _announce_errors(self) -> None:
+        store = self.session.store
+        judgements, self._judged = store.run.first_values[self._judged :], len(store.run.first_values)
+        # The ranks mostly find the same, and each reports its own at the end.
+        for verdict in (one for judgement in judgements if judgement.rank == 0 for one in judgement.verdicts):
+            cause = verdict.code, verdict.op, verdict.line
+            if verdict.severity == "error" and verdict.code not in self.ignored and cause not in self._told:
+                self._told.add(cause)
+                finding = finding_of(verdict._replace(loader=0), Selection(store))
+                announce(finding.code, finding.message, [f"{finding.line}  {finding.line_text}"] * bool(finding.line))
 
     def _warn(self, origins: Sequence[Origin]) -> None:
         store = self.session.archive.recent_store(lambda log: log.origin in origins)
@@ -154,13 +168,3 @@ class TrainingRun(ExitStack):
             more = " Later ones are only in the report." if self._warnings == _MOST_WARNINGS else ""
             where = f"{origins[0].split} epoch {origins[0].epoch}, batch {origins[0].batch}"
             warn(safe(f"datafetch: {where} is not finite. {finding.message}{more}"))
-
-
-def report(capture: Capture, *, ignore: Sequence[str] = (), only_alarms: bool = False, stderr: bool = False) -> None:
-    """Print a run's findings, timeline and profile or, with `only_alarms`, the findings if any is an alarm."""
-    findings = capture.check(ignore=ignore)
-    if not only_alarms or findings.alarms:
-        show(findings, stderr=stderr)
-    if not only_alarms:
-        show(TimelineText(capture._selection, findings), stderr=stderr)
-        show(capture.profile(), stderr=stderr)

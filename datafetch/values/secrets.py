@@ -14,7 +14,7 @@ from __future__ import annotations
 import enum
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import islice
 from typing import Any
@@ -231,6 +231,23 @@ def without_secrets(text: str) -> str:
         if secret in text:
             text = re.sub(rf"(?<![\w.]){re.escape(secret)}(?!\w)", HIDDEN, text)
     return text
+
+
+def arguments_without_secrets(words: Sequence[str]) -> list[str]:
+    """A command line with its credentials hidden, as after `--api-key` or `db.password=`."""
+    hidden = []
+    for before, word in zip(["", *words], words, strict=False):
+        name, equals, value = word.partition("=")
+        if (
+            before.startswith("-")
+            and "=" not in before
+            and not word.startswith("--")
+            and is_secret_setting(before, word)
+        ):
+            hidden.append(HIDDEN)
+        else:
+            hidden.append(name + equals + HIDDEN if is_secret_setting(name, value) else without_secrets(word))
+    return hidden
 
 
 def code_without_secrets(code: str) -> str:

@@ -10,14 +10,17 @@ from datafetch.analysis.checks.checker import FAILED, Checker
 from datafetch.analysis.checks.context import CheckContext
 from datafetch.analysis.checks.findings import Finding, Findings
 from datafetch.analysis.checks.needs import traits_of
-from datafetch.analysis.checks.rule import BY_SCAN, Rule
+from datafetch.analysis.checks.rule import BY_SCAN, Rule, Topic
 from datafetch.analysis.checks.wording import first_few, folders_to_name, loader_name, sample_name
 from datafetch.analysis.lineage.traces import BatchTrace, batches_of
 from datafetch.analysis.rules import all_rules
+from datafetch.interrupts import faults
+from datafetch.records.alerts import reason_for
 from datafetch.records.run import Run
 from datafetch.records.selection import Selection
 from datafetch.records.stages import unknown
-from datafetch.records.verdicts import SAMPLES, Coverage, Judgement, Verdict
+from datafetch.records.store import Store
+from datafetch.records.verdicts import SAMPLES, SEVERITIES, Coverage, Judgement, Verdict
 
 RULES = {rule.code: rule for rule in all_rules()}
 CODES = tuple(RULES)
@@ -53,7 +56,8 @@ def run_checks(selection: Selection, ignore: set[str], roles: Mapping[str, str] 
         }
     else:
         judgement = _judge(selection, rules, all_roles)
-        judgements, coverage, skipped = [judgement], list(judgement.coverage), judgement.skipped
+        judgements = _with_first_values(judgement, selection.first_values() if all_roles == dict(run.roles) else ())
+        coverage, skipped = list(judgements[0].coverage), judgements[0].skipped
         if run.judgements:
             why = "Roles were given after the scan" if selection.judgements() else "This selection is part of a scan"
             kept, with_values = (sum(getattr(one, name) for one in coverage) for name in ("samples", "with_values"))
@@ -71,6 +75,47 @@ def run_checks(selection: Selection, ignore: set[str], roles: Mapping[str, str] 
         roles={loader_name(*one[:2]): one.roles for one in coverage},
         remedies=_remedies(skipped, run, coverage),
     )
+
+
+def judge_values(store: Store) -> Judgement:
+    """Run the rules for faults in values on a few batches of one loader. It never raises."""
+    rules = [rule for rule in RULES.values() if rule.topic in (Topic.VALUES, Topic.TARGETS) and not rule.every_epoch]
+    try:
+        judgement = _judge(Selection(store), rules, dict(store.run.roles))
+    except faults() as error:
+        store.run.notes[f"The first batches' values were not judged: {FAILED}{reason_for(error)}"] = None
+        return Judgement(0, (), (), {})
+    return judgement._replace(
+        skipped=dict.fromkeys(RULES.keys() - {rule.code for rule in rules}, "") | judgement.skipped
+    )
+
+
+def _with_first_values(judgement: Judgement, firsts: Sequence[Judgement]) -> list[Judgement]:
+    """The judgement of the kept records, and what the values of the first batches add to it."""
+
+    def gravest(verdicts: Iterable[Verdict]) -> dict[object, int]:
+        ranks = sorted((SEVERITIES.index(one.severity), at, one) for at, one in enumerate(verdicts))
+        return {(one.code, one.split, one.loader): rank for rank, _, one in reversed(ranks)}
+
+    kept, early = gravest(judgement.verdicts), gravest(one for first in firsts for one in first.verdicts)
+    # The records cover more samples, so their verdict stands unless the values gave a graver one.
+    graver = {key for key, rank in early.items() if rank < kept.get(key, len(SEVERITIES))}
+
+    def chosen(of: Judgement, *, is_early: bool) -> Judgement:
+        verdicts = (one for one in of.verdicts if ((one.code, one.split, one.loader) in graver) == is_early)
+        return of._replace(verdicts=tuple(verdicts))
+
+    with_values = Counter[object]()
+    for one in (one for first in firsts for one in first.coverage):
+        with_values[one[:2]] += one.with_values
+    judgement = judgement._replace(
+        coverage=tuple(
+            one._replace(with_values=min(one.samples, max(one.with_values, with_values[one[:2]])))
+            for one in judgement.coverage
+        ),
+        skipped={code: why for code, why in judgement.skipped.items() if all(code in one.skipped for one in firsts)},
+    )
+    return [chosen(judgement, is_early=False), *(chosen(one, is_early=True) for one in firsts)]
 
 
 def _remedies(skipped: Mapping[str, str], run: Run, coverage: Sequence[Coverage]) -> dict[str, str]:

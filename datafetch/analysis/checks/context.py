@@ -68,10 +68,16 @@ class CheckContext:
     def replay_command(self, loader: LoaderKey, step: int) -> str:
         """What to type, or without a file what to call, to make the batches of a step again."""
         file, split = self._selection.store.journal.file if self._selection else None, loader[0]
+        flags = f"--step {step}" + ("" if split == "train" else f" --split {split}")
+        if self.fact(loader, "no_loader"):
+            return "your own code, as a loop with no DataLoader cannot be replayed"
+        if self.run.command and file is None:
+            return f"--replay FILE {flags}, after a run with --save FILE"
+        if self.run.command:
+            return f" --replay {shlex.quote(file or '')} {flags} ".join(self.run.command)
         if file is None:
             return f"replay(source, capture, step={step}{'' if split == 'train' else f', split={split!r}'})"
-        command = f"datafetch replay TARGET {shlex.quote(file)} --step {step}"
-        return command if split == "train" else f"{command} --split {split}"
+        return f"datafetch replay TARGET {shlex.quote(file)} {flags}"
 
     def signal(self, kind: type[Signal]) -> Signal:
         """The one instance of a class in `signals/`, so that all rules read the same measurements."""

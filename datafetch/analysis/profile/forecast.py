@@ -129,6 +129,8 @@ def verdict_of(
     if not paces:
         return "Nothing was timed: no batch was recorded.", {}, None
     key, pace = max(paces.items(), key=lambda pair: (pair[1].split == "train", pair[1].waited))
+    if pace.facts.get("no_loader"):
+        return "The loop has no DataLoader, so its indices, files and time of loading are not known.", {}, None
     mine = [row for row in rows if row[0] == pace.split and "on_device" not in row[2] and row[2] != "transfer"]
     top, share = (mine[0][1], mine[0][3] / (sum(row[3] for row in mine) or 1)) if mine else (None, 0.0)
     blame = f" {top} takes {share:.0%} of the loading." if top and pace.samples else ""

@@ -114,6 +114,8 @@ def _features_and_targets(end: SampleTrace) -> Iterator[tuple[Path, Path]]:
     sizes = {path: int(np.prod(version.sample_shape)) for path, version in end.final.items() if version.field.finite}
     kinds = end.reading.kinds
     named = [path for path in sizes if kinds[path] is Kind.LABEL or has_word(str(path[-1:]), ("label", "target", "y"))]
+    # A target's scale or length says something about it, and may well follow from the inputs.
+    named = [path for path in named if kinds[path] is not Kind.DETAIL]
     is_tuple = len(end.final) > 1 and all(len(path) == 1 and isinstance(path[0], int) for path in end.final)
     for target in dict.fromkeys([*named, *(list(sizes)[-1:] if is_tuple else ())]):
         for path, size in sizes.items() if sizes[target] <= _MOST_TARGETS else ():

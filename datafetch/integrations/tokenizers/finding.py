@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterable
 from itertools import chain, islice
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from datafetch.integrations.tokenizers.reading import is_token_table, library_of, special_name, vocabulary_of
+from datafetch.integrations.tokenizers.reading import (
+    given_vocabularies,
+    is_token_table,
+    library_of,
+    special_name,
+    vocabulary_of,
+)
 from datafetch.interrupts import ignoring
+from datafetch.records.run import Run
 from datafetch.records.vocabulary import Vocabulary
 from datafetch.values.fields.roles import has_word, words_of
 from datafetch.values.fields.tokens import side_of
-from datafetch.values.reach import Reach
+from datafetch.values.reach import Reach, attributes_of
 
 # A tokenizer is held near the dataset or the collator, so the search ends early.
 _MOST_OBJECTS, _MOST_VOCABULARIES = 1000, 4
@@ -47,6 +55,20 @@ def find_vocabularies(collator: Any, dataset: Any) -> tuple[Vocabulary, ...]:
             vocabulary = dataclasses.replace(_read(obj), side=side_of(path))
             found += [] if vocabulary in found else [vocabulary]
     return tuple(found)
+
+
+def only_tokenizer(candidates: Iterable[Any]) -> Any:
+    """The tokenizer among some objects or in the processors among them. `None` if there is none, or several."""
+    held = (one for candidate in candidates for one in (candidate, attributes_of(candidate).get("tokenizer")))
+    found = {id(one): one for one in held if library_of(one)}
+    return next(iter(found.values())) if len(found) == 1 else None
+
+
+def note_tokenizer(run: Run, *holders: Any) -> None:
+    """Keep the vocabulary that a trainer, a datamodule or a model has as an attribute, unless the user gave another."""
+    if not any(loader is None for loader, _ in run.vocabularies):
+        attributes = (item for holder in holders for item in list(attributes_of(holder).values()))
+        run.add_vocabularies(given_vocabularies(only_tokenizer(attributes)))
 
 
 def _read(tokenizer: Any) -> Vocabulary:

@@ -31,6 +31,13 @@ def world_size() -> int:
     return distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
 
 
+def of_all_ranks(data: bytes) -> list[bytes]:
+    """Hand some bytes to all ranks, and return those of each."""
+    gathered: list[Any] = [None] * world_size()
+    distributed.all_gather_object(gathered, data)
+    return gathered
+
+
 def replicas_of(loader: Any, datasets: Sequence[Any]) -> int:
     """Among how many the loader is told to share its data out, or else how many copies a device mesh lays out."""
     ranks = world_size()

@@ -54,6 +54,8 @@ def facts_of(loader: Any, trainer: Any) -> dict[str, Any]:
         # seed_everything() gives every rank the same seed, unless it is asked to tell workers apart.
         "seeded_alike": getattr(trainer, "launch_seed", os.environ.get("PL_GLOBAL_SEED")) == str(torch.initial_seed()),
     }
+    if loader is None:
+        facts["no_loader"] = True
     if _ignores_index(dataset):
         facts["ignores_index"] = True
     with ignoring():

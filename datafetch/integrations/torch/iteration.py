@@ -28,7 +28,7 @@ from datafetch.ops.graph import OpGraph
 from datafetch.pickling import stored
 from datafetch.recording.loading import NoBatch
 from datafetch.recording.recorder import Recorder
-from datafetch.recording.request import FOLLOW_UP, RecordRequest
+from datafetch.recording.request import RecordRequest
 from datafetch.records.alerts import reason_for
 from datafetch.records.journal.pages import JournalEntry, pack_indices
 from datafetch.records.log import BatchLog, Origin, Timing
@@ -117,7 +117,7 @@ class LoaderIteration:
         self._offset = accelerate.skipped_batches(loader)  # from our count of batches to the trainer's
         self._ahead: Arrival | None = None  # a batch that Accelerate has fetched, and not yet yielded
         self._has_announced = False
-        self._paced: tuple[int, bool] | None = None  # the latest batch that was asked about, and the answer
+        self._paced: tuple[int, list[RecordRequest]] | None = None  # the latest batch asked about, with the answers
         self._dataset = getattr(loader, "dataset", None)
         trainer, loaders = instrumentation.driver()
         self._trainer = weakref.ref(trainer) if trainer else lambda: None
@@ -146,8 +146,8 @@ class LoaderIteration:
 
     def request(self, batch: int) -> RecordRequest | None:
         request = self.sink.request(batch, self._workers)
-        if request and request.journal and self._is_detailed(batch):
-            request = self._with_detail(request)
+        if request and request.journal:
+            request = self._with_detail(request, batch)
         if request and request.lines:
             # Tracing must neither make the loader time out, nor pass for a stall.
             patience = min(self._timeout, *(session.settings.stall for session in self.sink.sessions), math.inf)
@@ -156,17 +156,13 @@ class LoaderIteration:
             )
         return request._replace(hook_follows=True) if request and self._hook_follows else request
 
-    def _with_detail(self, request: RecordRequest) -> RecordRequest:
-        return request.merged(self.sink.request(FOLLOW_UP) or request)
-
-    def _is_detailed(self, batch: int) -> bool:
-        """Whether a batch of the journal is to have records too. A stream asks twice about its first."""
+    def _with_detail(self, request: RecordRequest, batch: int) -> RecordRequest:
+        """The request for a batch of the journal, which may be due for records. A stream asks twice about its first."""
         if self._paced is None or self._paced[0] != batch:
-            is_first = self._paced is None
-            asked = (self._origin, batch, self._workers)
-            answers = [session.policy.wants_detail(*asked, is_first=is_first) for session in self.sink.sessions]
-            self._paced = batch, any(answers)
-        return self._paced[1]
+            asked, is_first = (self._origin, batch, self._workers), self._paced is None
+            answers = (session.policy.detail_for(*asked, is_first=is_first) for session in self.sink.sessions)
+            self._paced = batch, [answer for answer in answers if answer]
+        return functools.reduce(RecordRequest.merged, self._paced[1], request)
 
     def next(self, fetch: Callable[[Any], Any], iterator: Any, unseen: str = PREFETCHED) -> Any:
         """Return `fetch(iterator)` once its records are delivered. `unseen` is the note for a batch that has none."""
@@ -197,7 +193,7 @@ class LoaderIteration:
         if not (request and request.journal):
             return self._record_final_value(batch, request, unseen)
         is_undecided = self._paced is None or self._paced[0] <= number
-        detail = self._with_detail(request) if is_undecided and self._is_detailed(number) else request
+        detail = self._with_detail(request, number) if is_undecided else request
         envelope = self._record_final_value(batch, detail, unseen)
         _add_entry(envelope)
         return envelope
@@ -265,7 +261,7 @@ class LoaderIteration:
         try:
             arrival = Arrival(origin, Signature(batch), is_first=not self._has_announced)
             indices, sources = (log.indices, log.sources) if log else (entry.indices if entry else [], [])
-            for run in self._runs() if origin.split == "train" else ():
+            for run in self._runs():
                 run.expect(origin, batch, len(indices), functools.partial(self.watch.listed, indices, sources))
         except faults() as error:
             self.sink.fail(reason_for(error))
@@ -286,6 +282,8 @@ class LoaderIteration:
         got, origin, log, entry = perf_counter(), self._origin_of(number), envelope.log, envelope.entry
         if envelope.fault:
             self.sink.fail(envelope.fault)
+        if "no_loader" in self._facts:
+            asked = got  # How long its making took is not known.
         if entry is not None:
             entry.origin, entry.is_detailed, entry.wait = origin, bool(log and log.depth), got - asked
             entry.making = entry.making or entry.wait

@@ -17,7 +17,7 @@ _MOST_CALLS = 4
 
 
 class ModelInputs:
-    """Shows `recognise` the arguments of outermost calls of modules with parameters, until it says no too often.
+    """Shows `recognise` the outermost calls of modules with parameters, until it says no too often.
 
     A forward hook would be pickled with its model, and turns off the fast path of torch's transformer layers. So
     `nn.Module.__call__` is wrapped instead, only between `start` and such a call, and never while that call runs.
@@ -26,7 +26,7 @@ class ModelInputs:
     object are shown to `recognise`.
     """
 
-    def __init__(self, recognise: Callable[[Any], bool]) -> None:
+    def __init__(self, recognise: Callable[[nn.Module, Any, Any], bool]) -> None:
         self._recognise = recognise
         self._thread = threading.current_thread()
         self._lock = threading.Lock()  # a prefetching thread may call `start`
@@ -63,7 +63,7 @@ class ModelInputs:
     def _look(self, module: nn.Module, args: Any, kwargs: Any) -> bool:
         if is_step := self._is_a_step(module):
             self._remove()
-            self._calls_left = _MOST_CALLS if self._recognise([args, kwargs]) else self._calls_left - 1
+            self._calls_left = _MOST_CALLS if self._recognise(module, args, kwargs) else self._calls_left - 1
         return is_step
 
     def _is_a_step(self, module: nn.Module) -> bool:

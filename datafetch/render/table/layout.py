@@ -10,6 +10,7 @@ from rich.text import Text
 
 from datafetch.records.selection import Selection
 from datafetch.render import words
+from datafetch.render.flags import spelt
 from datafetch.render.outline import outlines
 from datafetch.render.table.content import Sheet, StepCells, sheets
 from datafetch.render.table.field_lines import COLUMNS, NUMERIC, FieldLine
@@ -46,8 +47,8 @@ class StageTables:
         else:
             lines.append(Text(EMPTY))
         if any(sheet.folded for sheet in self._sheets):
-            lines.append(Text(UNFOLD, "dim"))
-        lines += [Text(f"Note: {words.safe(note)}", "yellow") for note in self._notes]
+            lines.append(Text(spelt(UNFOLD), "dim"))
+        lines += [Text(f"Note: {words.safe(spelt(note))}", "yellow") for note in self._notes]
         for line in lines:
             line.rstrip()
             yield encodable(line, options.encoding)

@@ -99,7 +99,7 @@ _NOUNS = _vocabulary(
     spectrogram="spec spectrogram spectrum mel melspec logmel mfcc fbank stft",
     dense="depth heat heatmap weight dist distance flow logit score",
     features="input feature feat x embedding",
-    detail="size shape dim hw resolution spacing affine offset span pad padding coord coordinate factor length",
+    detail="size shape dim hw resolution spacing affine offset span pad padding coord coordinate factor length scale",
     metadata="meta metadata metainfo",
 )
 _INPUT_NOUNS = ("image", "waveform", "spectrogram", "features")
