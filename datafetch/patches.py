@@ -128,6 +128,12 @@ def _on_audit_event(event: str, arguments: tuple[Any, ...], listeners: Any = _li
             listener(*arguments)
 
 
+def before_optimizer_steps(hook: Function) -> Undo:
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+    return register_optimizer_step_pre_hook(hook).remove
+
+
 def after_optimizer_steps(hook: Function) -> Undo:
     """Call `hook` after each step of any of torch's optimizers."""
     from torch.optim.optimizer import register_optimizer_step_post_hook

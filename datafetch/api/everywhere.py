@@ -114,7 +114,7 @@ def _weakly(dataset: Any) -> Callable[[], Any]:
 
 
 @contextmanager
-def everywhere(fetcher: BaseDataFetcher, run: TrainingRun, given: GivenSplits) -> Iterator[None]:
+def everywhere(fetcher: BaseDataFetcher, run: TrainingRun, given: GivenSplits | None = None) -> Iterator[None]:
     """Inside this block, every loader, Trainer and plain loop reports to `fetcher`, which `run` has enabled."""
     group = CallbackGroup.get_instance()
 
@@ -129,7 +129,7 @@ def everywhere(fetcher: BaseDataFetcher, run: TrainingRun, given: GivenSplits) -
     with ExitStack() as stack:
         group.register(fetcher)
         stack.callback(group.unregister, fetcher)
-        loaders = _Loaders(fetcher, stack, given)
+        loaders = _Loaders(fetcher, stack, given or GivenSplits({}))
         no_loader = NoLoader(loaders.for_no_loader, run.note_model)
         stack.callback(no_loader.stop)
         patch_loaders(stack, group_phase, loaders.instrumentation_for)

@@ -12,7 +12,6 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import get_worker_info
 
 from datafetch import patches
@@ -66,7 +65,7 @@ class Takeover(ExitStack):
         patch_lightning(self, self._phase, self._on_trainer)
         self.callback(patches.wrap(torch.optim.Optimizer, "__init__", self._make_optimizer))
         self.callback(patches.wrap(torch.autograd, "backward", self._training))
-        self.callback(register_optimizer_step_pre_hook(self._training).remove)
+        self.callback(patches.before_optimizer_steps(self._training))
         for module in {torch.multiprocessing, sys.modules["torch.multiprocessing.spawn"]}:
             self.callback(patches.wrap(module, "start_processes", self._start_processes))
 

@@ -141,6 +141,8 @@ def to_replay(options: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
     """The recorded capture, and the arguments that say what to make again."""
     if options.index is None and options.step is None:
         raise UsageError("replay needs --index I for a sample, or --step N for a step.")
+    if options.save and Path(options.save).expanduser().resolve() == Path(options.file).expanduser().resolve():
+        raise UsageError(f"--save would replace {options.file}, the run that is replayed. Choose another name.")
     recorded = datafetch.load(options.file)
     options.roles = recorded._roles(options.roles)
     which = {name: getattr(options, name, None) for name in ("split", "epoch", "batch", "loader", "rank", "step")}

@@ -77,7 +77,7 @@ class SampleTable:
         One with no name is named after its only member of an archive or, if it `failed`, after a missing file.
         """
         if not (opened.by_sample or opened.names or failed or self._shards or any(self.sources)):
-            return []
+            return [()] * len(self)
         files = []
         for sample, source in enumerate(self.sources):
             if source is None and len(names := opened.names.get(sample, [])) == 1:

@@ -142,6 +142,13 @@ def named_file(value: Any) -> str | None:
     return found
 
 
+def named_files(batch: Any, size: int) -> list[str | None]:
+    """The same for each sample of a collated batch."""
+    lists = [(path, leaf) for path, leaf in leaves(batch) if type(leaf) in (list, tuple) and len(leaf) == size]
+    names = (named_file({path[-1] if path else "": leaf[at] for path, leaf in lists}) for at in range(size))
+    return [name and data_without_secrets(name) for name in names]
+
+
 def shard_of(sample: Any) -> str | None:
     """The shard that a sample of WebDataset says it came from."""
     shard = sample.get("__url__") if type(sample) is dict else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 from rich.console import Console, ConsoleOptions, RenderResult
@@ -55,13 +56,10 @@ class StepBatches:
     def to_dict(self) -> dict[str, Any]:
         return {"steps": [jsonable(step._asdict() | {"sources": sources}) for step, sources in self._batches]}
 
-    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        def text(content: str, style: str = "") -> Text:
-            return encodable(Text(words.safe(content), style), options.encoding)
-
+    def texts(self) -> Iterator[tuple[str, list[str]]]:
+        """A title and some lines for each batch."""
         for step, sources in self._batches:
             loader = loader_name(step.split, step.loader)
-            yield text(f"step {step.step}  {loader}, epoch {step.epoch}, batch {step.batch}, rank {step.rank}", "bold")
             loss = "no loss seen" if step.loss is None else f"loss {step.loss:.6g}"
             finite = {True: "finite", False: "holds NaN or inf", None: "not tested for NaN"}[step.finite]
             lines = [", ".join((loss, *([f"waited {words.duration(step.wait)}"] if step.wait else []), finite))]
@@ -69,4 +67,12 @@ class StepBatches:
                 lines += [f"#{index} {source or ''}" for index, source in zip(step.indices, sources, strict=True)]
             else:
                 lines.append(" ".join(f"#{index}" for index in step.indices) or "Its samples were not seen.")
+            yield f"step {step.step}  {loader}, epoch {step.epoch}, batch {step.batch}, rank {step.rank}", lines
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        def text(content: str, style: str = "") -> Text:
+            return encodable(Text(words.safe(content), style), options.encoding)
+
+        for title, lines in self.texts():
+            yield text(title, "bold")
             yield from (Padding(text(line), (0, 0, 0, 2), expand=False) for line in lines)

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from datafetch.analysis.lineage.tracer import nested_by_depth
 from datafetch.analysis.lineage.traces import LoaderKey
@@ -67,6 +68,7 @@ class Outline:
     collator: str = ""
     roles: Mapping[str, str] = field(default_factory=dict)
     columns: Mapping[str, Sequence[str]] = field(default_factory=dict)  # the dataset's lists of column names
+    class_names: Mapping[Any, str] = field(default_factory=dict)  # by number, if the dataset has one map of them
 
     def pairs(self, calls: Iterable[Call], nodes: list[Node] | None = None) -> Iterator[tuple[Node, Call]]:
         """Each of a sample's calls with its node. An op that is not at its usual place goes to its first one."""
@@ -120,6 +122,8 @@ def outlines(selection: Selection) -> dict[LoaderKey, Outline]:
         facts = run.facts.get(key, {})
         outline.collator = str(facts.get("collate", ""))
         outline.roles, outline.columns = dict(run.roles), facts.get("columns", {})
+        if len(maps := facts.get("class_maps", ())) == 1 and len(set(maps[0].values())) == len(maps[0]):
+            outline.class_names = {number: name for name, number in maps[0].items()}
     return found
 
 

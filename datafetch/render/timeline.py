@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -13,11 +14,13 @@ from datafetch.analysis.checks.findings import Finding
 from datafetch.analysis.profile.timeline import Timeline, timeline_of
 from datafetch.records.selection import Selection
 from datafetch.render import words
+from datafetch.render.journal import StepBatches
 
 _BARS, _ASCII_BARS = "▁▂▃▄▅▆▇█", "_.-:=+*#"
 _LABEL, _RANGE, _MOST_COLUMNS = 6, 22, 100  # characters
 _WIDTH, _HEIGHT = 800, 80  # of an SVG plot's box
-_MOST_MARKS = 12
+_MOST_MARKS, _MOST_TICKS, _MOST_LINES = 12, 10, 260
+_AXES = {"loss": "loss of a batch", "wait": "wait for a batch"}
 # Values that span more than this factor are drawn on a logarithmic scale, so that one spike does not flatten the rest.
 _WIDEST_LINEAR = 20
 
@@ -48,6 +51,7 @@ class _Series(NamedTuple):
     upper: np.ndarray
     span: str
     is_bad: np.ndarray
+    ticks: tuple[str, ...] = ()  # the values at the bottom, in the middle and at the top
 
 
 def _series(timeline: Timeline) -> list[_Series]:
@@ -61,7 +65,9 @@ def _series(timeline: Timeline) -> list[_Series]:
             low, high = float(np.nanmin(lower)), float(np.nanmax(upper))
             height, is_log = _scale(low, high)
             span = f"{text(low)}..{text(high)}{', log' if is_log else ''}"
-            found.append(_Series(name, height(lower), height(upper), span, is_bad))
+            middle = math.sqrt(low) * math.sqrt(high) if is_log else low / 2 + high / 2
+            ticks = tuple(map(text, (low, middle, high) if high > low else (low,)))
+            found.append(_Series(name, height(lower), height(upper), span, is_bad, ticks))
         elif is_bad.any():
             found.append(_Series(name, lower, upper, "not finite", is_bad))
     return found
@@ -101,13 +107,16 @@ class Chart(NamedTuple):
     span: str
     line: str
     bad: str
+    ticks: list[tuple[float, str]]  # of the vertical axis, each with its place
 
 
 class TimelineCharts(NamedTuple):
     first: int
     last: int
     charts: list[Chart]
-    marks: list[tuple[float, PlotMark]]  # each with its place on the axis
+    ticks: list[tuple[float, int]]  # these two have each step with its place on the axis
+    marks: list[tuple[float, PlotMark]]
+    samples: dict[int, list[str]]  # by marked step, a line for each batch and for each of its first samples
 
 
 def timeline_charts(selection: Selection, findings: Iterable[Finding]) -> TimelineCharts | None:
@@ -123,6 +132,23 @@ def timeline_charts(selection: Selection, findings: Iterable[Finding]) -> Timeli
             if not np.isnan(height)
         ]
         bad = "".join(f"M{place:g} 0V{_HEIGHT}" for place in places[series.is_bad])
-        charts.append(Chart(series.name, series.span, "M" + "L".join(points) if points else "", bad))
+        ticks = [(_HEIGHT - 2 - at * (_HEIGHT - 4) / 2, text) for at, text in enumerate(series.ticks)]
+        charts.append(Chart(_AXES[series.name], series.span, "M" + "L".join(points) if points else "", bad, ticks))
     marks = [(float(places[timeline.column_of(one.step)]), one) for one in _marks(selection, findings, timeline)]
-    return TimelineCharts(timeline.first, timeline.last, charts, marks)
+    apart = min(
+        size
+        for power in range(20)
+        for digit in (1, 2, 5)
+        if (size := digit * 10**power) * _MOST_TICKS > timeline.last - timeline.first
+    )
+    steps = range(-(-timeline.first // apart) * apart, timeline.last + 1, apart)
+    samples = {one.step: _samples_of(selection, one.step) for _, one in marks}
+    on_axis = [(float(places[timeline.column_of(step)]), step) for step in steps]
+    return TimelineCharts(timeline.first, timeline.last, charts, on_axis, marks, samples)
+
+
+def _samples_of(selection: Selection, step: int) -> list[str]:
+    steps = Selection(selection.store, (*selection.filters, ("step", step))).steps
+    lines = [line for title, some in StepBatches(steps).texts() for line in (title, *some)]
+    more = f"… and {len(lines) - _MOST_LINES:,} more lines, which datafetch show --step {step} prints"
+    return lines if len(lines) <= _MOST_LINES else [*lines[:_MOST_LINES], more]

@@ -9,6 +9,7 @@ from typing import Any
 
 from datafetch.files.placement import Checkpoint
 from datafetch.recording.request import FOLLOW_UP, RecordRequest
+from datafetch.recording.sources import named_files
 from datafetch.records.journal.journal import Journal
 from datafetch.records.journal.pages import JournalEntry
 from datafetch.records.log import STATS, BatchLog, Origin
@@ -19,7 +20,7 @@ from datafetch.session.first_batches import FirstBatches
 from datafetch.session.pacing import MOST_DETAIL_BYTES, Pacer
 from datafetch.session.policy import Policy, Weights
 from datafetch.session.step_counter import StepCounter
-from datafetch.session.suspects import HeldBatches, log_of_suspect
+from datafetch.session.suspects import HeldBatches, log_of_repair, log_of_suspect
 
 _JOURNAL_ONLY = RecordRequest(journal=True)
 _NOT_FINITE, _SPIKE = "were not finite", "made the loss jump"
@@ -107,6 +108,12 @@ class AutoPolicy(Policy):
             self._journal.change(entry, finite=False)
             self._keep(entry, batch, _NOT_FINITE, stage)
 
+    def finite_after(self, origin: Origin, batch: Any, stage: str) -> None:
+        if (entry := self._journal.entry_of(origin)) is not None and entry.finite is False:
+            self._journal.change(entry, finite=True)
+            if self._kept[_NOT_FINITE] <= _MOST_KEPT:
+                self._store(log_of_repair(entry, batch, stage), with_values=False)
+
     def await_loss(self, origin: Origin, batch: Any) -> None:
         self._held.hold(origin, batch, self.archive.settings.budget, is_in_use=self.archive.store.run.losses > 0)
 
@@ -132,7 +139,9 @@ class AutoPolicy(Policy):
             self.archive.note(f"Only the first {_MOST_WITH_VALUES} batches that {why} have their values kept.")
             room = 0
         names = self._names.get(entry.origin[:2]) or FileNames(None)
-        log = log_of_suspect(entry, batch, list(map(names.file_of, entry.indices)), room, stage, is_spike=why == _SPIKE)
+        carried = named_files(batch, entry.size)
+        files = [names.file_of(index) or name for index, name in zip(entry.indices, carried, strict=True)]
+        log = log_of_suspect(entry, batch, files, room, stage, is_spike=why == _SPIKE)
         self._store(log, with_values=bool(log.values))
 
     def set_step(self, origins: Sequence[Origin], step: int) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import threading
 from dataclasses import dataclass, field
 
 from datafetch.records.log import BatchLog, Origin
@@ -23,10 +24,13 @@ class _Held:
 
 
 class FirstBatches:
-    """The values go into neither the store nor the file. Only the verdicts on them do."""
+    """The values go into neither the store nor the file. Only the verdicts on them do.
+
+    Each thread that iterates a loader may call any method, and the one that completes a loader's batches judges them.
+    """
 
     def __init__(self, archive: Archive) -> None:
-        self._archive = archive
+        self._archive, self._lock = archive, threading.Lock()
         self._asked: dict[tuple[str, int | None], int] = {}
         self._held: dict[tuple[str, int | None], _Held] = {}
         self._judged: set[tuple[str, int | None]] = set()
@@ -41,7 +45,7 @@ class FirstBatches:
         key = stored.origin[:2]
         if stored.follows:
             # A hook that got several loaders' batches at once is of none of them.
-            for held in self._held.values():
+            for held in list(self._held.values()):
                 if any(stored.origin in (one.origin, one.origin._replace(loader=None)) for one, _ in held.logs):
                     held.logs.append((stored, values))
         elif values and key not in self._judged:
@@ -62,6 +66,8 @@ class FirstBatches:
 
     def _judge(self, key: tuple[str, int | None]) -> None:
         self._judged.add(key)
-        logs = [dataclasses.replace(log, values=values) for log, values in self._held.pop(key).logs]
-        if self._archive.judge is not None:
-            self._archive.store.run.first_values += (self._archive.judge(self._archive.store_of(logs)),)
+        if (held := self._held.pop(key, None)) and self._archive.judge:
+            logs = [dataclasses.replace(log, values=values) for log, values in held.logs]
+            judgement = self._archive.judge(self._archive.store_of(logs))
+            with self._lock:
+                self._archive.store.run.first_values += (judgement,)

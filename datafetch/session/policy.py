@@ -51,6 +51,9 @@ class Policy:
     def not_finite(self, origin: Origin, batch: Any, stage: str = "") -> None:
         """A batch holds NaN or inf: as its loader made it, or else after a transfer hook's `stage`."""
 
+    def finite_after(self, origin: Origin, batch: Any, stage: str) -> None:
+        """A transfer hook's `stage` has given a finite batch. It may have filled in missing values."""
+
     def await_loss(self, origin: Origin, batch: Any) -> None:
         """A training batch is on its way to a step whose loss will be seen."""
 

@@ -11,7 +11,7 @@ from datafetch.recording.recorder import Recorder
 from datafetch.recording.request import RecordRequest
 from datafetch.records.entry import Entry
 from datafetch.records.journal.pages import JournalEntry
-from datafetch.records.log import LIGHT, BatchLog, Origin
+from datafetch.records.log import LIGHT, STATS, BatchLog, Origin
 from datafetch.records.stages import COLLATE, PER_BATCH, PER_SAMPLE
 from datafetch.values.aliases import aliased
 from datafetch.values.fingerprints import batch_fingerprint
@@ -43,6 +43,16 @@ class HeldBatches:
             if one == origin:
                 break
         return batch
+
+
+def log_of_repair(entry: JournalEntry, batch: Any, stage: str) -> BatchLog:
+    """The record of a transfer hook that has made a batch finite."""
+    recorder, indices = Recorder(RecordRequest(STATS), OpGraph()), entry.indices
+    recorder.repeat(stage, None, batch)
+    unknown = [None] * len(indices)
+    return recorder.finish(
+        origin=entry.origin, follows=True, indices=indices, sources=unknown, fingerprints=unknown, finite=True
+    )
 
 
 def log_of_suspect(

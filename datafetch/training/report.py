@@ -27,6 +27,7 @@ def report_on_script(capture: Capture, ignore: Sequence[str], *, verbose: bool, 
     """The same on stderr, for `datafetch run`. Unless it is `verbose`, a clean run takes a dozen lines at most."""
     findings, profile = capture.check(ignore=ignore), capture.profile()
     timeline = TimelineText(capture._selection, findings)
+    profile.notes[:] = [note for note in profile.notes if note not in findings.notes]
     if verbose:
         parts = [results.in_full(findings), timeline, profile]
     elif only_alarms:

@@ -4,6 +4,8 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import datafetch
 from datafetch.api.everywhere import everywhere
+from datafetch.session.settings import Settings
+from datafetch.training.run import TrainingRun
 
 
 def skipping(loader):
@@ -22,7 +24,7 @@ def rest_of_the_batches(loader):
 def test_a_resumed_loader_is_for_training(resumed):
     fetcher = datafetch.BaseDataFetcher()
     train, val = (TensorDataset(torch.randn(32, 8)) for _ in range(2))
-    with fetcher.enable("stats"), everywhere(fetcher):
+    with TrainingRun(fetcher, Settings("stats")) as training, everywhere(fetcher, training):
         loader = DataLoader(train, 4, shuffle=True)
         list(loader), list(resumed(loader)), list(DataLoader(val, 4))
     assert len(fetcher.capture.select(split="val", stage="collate").records) == 8

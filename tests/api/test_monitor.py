@@ -188,7 +188,7 @@ def test_events_and_the_report_however_the_run_ends(ending, capsys):
     last = {None: [*step[1:], "on_epoch_end"], ValueError: [], KeyboardInterrupt: ["on_keyboard_interrupt"]}[ending]
     assert [event.name for event in events] == ["on_epoch_start", *step, step[0], *last]
     assert events[2].loss.requires_grad
-    assert capsys.readouterr().out.count("self time") == 1
+    assert capsys.readouterr().out.count("Judged:") == 1
     assert "_call_batch_hook" not in vars(model)
 
 

@@ -17,7 +17,7 @@ BAD_INDICES = list(range(4 * BAD_BATCH, 4 * BAD_BATCH + 4))
 
 
 def fit(model, loader, *callbacks, resume=None, **options):
-    monitor = datafetch.DataMonitor()
+    monitor = datafetch.DataMonitor("light")
     trainer(callbacks=[monitor, *callbacks], **{"max_epochs": 1, **options}).fit(model, loader, ckpt_path=resume)
     return monitor.capture
 
@@ -147,7 +147,7 @@ def test_lightning_cli_takes_the_options():
     made = LightningCLI(Paying, run=False, args=words, parser_kwargs={"exit_on_error": False})
     (monitor,) = (one for one in made.trainer.callbacks if isinstance(one, datafetch.DataMonitor))
     assert monitor._options == {
-        "level": "light",
+        "level": None,
         "every": 3,
         "budget": "1MiB",
         "to": "run.db",

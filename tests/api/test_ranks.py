@@ -188,7 +188,7 @@ if __name__ == "__main__":
     options = {"strategy": sys.argv[1], "devices": 2, "limit_val_batches": 0}
     if sys.argv[1] == "ddp":
         trainer(**options).fit(Counts(), Data(2))
-        trainer(**options, callbacks=[datafetch.DataMonitor(to="run.db")]).fit(Counts(), Data(2))
+        trainer(**options, callbacks=[datafetch.DataMonitor("light", to="run.db")]).fit(Counts(), Data(2))
     else:
         data = datafetch.wrap(Data(2))
         with data.data_fetcher.enable("light", to="run.db"):

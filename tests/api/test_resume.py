@@ -17,7 +17,6 @@ from torch.utils.data import DataLoader
 import datafetch
 from datafetch.api.everywhere import everywhere
 from datafetch.session.settings import checked_settings
-from datafetch.training.plain_loop import following
 from datafetch.training.run import TrainingRun
 from tests.recording.test_journal import Files
 from tests.support import same, seed
@@ -182,7 +181,7 @@ def test_an_unchanged_transformers_script_has_the_trainers_steps_across_a_resume
     for checkpoint in (None, str(tmp_path / f"checkpoint-{SAVED}")):
         fetcher = datafetch.BaseDataFetcher()
         training = TrainingRun(fetcher, checked_settings("auto", to=tmp_path / "run.db"))
-        with training, everywhere(fetcher), following(training):
+        with training, everywhere(fetcher, training):
             transformers_trainer(tmp_path).train(resume_from_checkpoint=checkpoint)
         expected = [step for step in range(1, STEPS + 1) for _ in range(ACCUMULATED)]
         for capture in (fetcher.capture, datafetch.load(tmp_path / "run.db")):

@@ -356,7 +356,7 @@ def test_run_leaves_the_script_its_arguments_output_and_exit_code(tmp_path, endi
     result = python("-m", "datafetch", "run", "--save", "run.db", *script, ending, "--level", "x", cwd=tmp_path)
     assert result.returncode == code, result.stderr
     assert result.stdout.splitlines()[2:] == [str([ending, "--level", "x"]), "the end"]
-    assert ("non-finite" in result.stderr, "self time" in result.stderr, "datafetch/" in result.stderr) == (
+    assert ("non-finite" in result.stderr, "Judged:" in result.stderr, "datafetch/" in result.stderr) == (
         True,
         True,
         False,

@@ -174,7 +174,7 @@ def test_hyperparameters_rebuilt_loaders_and_spawned_workers_are_as_under_python
     assert "hooked KeyError('mine')" in plain.stdout, plain.stderr
     assert plain.stdout.count("'name': 'cats'") == 2
     assert (ours.returncode, ours.stdout.splitlines()) == (1, plain.stdout.splitlines()), ours.stderr
-    assert "self time" in ours.stderr
+    assert "Judged:" in ours.stderr
 
 
 SETS_THREADS = """

@@ -5,6 +5,7 @@ from torch.utils.data import DataLoader
 import datafetch
 from datafetch.api.everywhere import everywhere
 from datafetch.session.callbacks import PHASES
+from datafetch.training.run import TrainingRun
 from tests.support import Numbers, noisy, outputs
 from tests.training import Data, Model, trainer
 
@@ -32,7 +33,7 @@ def test_its_callbacks_join_a_wrapped_source(events):
 def test_hooked_classes_emit_once_each_and_are_restored(events):
     before = [dict(vars(cls)) for cls in (DataLoader, pl.LightningDataModule, pl.Trainer, Data)]
     fetcher = datafetch.BaseDataFetcher(enabled=True)
-    with everywhere(fetcher):
+    with TrainingRun(fetcher, None) as training, everywhere(fetcher, training):
 
         class Parent(pl.LightningDataModule):
             def __init__(self):

@@ -15,7 +15,6 @@ from datafetch.session.session import Session
 from datafetch.session.settings import Settings
 from datafetch.training import losses
 from datafetch.training.losses import LossTracker
-from datafetch.training.plain_loop import following
 from datafetch.training.run import TrainingRun
 
 
@@ -196,8 +195,7 @@ def test_each_batch_of_a_language_model_is_on_the_scale_of_the_log(tmp_path, has
     with contextlib.ExitStack() as stack:
         if not has_monitor:
             training = stack.enter_context(TrainingRun(monitor.data_fetcher, Settings("auto")))
-            stack.enter_context(everywhere(monitor.data_fetcher))
-            stack.enter_context(following(training))
+            stack.enter_context(everywhere(monitor.data_fetcher, training))
         trainer.train()
     # A new model gives each token about the same loss, so each batch has that of its step.
     logged = {one["step"]: one["loss"] for one in trainer.state.log_history if "loss" in one}

@@ -12,7 +12,6 @@ from torch.utils.data import DataLoader
 import datafetch
 from datafetch.api.everywhere import everywhere
 from datafetch.session.settings import Settings
-from datafetch.training.plain_loop import following
 from datafetch.training.run import TrainingRun
 from tests.training import BAD_BATCH, Costs, Paying, spikes
 
@@ -243,7 +242,7 @@ def test_a_transformers_trainer_with_accumulation_and_a_resume(tmp_path, counts_
 
     fit()
     fetcher = datafetch.BaseDataFetcher()
-    with TrainingRun(fetcher, Settings("light")) as training, everywhere(fetcher), following(training):
+    with TrainingRun(fetcher, Settings("light")) as training, everywhere(fetcher, training):
         fit(resume_from_checkpoint=str(tmp_path / "checkpoint-12"))
     (spike,) = spikes(fetcher.capture)
     assert spike.indices == [80, 81, 82, 83]

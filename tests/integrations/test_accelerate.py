@@ -8,7 +8,6 @@ from torch.utils.data import DataLoader
 import datafetch
 from datafetch.api.everywhere import everywhere
 from datafetch.session.settings import Settings
-from datafetch.training.plain_loop import following
 from datafetch.training.run import TrainingRun
 from tests.api.test_replay import Epochs
 from tests.support import Numbers, Stream, noisy, outputs, same, seed
@@ -45,7 +44,7 @@ def run_rank(rank, folder):
         options = accelerate.DataLoaderConfiguration(dispatch_batches=is_dispatched)
         accelerator, fetcher = accelerate.Accelerator(cpu=True, dataloader_config=options), datafetch.BaseDataFetcher()
         assert accelerator.num_processes == 2
-        with TrainingRun(fetcher, Settings("light")) as training, everywhere(fetcher), following(training):
+        with TrainingRun(fetcher, Settings("light")) as training, everywhere(fetcher, training):
             shuffled = DataLoader(Costs(), 2, shuffle=True, generator=torch.Generator().manual_seed(1))
             train, val = accelerator.prepare(shuffled, DataLoader(Costs(bad=None), 20))
             for batch in train:

@@ -18,7 +18,7 @@ from datafetch.interrupts import faults
 from datafetch.records.alerts import reason_for
 from datafetch.records.run import Run
 from datafetch.records.selection import Selection
-from datafetch.records.stages import unknown
+from datafetch.records.stages import SPLITS, unknown
 from datafetch.records.store import Store
 from datafetch.records.verdicts import SAMPLES, SEVERITIES, Coverage, Judgement, Verdict
 
@@ -137,7 +137,7 @@ def _judge(selection: Selection, rules: list[type[Rule]], roles: Mapping[str, st
 
 def _amounts(coverage: Sequence[Coverage]) -> dict[str, dict[str, int]]:
     amounts: dict[str, Counter[str]] = {}
-    for one in coverage:
+    for one in sorted(coverage, key=lambda one: (SPLITS.index(one.split), one.loader or 0)):
         counts = {name: getattr(one, name) for name in ("batches", "samples", "with_statistics", "with_values")}
         counts["in_detail"] = one.samples - one.screened
         amounts.setdefault(loader_name(*one[:2]), Counter()).update(counts)

@@ -174,9 +174,9 @@ class Transfers:
         after = guarded(self.sink, get_states, step.generators, prefix) or before
         for claim in claimed:
             self._add_states(claim, {name: state for name, state in before.items() if after[name] != state})
-            if guarded(self.sink, is_finite, part := _part_at(batch, claim.path)) is False:
-                for session in self.sink.sessions:
-                    guarded(self.sink, session.policy.not_finite, claim.origin, part, step.stage)
+            finite = guarded(self.sink, is_finite, part := _part_at(batch, claim.path))
+            for policy in () if finite is None else [session.policy for session in self.sink.sessions]:
+                guarded(self.sink, policy.finite_after if finite else policy.not_finite, claim.origin, part, step.stage)
         return batch
 
     def _add_states(self, claim: _Claim, states: dict[str, bytes]) -> None:

@@ -112,8 +112,16 @@ def _class_map(attributes: dict[str, Any]) -> dict[str, int] | None:
     maps = [item for name, item in attributes.items() if has_word(name, _CLASS_WORDS) and _is_class_map(name, item)]
     if maps:
         return {str(name): int(number) for name, number in maps[0].items()}
-    # The last are scikit-learn's encoders.
-    lists = [*map(attributes.get, _LISTS), *(attributes_of(item).get("classes_") for item in attributes.values())]
+    # scikit-learn's encoders, timm's readers and the features of Hugging Face's datasets hold theirs one level down.
+    inside = list(map(attributes_of, attributes.values()))
+    if maps := [item for held in inside if _is_class_map("class_to_idx", item := held.get("class_to_idx"))]:
+        return {str(name): int(number) for name, number in maps[0].items()}
+    features = attributes_of(attributes.get("_info")).get("features")
+    labels = [
+        one for one in (features.values() if isinstance(features, dict) else ()) if type(one).__name__ == "ClassLabel"
+    ]
+    lists = [*map(attributes.get, _LISTS), *(held.get("classes_") for held in inside)]
+    lists += [attributes_of(one).get("names") for one in labels if len(labels) == 1]
     for names in lists:
         if isinstance(names, list | tuple | np.ndarray) and len(names) and isinstance(names[0], str):
             return {str(name): at for at, name in enumerate(names)}

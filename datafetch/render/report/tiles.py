@@ -17,6 +17,7 @@ from datafetch.render.report import plots, views
 from datafetch.render.report.outputs import Output, outputs_by_batch
 from datafetch.render.report.views import SampleView
 from datafetch.render.summaries import field_text
+from datafetch.values.fields.roles import Kind
 from datafetch.values.summary import Field
 from datafetch.values.walk import Path
 
@@ -84,11 +85,18 @@ class GridBuilder:
         self._room, self._most_samples, self._vocabularies, self._full = allowance, most_samples, vocabularies, full
         self._undrawn = 0
         self._files: dict[str, str] = {}
+        self._class_names: Mapping[Any, str] = {}
 
     def grid(
         self, selection: Selection, key: LoaderKey, outline: Outline, columns: list[Node], roles: Mapping[str, str]
     ) -> TileGrid:
         self._files = words.short_files(node.line.file for node in outermost_first(outline.nodes) if node.line)
+        self._class_names = outline.class_names
+        is_asked_for = self._full or any(name in ("index", "sample") for name, _ in selection.filters)
+
+        def shows_something(outputs: list[Output]) -> bool:
+            return is_asked_for or any(one.entry.slot in one.log.values or _warning(one.entry) for one in outputs)
+
         batches: list[TileRow] = []
         waiting: list[_Outputs] = []
         for outputs in outputs_by_batch(selection, key, outline, roles):
@@ -97,11 +105,20 @@ class GridBuilder:
                 by_sample[output.entry.sample][node].append(output)
             whole = by_sample.pop(None, {})
             steps = [one for node in columns for one in _first_and_last(whole.get(node, []), _most_tiles(node))]
-            if steps and len(batches) < _MOST_BATCHES and (not batches or self._room > 500_000):
+            if (
+                steps
+                and shows_something(steps)
+                and len(batches) < _MOST_BATCHES
+                and (not batches or self._room > 500_000)
+            ):
                 batches.append(TileRow(f"batch {steps[0].log.origin.batch}", "", list(self._batch_tiles(steps))))
             samples = [by_sample[sample] for sample in sorted(by_sample, key=lambda sample: sample or 0)]
+            samples = [one for one in samples if shows_something(_all(one))]
             waiting += sorted(samples, key=lambda one: not any(_warning(output.entry) for output in _all(one)))
-            if len(waiting) >= self._most_samples:
+            # The batches with values come first, and then the faulty ones.
+            if len(waiting) >= self._most_samples or not (
+                samples or any(one.log.values or one.log.faulty for _, one in outputs)
+            ):
                 break
         shown = waiting[: self._most_samples]
         repeats = set() if self._full else _repeats(columns, shown)
@@ -122,7 +139,7 @@ class GridBuilder:
             for amount, noun in (*gaps, (self._undrawn, "picture"), (len(repeats), "repeated tile"))
             if amount > 0
         ]
-        return TileGrid(rows, batches, ", ".join(left_out))
+        return TileGrid(rows, batches, ", ".join(left_out) if rows or batches else "")
 
     def _row(self, outputs: _Outputs, widths: dict[Node, int]) -> TileRow:
         first = _all(outputs)[0]
@@ -137,8 +154,18 @@ class GridBuilder:
             absent = Tile(words.code(name), node.is_stage, absent="did not run", place=self._place(node.line))
             tiles += [absent] * (width - len(calls) if is_aligned else 0)
         title = f"#{log.indices[sample]}" if sample < len(log.indices) else f"sample {sample}"
-        source = log.source_of(sample)
-        return TileRow(words.safe(title)[:80], words.safe(source or ""), tiles)
+        about = filter(None, (self._class_of(_all(outputs)), log.source_of(sample)))
+        return TileRow(words.safe(title)[:80], words.safe(" · ".join(about)), tiles)
+
+    def _class_of(self, outputs: list[Output]) -> str | None:
+        """The name of a sample's class, if it has one label."""
+        last = next((one for one in reversed(outputs) if not (one.entry.op or one.entry.statement)), None)
+        labels = (
+            [one for one in last.fields if last.kinds().get(one.path) is Kind.LABEL]
+            if last and self._class_names
+            else []
+        )
+        return self._class_names.get(labels[0].min) if len(labels) == 1 and labels[0].size == 1 else None
 
     def _place(self, line: Line | None) -> str:
         if line is None:

@@ -26,8 +26,9 @@ from datafetch.render.table.field_lines import (
 from datafetch.render.table.field_notes import class_counts, kinds_of, named_columns
 from datafetch.values.walk import Path, name_of
 
-# Past the first number of rows, the insides of functions are folded, and past the second those of containers too.
-_SCREEN, _TALL_SCREEN = 48, 60
+# The rows of steps that a screen has room for. Containers are closed only past a quarter more.
+_SCREEN, _FEWEST_ROWS, _TALLER = 40, 16, 1.25
+_MAJOR = ("type", "shape", "dtype", "min..max")
 _UNCHANGED = "field", "that did not change"
 
 
@@ -62,10 +63,13 @@ class Sheet(NamedTuple):
         return [column for column in COLUMNS if column != "device" or devices - {"", "cpu"}]
 
 
-def sheets(outlines: Mapping[LoaderKey, Outline], *, full: bool = False) -> list[Sheet]:
-    """A sheet for each loader. With `full`, nothing is folded."""
+def sheets(outlines: Mapping[LoaderKey, Outline], *, full: bool = False, share_a_screen: bool = False) -> list[Sheet]:
+    """A sheet for each loader. Each is folded to fit a screen, or its share of one. With `full`, nothing is folded."""
+    rows = _SCREEN
+    if share_a_screen and sum(_height(_StepMaker(one, full).fitted(rows)[0]) for one in outlines.values()) > rows:
+        rows = max(rows // len(outlines), _FEWEST_ROWS)
     loaders = Counter(split for split, _ in outlines)
-    found = []
+    found: list[Sheet] = []
     for (split, loader), outline in outlines.items():
         which = (
             "" if loaders[split] == 1 and not loader else ", all loaders" if loader is None else f", loader {loader}"
@@ -74,14 +78,16 @@ def sheets(outlines: Mapping[LoaderKey, Outline], *, full: bool = False) -> list
         about = ", ".join(words.count(amount, noun) for amount, noun in amounts if amount)
         if 0 < outline.samples < outline.total.samples:
             about += f" (lines of {outline.samples:,})"
-        found.append(Sheet(split + which, about, *_StepMaker(outline, full).fitted()))
+        earlier = {_look(step): sheet.title for sheet in found[::-1] for step in sheet.steps} if rows < _SCREEN else {}
+        found.append(Sheet(split + which, about, *_StepMaker(outline, full, earlier).fitted(rows)))
     return found
 
 
 class _StepMaker:
     """Turns the nodes of one outline into steps, and counts what it folds."""
 
-    def __init__(self, outline: Outline, full: bool) -> None:
+    def __init__(self, outline: Outline, full: bool, earlier: Mapping[object, str] | None = None) -> None:
+        self._earlier = {} if full else earlier or {}  # the steps that other sheets show, with the title of the first
         self._outline, self._full, self._nodes = outline, full, list(outermost_first(outline.nodes))
         ops = {
             node.key: node.row for node in self._nodes if node.row.op and (full or not folds.is_private_helper(node))
@@ -92,6 +98,7 @@ class _StepMaker:
         self._noted: dict[str, str] = {}  # the stage at which each note on a field stands
         self._closed: set[Node] = set()
         self._is_tight = False  # whether even an op's one unchanged field is folded
+        self._minor: Callable[[StepCells], bool] = lambda step: False  # which steps are folded unless they are major
         self._restart()
 
     def _restart(self) -> None:
@@ -99,17 +106,24 @@ class _StepMaker:
         self._with_values: list[Node] = []
         self._folded = Counter[tuple[str, str]]()  # by a noun and what is said of it
 
-    def fitted(self) -> tuple[list[StepCells], str, list[Node]]:
+    def fitted(self, rows: int) -> tuple[list[StepCells], str, list[Node]]:
         """The steps, a sentence on what was folded, and the nodes whose output is shown."""
+
+        def is_over(limit: float) -> bool:
+            return not self._full and _height(self._all_steps()) > limit
+
+        self._is_tight |= is_over(rows)
+        # Minor statements go first, and then the minor ops inside others. Only then are major steps closed up.
+        for minor in (lambda step: bool(step.place), lambda step: bool(step.place) or step.indent > 1):
+            if is_over(rows):
+                self._minor = minor
+        for node in folds.closing_order(self._outline.nodes):
+            if not is_over(rows * _TALLER if folds.has_ops(node) else rows):
+                break
+            self._closed.add(node)
+        if is_over(rows * _TALLER * _TALLER):
+            self._minor = lambda step: True
         steps = self._all_steps()
-        if not self._full and _height(steps) > _SCREEN:
-            self._is_tight = True
-            steps = self._all_steps()
-            for node in folds.closing_order(self._outline.nodes):
-                if _height(steps) <= (_TALL_SCREEN if folds.has_ops(node) else _SCREEN):
-                    break
-                self._closed.add(node)
-                steps = self._all_steps()
         folded = [
             f"{words.count(amount, noun)} {about}".strip() for (noun, about), amount in self._folded.items() if amount
         ]
@@ -117,7 +131,13 @@ class _StepMaker:
 
     def _all_steps(self) -> list[StepCells]:
         self._restart()
-        return list(self._steps(self._outline.nodes, 0))
+        steps = list(self._steps(self._outline.nodes, 0))
+        kept = [step for step in steps if _is_major(step) or not self._minor(step)]
+        self._folded["step", "that changed no shape, dtype or range"] += len(steps) - len(kept)
+        last = next((step for step in reversed(kept) if step.is_stage and step.lines), None)
+        repeats = [step for step in kept if step is not last and _look(step) in self._earlier and not _is_faulty(step)]
+        self._folded.update(("step", f"as in {self._earlier[_look(step)]}") for step in repeats)
+        return [step for step in kept if not any(step is one for one in repeats)]
 
     def _steps(self, nodes: list[Node], indent: int) -> Iterator[StepCells]:
         for node in nodes:
@@ -191,7 +211,7 @@ class _StepMaker:
         """Give a stage's labels their class counts in the place of a mean and spread, and its rows their columns."""
         outline, is_batch = self._outline, row.stage not in (LOAD, PER_SAMPLE)
         kinds = kinds_of(row.fields, outline.roles, is_batch=is_batch)
-        labels = class_counts(row.fields, kinds)
+        labels = class_counts(row.fields, kinds, outline.class_names)
         notes = labels | named_columns(row.fields, kinds, outline.columns, is_batch=is_batch)
         paths, found = {id(field): path for path, field in row.fields.items()}, []
         for line, field in lines:
@@ -234,6 +254,21 @@ class _StepMaker:
 def _are_alike(fields: Fields, before: Fields) -> bool:
     lines = (line_of("", field, before.get(path)) for path, field in fields.items())
     return len(fields) == len(before) and not any(line.changed for line in lines)
+
+
+def _is_faulty(step: StepCells) -> bool:
+    is_spoilt = any(line.cells["NaN, inf"] not in ("", "0") for line in step.lines)
+    return bool(is_spoilt or step.error or step.notes or "raised" in step.effect)
+
+
+def _is_major(step: StepCells) -> bool:
+    """Whether it is a stage, went wrong, or changed a shape, a dtype or a range."""
+    return step.is_stage or _is_faulty(step) or any(line.changed.intersection(_MAJOR) for line in step.lines)
+
+
+def _look(step: StepCells) -> object:
+    """Equal for the steps of two loaders that have the same settings, and gave the same shapes, dtypes and ranges."""
+    return step.name, step.settings, *((line.name, *map(line.cells.get, _MAJOR)) for line in step.lines)
 
 
 def _height(steps: list[StepCells]) -> int:

@@ -10,21 +10,26 @@ from datafetch.render.table.field_lines import Fields
 from datafetch.values.fields.roles import Kind, Traits, is_called, read_sample
 from datafetch.values.walk import Path
 
-_MOST_LISTED = 12
+_MOST_LISTED, _LONGEST_NAME = 12, 24
 
 
-def class_counts(fields: Fields, kinds: Mapping[Path, Kind]) -> dict[Path, str]:
+def class_counts(fields: Fields, kinds: Mapping[Path, Kind], names: Mapping[int, str]) -> dict[Path, str]:
     """A sentence for each field of labels. It is empty where the classes were not counted."""
-    labels = {}
+    labels, is_the_only = {}, sum(kind is Kind.LABEL for kind in kinds.values()) == 1
     for path, field in fields.items():
         if kinds[path] is Kind.LABEL and field.classes is not None and field.finite:
-            labels[path] = _counted(field.classes) if sum(field.classes.values()) == field.finite else ""
+            its_names = names if is_the_only and field.classes.keys() <= names.keys() else {}
+            named = {
+                f"{label} {its_names.get(label, '')[:_LONGEST_NAME]}".strip(): count
+                for label, count in sorted(field.classes.items())
+            }
+            labels[path] = _counted(named) if sum(field.classes.values()) == field.finite else ""
     return labels
 
 
-def _counted(classes: dict[int, int]) -> str:
+def _counted(classes: dict[str, int]) -> str:
     if len(classes) <= _MOST_LISTED:
-        return "classes " + ", ".join(f"{label}: {count:,}" for label, count in sorted(classes.items()))
+        return "classes " + ", ".join(f"{label}: {count:,}" for label, count in classes.items())
     (rarest, least), *_, (commonest, most) = sorted(classes.items(), key=lambda pair: pair[1])
     return f"{len(classes):,} classes, from {least:,} of class {rarest} to {most:,} of class {commonest}"
 

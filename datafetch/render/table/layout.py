@@ -30,7 +30,7 @@ class StageTables:
     def __init__(self, selection: Selection, roles: Mapping[str, str], *, full: bool = False) -> None:
         by_loader, self._notes = outlines(selection), selection.notes()
         self._tokens = [token_view(selection, loader, roles, full=full) for loader in by_loader]
-        self._sheets = list(map(with_shares, sheets(by_loader, full=full), self._tokens))
+        self._sheets = list(map(with_shares, sheets(by_loader, full=full, share_a_screen=True), self._tokens))
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         lines: list[Text] = []
