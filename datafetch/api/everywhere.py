@@ -17,6 +17,7 @@ from datafetch.hooks.group import CallbackGroup
 from datafetch.integrations import accelerate, transformers
 from datafetch.integrations.patching import patch_before, patch_lightning, patch_loaders
 from datafetch.integrations.tokenizers.finding import note_tokenizer
+from datafetch.integrations.torch.distributed import world_size
 from datafetch.integrations.torch.iteration import LoaderInstrumentation
 from datafetch.integrations.torch.iterator import instrumentation_of
 from datafetch.session.observers import Observers, phase
@@ -119,6 +120,9 @@ def everywhere(fetcher: BaseDataFetcher, run: TrainingRun, given: GivenSplits | 
     group = CallbackGroup.get_instance()
 
     def group_phase(name: str, subject: object) -> Any:
+        # A rank may get its batches from another rank's loader.
+        if name == "loader_init" and world_size() > 1:
+            no_loader.stop()
         return phase(name, subject, group._callbacks)
 
     def on_trainer(trainer: Any) -> None:

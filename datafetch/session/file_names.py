@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,10 +24,17 @@ class FileNames:
     """Looks up the files of one dataset in the consuming process, and remembers which indices it has named."""
 
     def __init__(self, dataset: Any) -> None:
-        self.dataset, self._lists = dataset, FileLists()
+        self._dataset: Callable[[], Any] = lambda: dataset  # a list cannot be referred to weakly
+        with ignoring(TypeError):
+            self._dataset = weakref.ref(dataset)
+        self._lists = FileLists()
         self._is_named = np.zeros(0, bool)
         self._tries_left = 0 if dataset is None or isinstance(dataset, IterableDataset) else _MOST_NAMELESS
         self._never_gives_up = isinstance(dataset, ConcatDataset)
+
+    @property
+    def dataset(self) -> Any:
+        return self._dataset()
 
     def file_of(self, index: Any) -> str | None:
         # A dataset of any shape must load. Its files are a bonus.

@@ -6,8 +6,8 @@ from __future__ import annotations
 _SHARE = 0.01
 # The checks need a few batches, and two of each worker in each of two epochs.
 _FIRST_BATCHES, _FIRST_OF_EACH_WORKER, _FIRST_EPOCHS = 8, 2, 2
-# Large batches reach enough samples sooner.
-_FEWEST_BATCHES, _ENOUGH_SAMPLES = 4, 512
+# Large batches reach enough samples sooner, and of small ones it takes more to compare two epochs.
+_FEWEST_BATCHES, _ENOUGH_SAMPLES, _FEWEST_SAMPLES = 4, 512, 16
 # The share halves each time that the records have grown by this much, so that they reach far into a long run.
 _HALVING_BYTES = 1 << 19
 MOST_DETAIL_BYTES = 10 * _HALVING_BYTES
@@ -21,6 +21,7 @@ class Pacer:
     def __init__(self) -> None:
         self.bytes = 0  # of the records since the first batches
         self._iterations = self._first_left = self._samples = 0
+        self._of_iteration = self._batch_size = 0  # the first batches of this iteration so far, and the largest batch
         self._credit = 0.0
         self._cost: float | None = None  # the seconds that the latest batch in detail took beyond the usual
         self._paced = 0
@@ -31,11 +32,15 @@ class Pacer:
             self._iterations += 1
             fewest = _FIRST_OF_EACH_WORKER * max(workers, 1)
             self._first_left = max(fewest, _FIRST_BATCHES) if self._iterations == 1 else fewest
+            self._of_iteration = 0
         elif self._iterations == 1 and self._samples >= _ENOUGH_SAMPLES and workers <= 1:
             has_enough = _FIRST_BATCHES - self._first_left >= _FEWEST_BATCHES
             self._first_left = 0 if has_enough else self._first_left
-        if self._first_left and self._iterations <= _FIRST_EPOCHS:
-            self._first_left -= 1
+        is_too_little = (
+            0 < self._of_iteration * self._batch_size < _FEWEST_SAMPLES and self._of_iteration < _FIRST_BATCHES
+        )
+        if (self._first_left or is_too_little) and self._iterations <= _FIRST_EPOCHS:
+            self._first_left, self._of_iteration = max(self._first_left - 1, 0), self._of_iteration + 1
             return True
         # Batches go to the workers in turn.
         is_turn = batch % max(workers, 1) == self._paced % max(workers, 1)
@@ -48,7 +53,7 @@ class Pacer:
 
     def made(self, seconds: float, samples: int) -> None:
         """Count the making of a batch."""
-        self._samples += samples
+        self._samples, self._batch_size = self._samples + samples, max(self._batch_size, samples)
         self._credit += seconds * _SHARE / (1 << self.bytes // _HALVING_BYTES)
 
     def recorded(self, seconds: float, size: int, *, follows: bool) -> None:

@@ -362,9 +362,8 @@ def test_run_leaves_the_script_its_arguments_output_and_exit_code(tmp_path, endi
         False,
     )
     capture = datafetch.load(tmp_path / "run.db")
-    assert [
-        (finding.code, finding.split) for finding in capture.check(ignore=["split-leak", "repeated-randomness"])
-    ] == [("non-finite", "val")]
+    found = capture.check(ignore=["split-leak", "repeated-randomness"])
+    assert [(one.code, one.split, one.indices) for one in found] == [("non-finite", "val", [0])]
     assert len(capture.select(split="train", loader=0, epoch=1, op="Noise").records) == 12
     if ending == "exit":
         assert python("train.py", ending, "--level", "x", cwd=tmp_path).stdout == result.stdout

@@ -174,7 +174,9 @@ def test_a_capture_without_values_says_so():
     loader = datafetch.wrap(DataLoader([PHOTO]))
     with loader.data_fetcher.enable("light"):
         list(loader)
-    assert "value not kept" in loader.data_fetcher.capture._repr_html_()
+    page = loader.data_fetcher.capture._repr_html_()
+    assert ("No values were kept" in page, "value not kept" in page) == (True, False)
+    assert "value not kept" in loader.data_fetcher.capture.select(index=0)._repr_html_()
 
 
 def test_export_names_a_bad_path(tmp_path):

@@ -82,7 +82,10 @@ class NonFinite(Rule):
         if end.sample is not None:
             self._blame(batch, [end], origin, is_metadata)
         elif not self._blame_samples(batch, origin, is_metadata):
-            rows = origin.field.bad_rows if origin and origin.shape[:1] == (len(batch.samples),) else None
+            # What torch has only stacked has no record of its own, and the rows of the batch are still its rows.
+            ends = (origin, bad) if origin and origin.members else (origin,)
+            stacked = (one.field.bad_rows for one in ends if one and one.shape[:1] == (len(batch.samples),))
+            rows = next(filter(None, stacked), None)
             self._blame(batch, [batch.samples[row] for row in rows] if rows else batch.samples, origin, is_metadata)
 
     def _blame_samples(self, batch: BatchTrace, origin: FieldVersion | None, is_metadata: bool) -> bool:
@@ -133,6 +136,8 @@ class NonFinite(Rule):
                 message = (
                     f"{what} reached the batch in {SAMPLES}. To see which op or line made it, scan with detail='all'."
                 )
+            elif self.context.fact(evidence.loader, "no_loader"):
+                message = f"{what} reached the model in {SAMPLES}."
             elif not cause.is_traced:
                 message = f"{what} reached the batch in {SAMPLES}. To see which op made it, replay() the sample."
             elif cause.given is None and _computes(evidence.step):
