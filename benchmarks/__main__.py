@@ -3,7 +3,7 @@ import warnings
 
 import torch
 
-from benchmarks import auto, forecast, memory, overhead, scale, scans, steady
+from benchmarks import auto, forecast, memory, overhead, resumes, scale, scans, steady
 from datafetch import compiled
 
 PARTS = {
@@ -12,6 +12,7 @@ PARTS = {
         *(steady.jpeg, steady.harder, overhead.heavy, overhead.text, memory.peak, memory.million, memory.files),
         *(forecast.forecast, scale.ranks, scale.merge, scale.pipe, overhead.tiny, overhead.peers),
         *(scans.scan_cost, scans.scan_growth, auto.auto, auto.journal_size, auto.million_steps),
+        resumes.resumes,
     )
 }
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import multiprocessing
 import os
 import random
@@ -17,7 +18,7 @@ import numpy as np
 import psutil
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader, Dataset, RandomSampler, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, TensorDataset
 from torchvision import transforms as T
 
 import datafetch
@@ -115,16 +116,21 @@ def auto() -> None:
         print(f"  {name}: {totals[1] / totals[0]:.3f}×", flush=True)
 
 
+class NoiseStream(IterableDataset[Any]):
+    def __iter__(self) -> Iterator[Any]:
+        return map(Noise().__getitem__, itertools.count())
+
+
 def journal_size(batches: int = 4000) -> None:
-    dataset = Noise()
-    sampler = RandomSampler(dataset, True, 32 * batches)
-    loader: Any = datafetch.wrap(DataLoader(dataset, 32, sampler=sampler, num_workers=2))
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "run.db"
-        with loader.data_fetcher.enable("auto", to=path):
-            drain(loader)
-        size = path.stat().st_size
-    print(f"\nThe file of {batches:,} batches of 32 from 2 workers, with detail: {size / 32 / batches:.1f} B a sample")
+    print(f"\nThe file of {batches:,} batches of 32 from 2 workers, with detail:")
+    for dataset in (Noise(), NoiseStream()):
+        sampler = RandomSampler(dataset, True) if isinstance(dataset, Noise) else None
+        loader: Any = datafetch.wrap(DataLoader(dataset, 32, sampler=sampler, num_workers=2))
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder) / "run.db"
+            with loader.data_fetcher.enable("auto", to=path):
+                drain(islice(loader, batches))
+            print(f"  {type(dataset).__name__}: {path.stat().st_size / 32 / batches:.1f} B a sample")
 
 
 def million_steps() -> None:

@@ -12,6 +12,7 @@ from datafetch.pickling import add_old_modules
 
 if TYPE_CHECKING:
     from datafetch.analysis.checks.findings import Finding as Finding
+    from datafetch.api.audit.auditing import audit as audit
     from datafetch.api.fabric_config import FabricConfig as FabricConfig
     from datafetch.api.monitor import DataMonitor as DataMonitor
     from datafetch.api.peek import peek as peek
@@ -63,6 +64,7 @@ _HOMES = {
     "Record": "records.record",
     "RunningStage": "records.stages",
     "TransformersMonitor": "api.transformers_monitor",
+    "audit": "api.audit.auditing",
     "describe": "values.describe",
     "fetcher_of": "api.wrap",
     "load": "capture",

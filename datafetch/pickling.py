@@ -45,7 +45,7 @@ _HOMES = {
     "records.log": "BatchLog Origin Timing",
     "records.model": "ModelFacts",
     "records.renaming": "_UnderOldName",
-    "records.run": "Run Spike",
+    "records.run": "LoaderState Run Spike",
     "records.selection": "Lines Records Selection",
     "records.sketches": "Sketches",
     "records.statement_room": "StatementRoom",

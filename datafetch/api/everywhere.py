@@ -15,7 +15,7 @@ from datafetch.api.script_loaders import GivenSplits, is_in_order
 from datafetch.hooks.fetcher import BaseDataFetcher
 from datafetch.hooks.group import CallbackGroup
 from datafetch.integrations import accelerate, transformers
-from datafetch.integrations.patching import patch_before, patch_lightning, patch_loaders
+from datafetch.integrations.patching import patch_before, patch_lightning, patch_loader_states, patch_loaders
 from datafetch.integrations.tokenizers.finding import note_tokenizer
 from datafetch.integrations.torch.distributed import world_size
 from datafetch.integrations.torch.iteration import LoaderInstrumentation
@@ -48,6 +48,8 @@ class _Loaders:
         self._session, self._observers = fetcher._session, Observers(fetcher)
         # By the types of dataset and sampler, and by split: each instrumentation with a weak reference to its dataset.
         self._known: dict[tuple[type, type, str], dict[LoaderInstrumentation, Callable[[], Any]]] = {}
+        self._of_loader: weakref.WeakKeyDictionary[Any, LoaderInstrumentation] = weakref.WeakKeyDictionary()
+        self._loaded: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # states yet to start from
         self._has_shuffled = False
         self._trainer_state: Callable[[], Any] = lambda: None
         self._trained_on: list[Callable[[], Any]] = []  # the datasets of the latest shuffled training loaders
@@ -64,7 +66,19 @@ class _Loaders:
         if split == "train" and not in_order:
             self._trained_on = [*self._trained_on[-_MOST_DATASETS:], _weakly(loader.dataset)]
         given = self._given.split_of(loader) or ("val" if transformers.is_evaluating() else None)
-        return self._for_dataset(loader.dataset, type(sampler), given or split, given)
+        state = self._loaded.pop(loader, None)
+        # A loader that was given a state goes on with training, whatever its order.
+        split = "train" if state is not None and torch.is_grad_enabled() else split
+        found = self._of_loader[loader] = self._for_dataset(loader.dataset, type(sampler), given or split, given)
+        found.loaded_state = found.loaded_state if state is None else state
+        return found
+
+    def state_taken(self, loader: Any, state: Any) -> None:
+        if instrumentation := self._of_loader.get(loader):
+            instrumentation.state_taken(state)
+
+    def state_loaded(self, loader: Any, state: Any) -> None:
+        self._loaded[loader] = state
 
     def for_no_loader(self) -> LoaderInstrumentation:
         return self._for_dataset(None, type(None), "train", "train")
@@ -137,6 +151,7 @@ def everywhere(fetcher: BaseDataFetcher, run: TrainingRun, given: GivenSplits | 
         no_loader = NoLoader(loaders.for_no_loader, run.note_model)
         stack.callback(no_loader.stop)
         patch_loaders(stack, group_phase, loaders.instrumentation_for)
+        patch_loader_states(stack, loaders.state_taken, loaders.state_loaded)
         patch_lightning(stack, group_phase, on_trainer)
         stack.enter_context(following(run, loaders.uses, no_loader))
         yield

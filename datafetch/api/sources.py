@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -29,6 +30,12 @@ _KINDS = (
 
 # For each split, the function that gives its loaders.
 Splits = dict[str, Callable[[], list[Any]]]
+
+
+def built(source: Any) -> Any:
+    """The source itself or, if it is a function or a class, what that builds."""
+    is_factory = isinstance(source, type | functools.partial) or inspect.isroutine(source)
+    return source() if is_factory else source
 
 
 def is_loader(source: Any) -> bool:

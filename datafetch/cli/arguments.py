@@ -45,6 +45,8 @@ def parser() -> argparse.ArgumentParser:
             "--batches", type=int, default=batches, metavar="N", help=f"of each loader (default: {batches or 'all'})"
         )
         one.add_argument("--no-lines", dest="lines", action="store_false", help="do not record your own statements")
+    audit = command("audit", "try out resumes, ranks and workers, to see that each sample comes once", "json", "html")
+    audit.add_argument("target", metavar="TARGET", help=_TARGET)
     ranks = scan.add_argument_group("ranks", "Any of these spreads the scan over ranks, with Lightning Fabric.")
     for field in dataclasses.fields(FabricConfig):
         flags = dict.fromkeys((f"--{field.name.replace('_', '-')}", f"--{field.name}"))
@@ -54,6 +56,9 @@ def parser() -> argparse.ArgumentParser:
     verb = verbs.add_mutually_exclusive_group()
     verb.add_argument("--peek", action="store_true", help="print the stage table of its loaders")
     verb.add_argument("--scan", action="store_true", help="read all of its data and look for faults")
+    verb.add_argument("--audit", action="store_true", help="try out its resumes, ranks and workers")
+    for group in (audit, verbs):
+        group.add_argument("--devices", type=int, metavar="N", help="audit on so many ranks")
     verb.add_argument("--replay", dest="file", metavar="FILE", help="make a step or a sample of this capture again")
     about = "end the script after N training batches; with --peek or --scan, read N of each loader"
     run.add_argument("--batches", type=int, metavar="N", help=about)
@@ -101,7 +106,7 @@ def parser() -> argparse.ArgumentParser:
         group.add_argument(
             "--full", action="store_true", help="show every statement, op and field, with nothing folded"
         )
-    for one in (scan, run, check):
+    for one in (scan, audit, run, check):
         one.add_argument("--ignore", action="append", default=[], metavar="CODE", help="drop findings of this code")
         one.add_argument("--verbose", action="store_true", help="also print all notes, and why each check did not run")
     diff = command("diff", "compare two saved captures", "json", "html")

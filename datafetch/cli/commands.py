@@ -79,6 +79,22 @@ def scanned(capture: Any, options: argparse.Namespace) -> Outcome:
     return results, capture, code or 2 * capture._selection.store.run.interrupted
 
 
+def _audit(options: argparse.Namespace) -> Outcome:
+    # This refuses a wrong target at once, and the trials then need not import it again.
+    load_target(options.target, options.arguments)
+    with without_our_arguments(options.target):
+        return audited(lambda: load_target(options.target, options.arguments), None, options)
+
+
+def audited(source: Any, model: Any, options: argparse.Namespace) -> Outcome:
+    from datafetch.analysis.checks.checking import checked_codes
+
+    ignored = checked_codes(ignored_codes(options))
+    findings = datafetch.audit(source, model=model, fabric=options.devices and FabricConfig(devices=options.devices))
+    findings[:] = [one for one in findings if one.code not in ignored]
+    return [findings], None, int(bool(findings.alarms))
+
+
 def _findings(capture: Any, options: argparse.Namespace) -> Outcome:
     findings = capture.check(ignore=ignored_codes(options), roles=options.roles)
     return [findings], capture, int(bool(findings.alarms))
@@ -188,6 +204,7 @@ COMMANDS = {
     "demo": _demo,
     "peek": _peek,
     "scan": _scan,
+    "audit": _audit,
     "profile": _profile,
     "replay": _replay,
     "show": _show,

@@ -31,7 +31,7 @@ def run(options: argparse.Namespace) -> int:
         raise UsageError(f"--batches {options.batches} must be 1 or more.")
     # The script may change the working folder.
     options.save, options.html = (path and Path(path).absolute() for path in (options.save, options.html))
-    if options.peek or options.scan or options.file:
+    if options.peek or options.scan or options.audit or options.file:
         from datafetch.cli.script_verbs import run_until_training
 
         return run_until_training(program, options)

@@ -1,4 +1,4 @@
-"""`datafetch run --peek`, `--scan` and `--replay`: a command's work on what a script has built, with no training."""
+"""`datafetch run --peek`, `--scan`, `--audit` and `--replay`: a command's work on what a script has built."""
 
 from __future__ import annotations
 
@@ -32,7 +32,9 @@ class _Done(SystemExit):
 
 def run_until_training(program: Program, options: argparse.Namespace) -> int:
     if options.level:
-        raise UsageError("--level is for a run that trains, and so does not go with --peek, --scan or --replay.")
+        raise UsageError("--level is for a run that trains, and so does not go with --peek, --scan or the like.")
+    if options.audit and options.save:
+        raise UsageError("--audit makes no capture to --save. Use --json or --html.")
     if options.file and options.step is None and options.index is None:
         raise UsageError("--replay needs --step N for a step, or --index I for a sample.")
     options.file = options.file and str(Path(options.file).absolute())
@@ -96,14 +98,14 @@ def _work(taken: Taken, options: argparse.Namespace, redirected: ExitStack, stdo
 
     from datafetch.integrations.torch.distributed import global_rank
 
-    if global_rank() and not options.scan:
+    if global_rank() and not (options.scan or options.audit):
         return 0
     options.tokenizer = taken.tokenizer if options.tokenizer is None else options.tokenizer
     if taken.loaders and not global_rank():
         names = (f"{' and '.join(one.name for one in some)} as {split}" for split, some in taken.loaders.items())
         print(f"datafetch: took {', '.join(names)}. --loader NAME=SPLIT says otherwise.", file=sys.stderr)
     with torch.enable_grad():
-        results, capture, code = (_peek if options.peek else _scan if options.scan else _replay)(taken, options)
+        results, capture, code = next(work for flag, work in _VERBS.items() if getattr(options, flag))(taken, options)
     redirected.close()
     if global_rank():
         return 0  # A launcher ends all ranks as soon as one fails, so only the one that prints may.
@@ -144,6 +146,13 @@ def _replay(taken: Taken, options: argparse.Namespace) -> commands.Outcome:
         except ValueError as error:
             refusals.append(error)
     raise refusals[0]
+
+
+def _audit(taken: Taken, options: argparse.Namespace) -> commands.Outcome:
+    return commands.audited(taken.source, taken.model, options)
+
+
+_VERBS = {"peek": _peek, "scan": _scan, "audit": _audit, "file": _replay}
 
 
 def _end(code: int, *, owns_process: bool) -> None:

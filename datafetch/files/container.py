@@ -24,7 +24,7 @@ VERSION = 3
 # No batch's records come near this; a file that declares more is damaged or hostile.
 _MOST_BYTES = 1 << 28
 _MOST_ROWS = 300  # Before version 3.32, SQLite takes 999 values in a statement.
-_OF_CONTENTS = (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError)
+_OF_CONTENTS = (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError, struct.error)
 _OF_THE_SYSTEM = {
     getattr(sqlite3, f"SQLITE_{name}") for name in ("PERM", "BUSY", "LOCKED", "READONLY", "IOERR", "FULL", "CANTOPEN")
 }

@@ -9,24 +9,28 @@ import time
 from pathlib import Path
 
 from datafetch.files.live_writer import Destination, LiveWriter
-from datafetch.files.names import shown
-from datafetch.files.placement import Checkpoint
+from datafetch.files.names import numbered_files, rank_file, shown
+from datafetch.files.patience import called_within
+from datafetch.files.placement import Checkpoint, stored_in
 from datafetch.interrupts import faults
 from datafetch.records.alerts import warn
 from datafetch.records.launch import launched_as
 from datafetch.records.log import BatchLog, Origin
+from datafetch.records.run import LoaderState
 from datafetch.records.store import Store
 
 # Seconds. The short waits let a healthy file exist after the first batch, and hold an incident before the run dies.
 _WAIT_BRIEFLY, _WAIT_FOR_INCIDENT = 0.5, 1.0
 _WAIT_AT_THE_END, _WAIT_WHILE_IT_WRITES = 5.0, 60.0
 _LOOK_EVERY = 0.05
+# A loop that takes its loader's state at every step spends at most this share of its time waiting for the file.
+_SHARE_FOR_CHECKPOINTS = 0.01
 # The logs that wait for the file may take this share of the budget, beside the records.
 _SHARE_OF_BUDGET, _LEAST_ROOM = 1 / 4, 1 << 24
 
 
 class LiveFile:
-    """A run's side of the capture file that it writes. Nothing here touches the file system.
+    """A run's side of the capture file that it writes. It never waits for the file system beyond a bound.
 
     The loop's thread calls all methods, and the watchdog's thread calls `commit_now`. They hand work to a `LiveWriter`,
     which begins with the first batch, since only then is the rank known. Another writer takes over whenever the
@@ -49,6 +53,7 @@ class LiveFile:
         self._shown: tuple[Path | None, str] = None, ""
         self._at_exit: multiprocessing.util.Finalize[None] | None = None
         self._progress, self._waited = 0, 0.0  # the writers' latest, and for how long we have waited for more
+        self._may_wait_at = 0.0
         self._said = self._dropped = 0  # warnings, and batches whose logs found no room
         self._last_dropped: Origin | None = None
         self._losses, self._note_on_losses = (0, 0, 0), ""
@@ -96,11 +101,24 @@ class LiveFile:
             self.begin_attempt(is_resumed=True)  # An incident could not wait for this.
         self._begins_at = checkpoint
 
-    def add_checkpoint(self, checkpoint: Checkpoint) -> None:
+    def add_checkpoint(self, checkpoint: Checkpoint, *, may_be_frequent: bool = False) -> None:
         """Note that the run may be resumed from here. A job that is being preempted has little time left."""
         if self._writer is not None and self._writer.is_alive():
             self._writer.checkpoints.append(checkpoint)
-            self._wait(self._writer.hurry(), _WAIT_BRIEFLY)
+            if (began := time.monotonic()) >= self._may_wait_at or not may_be_frequent:
+                self._wait(self._writer.hurry(), _WAIT_BRIEFLY)
+                self._may_wait_at = began + (time.monotonic() - began) / _SHARE_FOR_CHECKPOINTS
+
+    def stored_states(self, rank: int) -> list[LoaderState]:
+        """The loader states that this rank's file knows, and the one that was set aside last."""
+        path = rank_file(self._to.path, rank) if self._ranks or rank or self._launched_as[1] > 1 else self._to.path
+
+        def read() -> list[LoaderState]:
+            files = filter(None, map(stored_in, (*numbered_files(path)[:1], path)))
+            return [state for stored in files for state in stored.run.loader_states]
+
+        call = called_within(_WAIT_AT_THE_END, read)
+        return call.result() if call.done() and not call.exception() else []
 
     def restart_steps(self, attempt: int) -> None:
         if self._writer is not None:

@@ -23,7 +23,7 @@ from datafetch.values.fields.roles import ROLES
 from datafetch.values.summary import Field, Summary
 
 # The facts whose parts are read without further checks.
-_FACTS: dict[str, Any] = dict.fromkeys(("extent", "subjects", "sample_rates"), dict)
+_FACTS: dict[str, Any] = dict.fromkeys(("extent", "order", "subjects", "sample_rates"), dict)
 _FACTS |= {"columns": dict[str, list[Any]], "box_formats": list, "class_maps": list[dict[str, int]]}
 # The attributes of a log that its header holds, each with its key in the file.
 HEADER_LISTS = {name: name for name in ("indices", "sources", "failures", "notes", "rewritten")} | {

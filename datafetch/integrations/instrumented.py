@@ -26,7 +26,19 @@ def reporting_class(
         how: tuple[Any, ...] = (same, base) if starting_workers.get() else (rebuild, base, instrumentation)
         return reduced_as(super(cls, self).__reduce_ex__(protocol), cls, *how)
 
+    def state_dict(self: Any, *args: Any, **kwargs: Any) -> Any:
+        instrumentation.state_taken(state := super(cls, self).state_dict(*args, **kwargs))
+        return state
+
+    def load_state_dict(self: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        instrumentation.loaded_state = state_dict
+        return super(cls, self).load_state_dict(state_dict, *args, **kwargs)
+
+    is_stateful = (
+        hasattr(instrumentation, "state_taken") and hasattr(base, "state_dict") and hasattr(base, "load_state_dict")
+    )
     common = {
+        **({"state_dict": state_dict, "load_state_dict": load_state_dict} if is_stateful else {}),
         "__reduce_ex__": __reduce_ex__,
         "_datafetch_instrumentation": instrumentation,
         "data_fetcher": property(lambda self: instrumentation.sink.fetcher),

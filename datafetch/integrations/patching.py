@@ -59,6 +59,27 @@ def patch_loaders(stack: ExitStack, phase: Phase, instrumentation_for: Instrumen
     _patch_family(stack, DataLoader, patch_class)
 
 
+def patch_loader_states(
+    stack: ExitStack, taken: Callable[[Any, Any], None], loaded: Callable[[Any, Any], None]
+) -> None:
+    """Until `stack` closes, call these with a loader and each state that the program takes of it or gives to it."""
+
+    def state_dict(plain: Around, loader: Any, /, *args: Any, **kwargs: Any) -> Any:
+        taken(loader, state := plain(loader, *args, **kwargs))
+        return state
+
+    def load_state_dict(plain: Around, loader: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = plain(loader, *args, **kwargs)
+        loaded(loader, next(iter((*args, *kwargs.values())), None))
+        return result
+
+    def patch_class(cls: type) -> None:
+        for around in (state_dict, load_state_dict):
+            _patch(stack, cls, around.__name__, around)
+
+    _patch_family(stack, DataLoader, patch_class)
+
+
 def patch_before(stack: ExitStack, cls: type, name: str, before: Callable[[Any], None]) -> None:
     """Until `stack` closes, call `before` with the instance at each call of a method that a class has or inherits."""
 

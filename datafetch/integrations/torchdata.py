@@ -6,6 +6,12 @@ import copy
 from typing import Any
 
 from datafetch.integrations.frames import calling_frames, module_of
+from datafetch.values.reach import attributes_of
+
+
+def pending_state(loader: Any) -> Any:
+    """The state that a loader was given, and has yet to start from."""
+    return attributes_of(loader).get("next_iter_state")
 
 
 def resumes_at(loader: Any) -> int:

@@ -61,6 +61,41 @@ def data_of(trainer: Any) -> list[Any]:
     return [trainer.train_dataset, trainer.eval_dataset, trainer.data_collator]
 
 
+def make_trivial(trainer: Any) -> None:
+    """Have a Trainer load its data and resume as ever, on the CPU, with no real model, callback or evaluation.
+
+    This cannot be undone, so it is for a forked process.
+    """
+    import torch
+
+    trainer._set_signature_columns_if_needed()
+    arguments, stand_in = trainer.args, torch.nn.Linear(1, 1)
+    off = "fp16 bf16 torch_compile gradient_checkpointing push_to_hub load_best_model_at_end eval_on_start"
+    off += " dataloader_pin_memory auto_find_batch_size include_num_input_tokens_seen average_tokens_across_devices"
+    vars(arguments).update({name: False for name in off.split() if vars(arguments).get(name) is True})
+    vars(arguments).update(use_cpu=True, optim="sgd", mixed_precision="no", save_total_limit=None, report_to=[])
+    vars(arguments).update(
+        dict.fromkeys(("deepspeed", "deepspeed_plugin", "neftune_noise_alpha", "metric_for_best_model"))
+    )
+    vars(arguments).update({f"{what}_strategy": "no" for what in ("save", "eval", "logging")}, fsdp=[])
+    # The batches stay as large as all of this process's GPUs make them.
+    arguments.per_device_train_batch_size = arguments.train_batch_size
+    sys.modules["accelerate.state"].AcceleratorState._reset_state(reset_partial_state=True)
+    vars(arguments).pop("_setup_devices", None)
+    _ = arguments.device
+    trainer.model = trainer.model_wrapped = stand_in
+    trainer.model_init = trainer.optimizer = trainer.lr_scheduler = trainer.neftune_noise_alpha = None
+    trainer.create_accelerator_and_postprocess()
+    optimizer = torch.optim.SGD(stand_in.parameters(), 0.1)
+    flow = importlib.import_module("transformers.trainer_callback").DefaultFlowCallback
+    trainer.callback_handler.callbacks[:] = [flow()]
+    skipped = "save_model _save_optimizer_and_scheduler _load_from_checkpoint _load_optimizer_and_scheduler"
+    vars(trainer).update(dict.fromkeys(skipped.split(), lambda *args, **kwargs: None))
+    vars(trainer)["create_optimizer"] = lambda *args: vars(trainer).update(optimizer=optimizer) or optimizer
+    vars(trainer)["training_step"] = lambda *args, **kwargs: torch.zeros(())
+    vars(trainer)["floating_point_ops"] = lambda *args: 0
+
+
 def calling_trainer() -> Any:
     """The Trainer that is calling a callback, which it does not pass itself to. `None` if there is none."""
     frames = calling_frames() if _MODULE in sys.modules else ()

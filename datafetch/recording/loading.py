@@ -22,6 +22,7 @@ from datafetch.records.log import PROBE, STATS, BatchLog
 from datafetch.records.stages import COLLATE, LOAD, PER_BATCH, PER_SAMPLE
 from datafetch.values.finite import is_finite
 from datafetch.values.generators import get_states, restore_states
+from datafetch.values.identities import identities_of
 
 # Stands for a sample that raised, under a tolerant request.
 _FAILED: Any = object()
@@ -68,6 +69,7 @@ class BatchLoader:
         self._had_alarm = (
             request.tolerant and hasattr(signal, "getitimer") and any(signal.getitimer(signal.ITIMER_REAL))
         )
+        self.stream_identities: list[int] = []  # of a stream's samples, for the journal
         self._begun = 0  # how many samples began to load; the table may list more
         self._loaded: dict[int, Snapshot | None] = {}  # each sample's snapshot before its declared stages
         self._samples: list[Any] = []  # as they went into collation
@@ -95,6 +97,8 @@ class BatchLoader:
             self._roll_back(entries, samples)
             raise
         self._state.failures_in_a_row = self._state.failures_in_a_row + 1 if sample is _FAILED else 0
+        if self._request.journal and sample is not _FAILED:
+            self.stream_identities += self.recorder.guard(identities_of, [sample], self._is_batched) or ()
         return sample
 
     def __getitems__(self, indices: Any) -> Any:

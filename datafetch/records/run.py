@@ -15,7 +15,7 @@ from datafetch.records.verdicts import Judgement
 from datafetch.records.vocabulary import Held, Vocabulary
 
 # Bounds on what a long run adds up outside the budget.
-_MOST_SPIKES, _MOST_EPOCHS = 1000, 10_000
+_MOST_SPIKES, _MOST_EPOCHS, _MOST_STATES = 1000, 10_000, 256
 
 
 @stored
@@ -27,6 +27,16 @@ class Spike(NamedTuple):
     usual: float | None
     step: int | None = None  # these two are the journal's
     attempt: int = 0
+
+
+@stored
+class LoaderState(NamedTuple):
+    """Where a plain loop stood when it called a loader's `state_dict`. A resume is known by the state that it loads."""
+
+    fingerprint: str
+    step: int  # the next one
+    loader: int | None
+    epoch: int  # the one that goes on
 
 
 @stored
@@ -62,6 +72,8 @@ class Run:
     first_values: tuple[Judgement, ...] = ()  # what the rules found in the values of each loader's first batches
     # `datafetch run` records a loader under a guessed split and number. These are the ones that its use has shown.
     renamed: dict[tuple[str, int | None], tuple[str, int | None]] = field(default_factory=dict)
+    resumes: tuple[int, ...] = ()  # the journal's attempts that began from a checkpoint
+    loader_states: tuple[LoaderState, ...] = ()  # the latest that a plain loop has taken
     command: tuple[str, ...] = ()  # of `datafetch run`: the words before its options, and the script with its own
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -116,6 +128,9 @@ class Run:
         if "first_batch" not in self.phases:
             self.phases[phase] = self.phases.get(phase, 0.0) + seconds
 
+    def add_loader_states(self, states: Iterable[LoaderState]) -> None:
+        self.loader_states = (*self.loader_states, *states)[-_MOST_STATES:]
+
     def add_spike(self, spike: Spike) -> None:
         if len(self.spikes) < _MOST_SPIKES:
             self.spikes.append(spike)
@@ -128,7 +143,8 @@ class Run:
         self.sketches = Sketches(self.sketches | other.sketches)
         self.sources |= {key: self.sources.get(key, {}) | names for key, names in other.sources.items()}
         self.first_values, self.renamed = self.first_values + other.first_values, self.renamed | other.renamed
-        self.command = self.command or other.command
+        self.command, self.resumes = self.command or other.command, tuple(dict.fromkeys(self.resumes + other.resumes))
+        self.add_loader_states(other.loader_states)
         self.losses, self.spikes = self.losses + other.losses, self.spikes + other.spikes
         self.setup, self.versions = self.setup or other.setup, self.versions or other.versions
         self.interrupted |= other.interrupted

@@ -18,9 +18,9 @@ _QUIET = 2.0
 class Progress:
     """Shows the rate and the time left where someone is there to see them. Errors are printed in any case."""
 
-    def __init__(self, name: str, total: int | None, *, shown: bool) -> None:
+    def __init__(self, name: str, total: int | None, *, shown: bool, unit: str = "batches") -> None:
         is_watched = shown and (in_notebook() or getattr(sys.stderr, "isatty", bool)())
-        self._bar = tqdm(desc=name, total=total, unit=" batches", leave=False, file=sys.stderr, disable=not is_watched)
+        self._bar = tqdm(desc=name, total=total, unit=f" {unit}", leave=False, file=sys.stderr, disable=not is_watched)
         self._quiet_until = monotonic() + (_QUIET if total else 0)
 
     def __enter__(self) -> Self:

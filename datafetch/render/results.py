@@ -140,7 +140,7 @@ def _how_closely(counts: Mapping[str, int]) -> str:
     lacking += [
         f"{counts[key]:,} with {name}" if counts[key] else f"none with {name}"
         for key, name in (("with_statistics", "statistics"), ("with_values", "values"))
-        if counts[key] < detailed
+        if counts.get(key, detailed) < detailed
     ]
     return f" ({', '.join(lacking)})" if lacking else ""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter, defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from datafetch.files.placement import Checkpoint
@@ -13,7 +13,7 @@ from datafetch.recording.sources import named_files
 from datafetch.records.journal.journal import Journal
 from datafetch.records.journal.pages import JournalEntry
 from datafetch.records.log import STATS, BatchLog, Origin
-from datafetch.records.run import Spike
+from datafetch.records.run import LoaderState, Spike
 from datafetch.session.archive import Archive
 from datafetch.session.file_names import FileNames
 from datafetch.session.first_batches import FirstBatches
@@ -159,8 +159,8 @@ class AutoPolicy(Policy):
         return entry.step if entry else None
 
     def restart_steps(self) -> None:
-        self._renumber(0)
-        if file := self.archive.file:
+        self._renumber(self._steps.current)
+        if (file := self.archive.file) and not self._steps.current:
             file.restart_steps(self._journal.attempt)
 
     def _renumber(self, step: int | None) -> None:
@@ -176,12 +176,35 @@ class AutoPolicy(Policy):
             journal.change(entry, step=step)
 
     def begin_training(self, *, is_resumed: bool) -> None:
-        if is_resumed and not self.archive.store.run.losses:
+        if is_resumed and not (self.archive.store.run.losses or self.archive.store.run.loader_states):
             # What the program has only looked at must not pass for a new attempt at the first steps.
             self._renumber(None)
         self._begin_attempt()
+        self.archive.store.run.resumes += (self._journal.attempt,) * is_resumed
         if file := self.archive.file:
             file.begin_attempt(is_resumed=is_resumed)
+
+    def state_taken(self, fingerprint: Weights, origin: Origin) -> None:
+        if self._steps.has_trainer or not self._journal.entries(*origin[:2]):
+            return
+        state = LoaderState(str(fingerprint()), self._steps.upcoming, origin.loader, origin.epoch)
+        self.archive.store.run.add_loader_states([state])
+        if file := self.archive.file:
+            file.add_checkpoint(Checkpoint(state.step, state.fingerprint), may_be_frequent=True)
+
+    def resume_from(self, fingerprint: Weights, rank: int) -> LoaderState | None:
+        if self._steps.has_trainer:
+            return None
+        wanted, file = fingerprint(), self.archive.file
+
+        def found_in(states: Iterable[LoaderState]) -> LoaderState | None:
+            return {one.fingerprint: one for one in states}.get(str(wanted))
+
+        if state := found_in(self.archive.store.run.loader_states) or (file and found_in(file.stored_states(rank))):
+            self.begin_training(is_resumed=True)
+            self.begin_at(state.step, lambda: wanted)
+            self._steps.resume_at(state.step)
+        return state or None
 
     def _begin_attempt(self) -> None:
         self._journal.begin_attempt()

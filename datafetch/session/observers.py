@@ -76,6 +76,11 @@ class Observers(Fanout):
     def sessions(self) -> list[Session]:
         return [fetcher._session for fetcher in self._fetchers if fetcher.enabled]
 
+    @property
+    def all_sessions(self) -> list[Session]:
+        """Also those of the fetchers that are not enabled now."""
+        return [fetcher._session for fetcher in self._fetchers]
+
     def joined_by(self, fetcher: Fetcher | None, callbacks: Iterable[Any]) -> Observers:
         """These observers and some more, so that wrapping twice records once for each."""
         given = [self._fetcher, *self._given, *callbacks]

@@ -8,10 +8,10 @@ from typing import Any
 from datafetch.recording.request import RecordRequest
 from datafetch.records.journal.pages import JournalEntry
 from datafetch.records.log import STATS, BatchLog, Origin
-from datafetch.records.run import Spike
+from datafetch.records.run import LoaderState, Spike
 from datafetch.session.archive import Archive
 
-# Gives a fingerprint of a model's weights. That takes time, so it is called only if a policy needs it.
+# Gives a fingerprint of a model's weights or a loader's state. That takes time, so it is called only if needed.
 Weights = Callable[[], str | None]
 
 
@@ -79,6 +79,13 @@ class Policy:
 
     def add_checkpoint(self, step: int, weights: Weights) -> None:
         """A later run may begin at this step, with these weights."""
+
+    def state_taken(self, fingerprint: Weights, origin: Origin) -> None:
+        """The program has taken a training loader's state, which goes on in the epoch of `origin`."""
+
+    def resume_from(self, fingerprint: Weights, rank: int) -> LoaderState | None:
+        """A loader starts from a state. If the run knows that one, it resumes at the step at which it was taken."""
+        return None
 
     def wait_share(self, split: str) -> float | None:
         """The share of its time that the loop has waited for a split's latest batches, if the journal tells."""

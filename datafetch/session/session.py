@@ -84,6 +84,11 @@ class Session:
     def store(self) -> Store:
         return self.archive.store
 
+    @property
+    def journal_policy(self) -> Policy:
+        """The policy that has kept the journal, also if its block has ended."""
+        return self._policies.get("auto", self.policy)
+
     @contextmanager
     def configured(self, settings: Settings, run: Training | None = None) -> Iterator[None]:
         """Use other settings inside a block, and tell `run` of its batches.

@@ -13,6 +13,8 @@ class StepCounter:
     long as no optimizer has been seen.
     """
 
+    _first = 0  # the step at which a plain loop has resumed
+
     def __init__(self) -> None:
         self.current: int | None = None
         self.has_trainer = False
@@ -25,6 +27,14 @@ class StepCounter:
     def unfinished(self) -> int | None:
         """The step that has begun and not ended, where that can be told without counting batches."""
         return self.current if self.has_trainer else self._next if self.has_optimizer else None
+
+    @property
+    def upcoming(self) -> int:
+        """The first step of a plain loop that has had no batch yet."""
+        return max(self._next, 0 if self.current is None else self.current + 1)
+
+    def resume_at(self, step: int) -> None:
+        self.current, self._next, self._first, self._has_batch = max(step - 1, 0) if step else None, step, step, False
 
     def use_trainer(self, has_trainer: bool) -> None:
         """Say whether a trainer numbers the steps from now on."""
@@ -50,11 +60,11 @@ class StepCounter:
         return self.current if self.has_optimizer else None
 
     def optimizer_stepped(self) -> bool:
-        """Count a step, once for all of a batch's optimizers. If it is the first, all batches so far were of step 0."""
+        """Count a step, once for all of a batch's optimizers. Say if it is the first, which had all batches so far."""
         if self.has_trainer or not self._has_batch:
             return False
         is_first, self.has_optimizer, self._has_batch = not self.has_optimizer, True, False
         if is_first:
-            self.current = self._next = 0
+            self.current = self._next = self._first
         self._next += 1
         return is_first

@@ -14,6 +14,7 @@ from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
 from datafetch.analysis.signals.text.sequences import Sequences, sequences_of
 from datafetch.records.identity import Ledger
 from datafetch.records.incidents import Incident
+from datafetch.records.journal.steps import Steps
 from datafetch.records.run import Run, Spike
 from datafetch.records.screen import Screen
 from datafetch.records.selection import Selection
@@ -64,6 +65,10 @@ class CheckContext:
     @property
     def spikes(self) -> list[Spike]:
         return self._selection.spikes() if self._selection else self.run.spikes
+
+    @property
+    def steps(self) -> Steps | None:
+        return self._selection.steps if self._selection else None
 
     def replay_command(self, loader: LoaderKey, step: int) -> str:
         """What to type, or without a file what to call, to make the batches of a step again."""

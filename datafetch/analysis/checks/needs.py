@@ -15,6 +15,7 @@ class Has(enum.Flag):
     IMAGE, MASK, BOXES, LABEL, TOKENS, TRAIN, HELD_OUT, WORKERS, RANKS = (1 << bit for bit in range(9))
     CLASS_NAMES = enum.auto()  # in two loaders
     FEW_BATCHES = enum.auto()  # under four, in a training loader
+    RESUMED = enum.auto()
     REAL_RUN = enum.auto()  # it is no peek, scan or replay
 
 
@@ -28,6 +29,7 @@ def traits_of(run: Run, coverage: Sequence[Coverage]) -> Has:
         "RANKS": any((one.get("world_size") or 0) > 1 for one in facts),
         "CLASS_NAMES": sum(bool(one.get("class_maps")) for one in facts) > 1,
         "FEW_BATCHES": any(one.split == "train" and one.batches < 4 for one in coverage),
+        "RESUMED": bool(run.resumes),
         "REAL_RUN": not any(one.get("rehearsal") for one in facts),
     }
     return Has(sum(flag.value for name, flag in Has.__members__.items() if traits.get(name)))

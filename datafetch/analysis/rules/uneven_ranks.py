@@ -40,14 +40,21 @@ class UnevenRanks(Rule):
         found: dict[LoaderKey, Verdict] = {}
         for (loader, _), ranks in epochs.items():
             self.ran |= len(ranks) > 1
-            shortest = min(((count, rank) for rank, (count, ran_out) in ranks.items() if ran_out), default=None)
-            longest = max((count, rank) for rank, (count, _) in ranks.items())
-            if loader in self._loaders and shortest and shortest[0] < longest[0]:
-                is_training = loader[0] == "train"
-                effect = "DDP hangs when a rank runs out first." if is_training else "A step that syncs would hang."
-                message = (
-                    f"Rank {shortest[1]} gets {shortest[0]:,} batches, but rank {longest[1]} gets {longest[0]:,}. "
-                    f"{effect} Give each rank equally many, by dropping or padding the rest."
-                )
-                found.setdefault(loader, self.verdict(Evidence(loader), "error" if is_training else "info", message))
+            if loader in self._loaders and (words := uneven(loader, ranks)):
+                found.setdefault(loader, self.verdict(Evidence(loader), *words))
         yield from found.values()
+
+
+def uneven(loader: LoaderKey, ranks: dict[int, tuple[int, bool]]) -> tuple[str, str] | None:
+    """The severity and the message, given each rank's count of batches in one epoch and whether it ran out."""
+    shortest = min(((count, rank) for rank, (count, ran_out) in ranks.items() if ran_out), default=None)
+    longest = max(((count, rank) for rank, (count, _) in ranks.items()), default=(0, 0))
+    if not shortest or shortest[0] >= longest[0]:
+        return None
+    is_training = loader[0] == "train"
+    effect = "DDP hangs when a rank runs out first." if is_training else "A step that syncs would hang."
+    message = (
+        f"Rank {shortest[1]} gets {shortest[0]:,} batches, but rank {longest[1]} gets {longest[0]:,}. "
+        f"{effect} Give each rank equally many, by dropping or padding the rest."
+    )
+    return "error" if is_training else "info", message

@@ -39,6 +39,10 @@ def has_own_loss(model: nn.Module) -> bool:
     return False
 
 
+def mentions(model: nn.Module, name: str) -> bool:
+    return any(name in names_in(code) for code in _own_methods(model))
+
+
 def _own_methods(module: nn.Module) -> Iterator[types.CodeType]:
     for cls in (cls for cls in type(module).__mro__ if not package_of(cls)):
         yield from (item.__code__ for item in vars(cls).values() if isinstance(item, types.FunctionType))

@@ -37,6 +37,7 @@ class Envelope:
     error: Any = None  # the exception, or from a worker torch's wrapper of it
     fault: str | None = None  # what went wrong in our own code
     entry: JournalEntry | None = None
+    identities: list[int] | None = None  # of a stream's samples, until they are in the entry
 
     def pin_memory(self) -> Envelope:
         from torch.utils.data._utils.pin_memory import pin_memory

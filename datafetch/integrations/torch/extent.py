@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 from torch.utils import data
 
+from datafetch.integrations.accelerate import samplers_of
 from datafetch.ops.datasets import inner_datasets
 from datafetch.values.arrays import is_tensor
 from datafetch.values.describe import describe
 from datafetch.values.fields.marks import marks_of
 from datafetch.values.fields.roles import has_word
+from datafetch.values.packages import is_from
 from datafetch.values.reach import attributes_of
 
 # So many rows are marked, for the rule to see whether sample i is made of row i.
@@ -22,6 +24,7 @@ _MOST_MARKED = 32
 _MOST_COLUMNS = 8
 _LARGEST_ROW = 1 << 22
 _LIMIT_WORDS = ("max", "limit", "debug", "subset", "first", "take", "step", "iteration", "epoch", "train", "split")
+_EACH_ONCE = ("SequentialSampler", "RandomSampler", "DistributedSampler")
 _LENGTH_WORDS = ("len", "length")
 
 
@@ -41,6 +44,18 @@ def extent_of(loader: Any) -> dict[str, Any]:
         if held := _rows_past_the_length(dataset):
             extent["held"] = held
     return extent
+
+
+def order_of(loader: Any) -> dict[str, Any]:
+    """The fact "order": whether the sampler `draws` with replacement, and the `population` if it gives each once."""
+    sampler = (samplers_of(loader) or [None])[-1]
+    attributes = attributes_of(sampler)
+    order: dict[str, Any] = {"draws": attributes.get("replacement") is True}
+    # torchdata has samplers of the same names. The length of any other may take long, or draw random numbers.
+    is_known = is_from(type(sampler), "torch", "torchdata", "accelerate") and attributes.get("_num_samples") is None
+    if is_known and type(sampler).__name__.removeprefix("Seedable").removeprefix("Stateful") in _EACH_ONCE:
+        order["population"] = None if order["draws"] else len(loader.dataset)
+    return order
 
 
 def _sampler_of(loader: Any) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from torch.utils.data import ConcatDataset, IterableDataset
 from datafetch.incidents.cgroups import usable_cores
 from datafetch.integrations.torch.declarations import box_formats, columns, sample_rates, subjects
 from datafetch.integrations.torch.distributed import replicas_of, world_size
-from datafetch.integrations.torch.extent import extent_of
+from datafetch.integrations.torch.extent import extent_of, order_of
 from datafetch.interrupts import ignoring
 from datafetch.ops.datasets import datasets_in, inner_datasets
 from datafetch.ops.declared import Stages, keep_apart
@@ -58,6 +58,8 @@ def facts_of(loader: Any, trainer: Any) -> dict[str, Any]:
         facts["no_loader"] = True
     if _ignores_index(dataset):
         facts["ignores_index"] = True
+    with ignoring():
+        facts["order"] = {} if facts["stream"] else order_of(loader)
     with ignoring():
         facts["class_maps"] = _class_maps(dataset)
     with ignoring():

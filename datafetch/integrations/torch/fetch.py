@@ -122,6 +122,6 @@ def _run(fetcher: Any, fetch: Callable[[Any], Any], loader: BatchLoader, indices
             log.values = recorder.guard(for_the_queue, log.values) or {}
         log.timing = began.timing(ours=recorder.overhead)
     try:
-        return Envelope(batch, log, error, recorder.fault)
+        return Envelope(batch, log, error, recorder.fault, identities=loader.stream_identities)
     finally:
         del error  # its traceback holds this frame

@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from datafetch.integrations import accelerate
+from datafetch.integrations import accelerate, torchdata
 from datafetch.integrations.frames import iterating_frame
+from datafetch.integrations.instrumented import guarded
 from datafetch.integrations.lightning.loops import driving_trainer, next_position, running_split
 from datafetch.integrations.lightning.transfer import Transfers
 from datafetch.integrations.tokenizers.finding import find_vocabularies
@@ -70,9 +71,25 @@ class LoaderInstrumentation:
         self.epoch_lags: list[list[int]] = []
         self._driver: tuple[int, Callable[[], Any]] | None = None
         self.classes: dict[type, type] = {}
+        self.loaded_state: Any = None  # what `load_state_dict` was given since the latest iteration began
 
     def __reduce__(self) -> Any:
         return LoaderInstrumentation, (self.sink, self.split, self.number)
+
+    def state_taken(self, state: Any) -> None:
+        """Take note of what the loader's `state_dict` has given, so that a resume from it can be recognised."""
+        if self.epochs and not self.stand_in_trainer:
+            origin = Origin(self.split or "train", self.number, self.epochs - (self.ran_out_at is None))
+            for session in self.sink.all_sessions:
+                guarded(self.sink, session.journal_policy.state_taken, lambda: _state_fingerprint(state), origin)
+
+    def take_up_state(self, loader: Any) -> None:
+        """As an iteration begins: go on as the loader whose state this one was given, if the run knows that."""
+        state, self.loaded_state = self.loaded_state or torchdata.pending_state(loader), None
+        for session in self.sink.sessions if state and not self.stand_in_trainer else ():
+            resume = session.policy.resume_from
+            if known := guarded(self.sink, resume, lambda: _state_fingerprint(state), global_rank()):
+                self.number, self.epochs = known.loader or 0, known.epoch
 
     def note_driver(self) -> None:
         """Remember the Trainer that asks for an iterator, in case the loader makes torch's in another thread."""
@@ -119,6 +136,7 @@ class LoaderIteration:
         self._has_announced = False
         self._paced: tuple[int, list[RecordRequest]] | None = None  # the latest batch asked about, with the answers
         self._dataset = getattr(loader, "dataset", None)
+        instrumentation.take_up_state(loader)
         trainer, loaders = instrumentation.driver()
         self._trainer = weakref.ref(trainer) if trainer else lambda: None
         self._transfers = instrumentation.transfers if trainer else None
@@ -337,6 +355,10 @@ class LoaderIteration:
             recorder.guard(recorder.add_statistics, position, batch)
         log = recorder.guard(lambda: recorder.finish(finite=finite, timing=Timing(ours=recorder.overhead)))
         return Envelope(batch, log, fault=recorder.fault)
+
+
+def _state_fingerprint(state: Any) -> str:
+    return f"{batch_fingerprint(state)[0]:x}"
 
 
 def _add_entry(envelope: Envelope) -> None:

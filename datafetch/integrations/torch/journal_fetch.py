@@ -15,7 +15,7 @@ from torch.utils.data import ConcatDataset, Subset, get_worker_info
 
 from datafetch.frames import local_value, local_values
 from datafetch.integrations.torch.envelope import Envelope
-from datafetch.interrupts import faults, is_from_outside
+from datafetch.interrupts import faults, ignoring, is_from_outside
 from datafetch.recording.loading import NoBatch
 from datafetch.recording.request import RecordRequest
 from datafetch.recording.samples import SampleTable
@@ -29,6 +29,7 @@ from datafetch.records.log import LIGHT, BatchLog
 from datafetch.records.stages import COLLATE, LOAD
 from datafetch.statements.lines import innermost_line
 from datafetch.values.generators import global_generators, owned_generators, restore_states
+from datafetch.values.identities import identities_of
 
 
 def forget_journal(fetcher: Any) -> None:
@@ -54,11 +55,12 @@ def fetch_journalled(
         listed = [position if is_stream else indices]
     elif is_stream:
         listed = list(range(position, position + len(indices)))
-        if request.is_empty:
-            fetcher.collate_fn = functools.partial(_collate_and_count, collate, listed)
     else:
         listed = indices[:] if isinstance(indices, list) else list(indices)
         indices = indices if hasattr(indices, "__len__") else listed  # an iterator has been used up
+    identities: list[int] = []
+    if is_stream and request.is_empty:
+        fetcher.collate_fn = functools.partial(_collate_stream, collate, listed, identities, fetcher.auto_collation)
     began = perf_counter()
     try:
         envelope = fetch(indices)
@@ -77,7 +79,11 @@ def fetch_journalled(
     if is_stream and envelope.log is not None:
         listed = envelope.log.indices
     try:
-        envelope.entry = entry_maker.finish(entry, listed, None if envelope.batch is NoBatch else envelope.batch)
+        batch, known = None if envelope.batch is NoBatch else envelope.batch, envelope.identities or identities
+        envelope.entry, envelope.identities = (
+            entry_maker.finish(entry, listed, batch, known if is_stream else None),
+            None,
+        )
     except faults() as error:
         envelope.fault = reason_for(error)
     return envelope
@@ -89,9 +95,13 @@ def _begin_journal(fetcher: Any) -> EntryMaker:
     return entry_maker
 
 
-def _collate_and_count(collate: Callable[[Any], Any], positions: list[int], samples: Any) -> Any:
-    """A stream's last batch may be short, which only its collate function gets to see."""
-    del positions[len(samples) :]
+def _collate_stream(
+    collate: Callable[[Any], Any], positions: list[int], identities: list[int], is_batched: bool, samples: Any
+) -> Any:
+    """Only the collate function gets to see a stream's samples, and that its last batch is short."""
+    del positions[len(samples) if is_batched else 1 :]
+    with ignoring():  # They are then not known again.
+        identities += identities_of(samples if is_batched else [samples], is_batched)
     return collate(samples)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from datafetch.records.journal.pages import JournalEntry, pack_indices
+from datafetch.records.journal.pages import JournalEntry, pack_indices, pack_stream
 from datafetch.values.fingerprints import batch_fingerprint
 from datafetch.values.generators import get_state, get_states
 
@@ -41,13 +41,16 @@ class EntryMaker:
                     entry.states[name] = state
         return entry
 
-    def finish(self, entry: JournalEntry, indices: Sequence[Any], batch: Any) -> JournalEntry:
+    def finish(
+        self, entry: JournalEntry, indices: Sequence[Any], batch: Any, identities: list[int] | None
+    ) -> JournalEntry:
+        """`identities` are those of a stream's samples, whose `indices` are only positions."""
         if entry.states and not entry.is_keyframe:
             drawn = {name: one for name, one in entry.states.items() if get_state(self.generators[name]) != one}
             self._stored.update(drawn)
             entry.states = drawn
         self._samples_left -= len(indices)
         self._batches_left -= 1
-        entry.packed_indices = pack_indices(indices)
+        entry.packed_indices = pack_indices(indices) if identities is None else pack_stream(indices, identities)
         entry.fingerprint, entry.finite = batch_fingerprint(batch)
         return entry

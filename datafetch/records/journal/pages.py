@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import struct
 import zlib
 from array import array
 from collections.abc import Iterable, Sequence
@@ -35,7 +36,8 @@ ROW = np.dtype(
     ]
 )
 PARTS = ("rows", "indices", "states", "names")
-_MOST_BYTES = 1 << 28
+_MOST_BYTES, _MOST_POSITIONS = 1 << 28, 1 << 22
+_STREAM = struct.Struct("<cIQ")
 
 
 def pack_indices(indices: Sequence[Any]) -> bytes:
@@ -46,7 +48,30 @@ def pack_indices(indices: Sequence[Any]) -> bytes:
         return b"J" + json.dumps(Encoder().encode([plain_index(index) for index in indices])).encode()
 
 
+def pack_stream(positions: Sequence[int], identities: Sequence[int]) -> bytes:
+    """The consecutive positions of a stream's samples, and then what each is known by."""
+    return _STREAM.pack(b"S", len(positions), positions[0] if positions else 0) + array("Q", identities).tobytes()
+
+
+def identities_in(data: bytes) -> np.ndarray:
+    """For each sample of packed indices, a number that is the same whenever that sample comes."""
+    if data[:1] == b"S":
+        return np.frombuffer(data, np.uint64, offset=_STREAM.size)
+    if data[:1] == b"I":
+        return np.frombuffer(data, np.uint32, offset=1).astype(np.uint64)
+    indices = unpack_indices(data)
+    indices = indices[0] if len(indices) == 1 and isinstance(indices[0], list) else indices
+    return np.array([one if type(one) is int and 0 <= one < 2**63 else _hashed(one) for one in indices], np.uint64)
+
+
+def _hashed(index: Any) -> int:
+    return xxhash.xxh3_64_intdigest(ascii(index).encode())
+
+
 def unpack_indices(data: bytes) -> list[Any]:
+    if data[:1] == b"S":
+        _, count, first = _STREAM.unpack_from(data)
+        return list(range(first, first + min(count, _MOST_POSITIONS)))
     if data[:1] == b"J":
         return list(Decoder().decode(json.loads(data[1:])))
     return array("I", data[1:]).tolist()

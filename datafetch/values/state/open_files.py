@@ -26,6 +26,16 @@ def read_positions() -> list[list[int]]:
     return found
 
 
+def detach_open_files() -> None:
+    """In a forked process: read each such file from a position of its own, and no longer move the parent's."""
+    for descriptor, _, position in read_positions():
+        with suppress(OSError):
+            own = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
+            os.lseek(own, position, os.SEEK_SET)
+            os.dup2(own, descriptor, inheritable=os.get_inheritable(descriptor))
+            os.close(own)
+
+
 def file_name(descriptor: int) -> str | None:
     """The name of an open file, where the system tells it."""
     with suppress(OSError):
