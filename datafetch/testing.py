@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import os
 import random
 from collections.abc import Iterable
@@ -17,6 +19,7 @@ from datafetch.api.rewind import Rewind
 from datafetch.api.scan import scan
 from datafetch.capture import Capture, load
 from datafetch.records.store import Store
+from datafetch.values.statistics import text_fingerprint
 
 __all__ = ["assert_healthy", "assert_matches"]
 
@@ -61,7 +64,8 @@ def assert_matches(
 ) -> None:
     """Peek at a source, and fail if it differs from a saved baseline.
 
-    The baseline holds summaries and none of the data, so it can be committed.
+    The baseline holds summaries and none of the data, so it can be committed. The number of samples is compared, and
+    so is each sample's summary, within 1% of its spread.
 
     Args:
         source: Anything that `peek` takes.
@@ -77,22 +81,32 @@ def assert_matches(
     """
     __tracebackhide__ = True
     path = Path(path)
-    with Rewind():
-        # The same samples each time make for a sharper comparison.
-        torch.default_generator.manual_seed(0)
-        np.random.seed(0)
-        random.seed(0)
-        capture = _without_values(peek(source, split, batches, model=model, lines=False))
+    look = functools.partial(_seeded_peek, source, split, batches, model)
+    capture = look()
     update, is_missing = update or os.environ.get("DATAFETCH_UPDATE") == "1", not path.exists()
     if update or is_missing:
         path.parent.mkdir(parents=True, exist_ok=True)
         capture.save(path)
         if not update:
             raise AssertionError(f"There was no baseline, so {path} was written. Look at it, commit it, and run again.")
-    elif diff := load(path).diff(capture):
+        return
+    baseline = load(path)
+    if baseline.diff(capture) and not inspect.isgenerator(source) and capture.diff(look()):
+        # It does not repeat itself from the same seeds, so its samples cannot be compared one by one.
+        for log in capture._selection.store.logs:
+            log.generators = {}
+    if diff := baseline.diff(capture):
         raise AssertionError(
             f"The pipeline differs from {path}. If that is meant, run with DATAFETCH_UPDATE=1.\n{diff}"
         )
+
+
+def _seeded_peek(source: Any, split: str | None, batches: int, model: Any) -> Capture:
+    with Rewind():
+        torch.default_generator.manual_seed(0)
+        np.random.seed(0)
+        random.seed(0)
+        return _without_values(peek(source, split, batches, model=model, lines=False))
 
 
 def _without_values(capture: Capture) -> Capture:
@@ -103,6 +117,8 @@ def _without_values(capture: Capture) -> Capture:
     for loader, steps in channel_means(capture._selection).items():
         store.run.facts.setdefault(loader, {})[CHANNELS_FACT] = steps
     for log in source.logs:
-        log.generators, log.files = {}, []
+        # A hash of each state is enough to tell whether two runs made the same draws.
+        log.generators = {name: b"%x" % text_fingerprint(state) for name, state in log.generators.items()}
+        log.files = []
         store.add(log, with_values=False)
     return Capture(store)

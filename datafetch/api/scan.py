@@ -156,6 +156,9 @@ def _scan_split(
     store.budget, store.values_spent = start + int(share * _FIRST_EPOCH_SHARE), False
     store.value_ceiling = start + int(share * _VALUE_SHARE)
     taken = _run(dry_run, policy, split, loaders, 0, batches)
+    if any(dry_run.tells_epoch(one) for _, one in each_loader(loaders)):
+        for facts in (facts for loader, facts in store.run.facts.items() if loader[0] == split):
+            facts["told_epoch"] = True
     if not taken or any(counts_its_own_epochs(unwrapped(one)) for _, one in each_loader(loaders)):
         return taken
     store.budget = start + share

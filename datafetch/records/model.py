@@ -32,3 +32,5 @@ class ModelFacts(NamedTuple):
     std: tuple[float, ...] = ()
     channel_order: str | None = None  # "RGB" or "BGR"
     sample_rate: int | None = None
+    target_positions: int | None = None  # the longest transcript that a speech model's decoder can emit
+    frame_stride: int | None = None  # how many samples of sound make one output of a CTC model

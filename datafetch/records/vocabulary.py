@@ -2,10 +2,22 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from datafetch.pickling import stored
+
+RAW_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+_BRACKETED = re.compile(r"<[|｜]?([^\s<>]+?)[|｜]?>|\[([A-Za-z_]+)\]|_*(PAD|SOS|BOS|EOS|UNK)_*")
+STARTS = re.compile(r"s|bos|sos|cls|start|go|(start|begin)_?of_?(text|sentence)")
+ENDS = re.compile(r"/s|eos|sep|end|stop|return|im_end|eo[tm](_id)?|end_?of_?(text|turn|sentence|utterance)")
+
+
+def special_name(token: str) -> str | None:
+    """`eos` for `<eos>`, `[EOS]` or `<|eos|>`, and `None` for a token that does not look special."""
+    found = None if RAW_BYTE.fullmatch(token) else _BRACKETED.fullmatch(token)
+    return next(filter(None, found.groups())).lower().replace("▁", "_") if found else None
 
 
 @stored
@@ -38,6 +50,12 @@ class Vocabulary:
     def texts_of(self, tokens: Iterable[int]) -> dict[int, bytes]:
         """The texts of those tokens that have one."""
         return {token: text for token in tokens if (text := self.text_of(token)) is not None}
+
+    @property
+    def unknown(self) -> int | None:
+        """The token for text that it has no other for."""
+        texts = ((token, (self.text_of(token) or b"").decode(errors="replace").strip()) for token in self.special)
+        return next((token for token, text in texts if special_name(text) in ("unk", "unknown", "oov")), None)
 
     def name_of(self, token: int) -> str:
         """The token for a message: `</s> (2)`."""

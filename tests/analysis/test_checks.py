@@ -57,7 +57,7 @@ def test_every_code_has_a_case():
         "worker-death",
         "worker-memory",
         "step-failure",
-    } - {"loss-spike", "model-mismatch", "uneven-ranks"}
+    } - {"loss-spike", "broken-resume", "uneven-ranks"}
 
 
 def test_one_cause_in_two_splits_is_one_finding():

@@ -1,11 +1,14 @@
 import itertools
 import json
+import random
+import re
+import secrets
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
 
@@ -123,6 +126,7 @@ def test_channels_that_are_shuffled_at_random_are_no_difference(photos):
 
 def test_nor_is_a_random_swap_that_by_chance_went_the_other_way_each_time(photos):
     def look_with(first):
+        seed(first + 1)
         orders = itertools.cycle([[0, 1, 2], [2, 1, 0]][::first])
         steps = T.Compose([T.CenterCrop(64), T.ToTensor(), Reorder(lambda: next(orders)), T.Normalize(0.5, 0.5)])
         return datafetch.peek(DataLoader(ImageFolder(photos, steps), 8))
@@ -151,3 +155,75 @@ def test_it_is_said_where_channels_cannot_be_compared(photos):
     diff = datafetch.peek(reading(photos, 1)).diff(datafetch.peek(reading(photos, -1), budget="60kB"))
     assert not diff
     assert "channels was not compared" in diff.notes[-1]
+
+
+class Signals(Dataset):
+    def __init__(self, count=48, backwards=False, fresh=False):
+        self.rows, self.backwards = np.random.default_rng(0).normal(size=(count, 40)).astype("float32"), backwards
+        self.fresh = fresh
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        row = self.rows[index] + np.float32(random.random())
+        if self.backwards and index % 4 == 0:
+            row = row[::-1].copy()
+        return row * np.float32(secrets.randbelow(100) / 1000 + 1) if self.fresh else row
+
+
+def scanned(dataset, value=0):
+    seed(value)
+    return datafetch.scan(DataLoader(dataset, 8, shuffle=True))
+
+
+def test_the_number_of_samples_is_compared_whatever_the_seeds():
+    (difference,) = scanned(Signals(48)).diff(scanned(Signals(41), 1))
+    assert (difference.kind, difference.message) == ("count", "The dataset had 48 samples, and has 41.")
+
+
+def test_the_same_samples_under_the_same_draws_name_the_line_and_both_values():
+    before, after = scanned(Signals()), scanned(Signals(backwards=True))
+    (added,), (removed,) = before.diff(after), after.diff(before)
+    assert added.line == removed.line
+    assert "`row = row[::-1].copy()`, is where they part" in added.message
+    assert "`row = row[::-1].copy()`, runs only in the first" in removed.message
+    index, was, place, now = re.search(
+        r"#(\d+), the value was (\S+) at \[(\d+)\], and is (\S+) ", added.message
+    ).groups()
+    row = Signals().rows[int(index)]
+    assert float(now) - float(was) == pytest.approx(row[39 - int(place)] - row[int(place)], abs=0.01)
+    assert "12 of 48 samples" in added.message
+
+
+def test_other_seeds_are_said_to_leave_the_samples_uncompared():
+    diff = scanned(Signals()).diff(scanned(Signals(), 1))
+    assert not diff
+    assert "same seeds" in diff.notes[-1]
+
+
+def test_a_new_alarm_is_a_difference():
+    before, after = (datafetch.scan(cases.invariants.the_action_is_a_copy_of_the_state(one)) for one in (False, True))
+    assert "Only the second has the warning target-leak" in list(before.diff(after))[-1].message
+    assert "Only the first has the warning target-leak" in list(after.diff(before))[-1].message
+
+
+def test_a_baseline_guards_the_count_and_each_sample_within_a_tolerance(tmp_path):
+    def check(dataset, **options):
+        assert_matches(DataLoader(dataset, 8, shuffle=True), tmp_path / "base.db", **options)
+
+    check(Signals(), update=True)
+    rounded, spoilt = Signals(), Signals()
+    rounded.rows = rounded.rows.astype("float16").astype("float32")
+    spoilt.rows[::6] *= 1.2
+    check(rounded)
+    with pytest.raises(AssertionError, match=r"samples\s+with\s+the\s+same\s+draws"):
+        check(spoilt)
+    with pytest.raises(AssertionError, match=r"had\s+48\s+samples"):
+        check(Signals(47))
+
+
+def test_a_baseline_allows_for_randomness_that_no_seed_fixes(tmp_path):
+    for update in (True, False):
+        assert_matches(DataLoader(Signals(fresh=True), 8), tmp_path / "base.db", update=update)
+    assert len(datafetch.load(tmp_path / "base.db").records) > 32

@@ -110,3 +110,21 @@ def test_watch_keeps_the_facts_of_its_model_and_so_does_the_file(tmp_path):
 def test_what_is_no_module_is_refused():
     with pytest.raises(TypeError, match=r"model= is an nn\.Module"):
         datafetch.peek([1, 2], model="resnet18")
+
+
+def test_a_transcript_longer_than_whispers_decoder():
+    sizes = dict.fromkeys(("encoder_layers", "decoder_layers", "encoder_attention_heads", "decoder_attention_heads"), 1)
+    config = transformers().WhisperConfig(d_model=8, max_target_positions=20, **sizes)
+    lengths = [18, 20, 21, 9]
+    rows = [{"input_features": torch.randn(80, 3000), "labels": torch.randint(300, 900, (size,))} for size in lengths]
+    model = transformers().WhisperForConditionalGeneration(config)
+    assert found({"val": DataLoader(rows)}, model) == [("model-mismatch", "warning", [2])]
+
+
+def test_ctc_needs_a_frame_for_each_label_and_one_between_repeats():
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    convolutions = {"conv_dim": (4, 4), "conv_stride": (10, 20), "conv_kernel": (10, 20)}
+    model = transformers().Wav2Vec2ForCTC(transformers().Wav2Vec2Config(**sizes, **convolutions))
+    labels = [torch.arange(2, 12), torch.arange(2, 13), torch.tensor([2, 2, 3, 3, 4, 4, 5, 5])]
+    rows = [{"input_values": torch.randn(2000) / 9, "labels": one} for one in labels]
+    assert found({"val": DataLoader(rows)}, model) == [("model-mismatch", "warning", [1, 2])]

@@ -98,6 +98,38 @@ def test_one_late_sample_is_named(fault, kind, workers):
         assert found[0].line_text == "image = image * spread / spread"
 
 
+@pytest.mark.parametrize(
+    ("code", "line"),
+    [
+        ("odd-sample", "frames = frames[:0]"),
+        ("odd-sample", "tags = tags.repeat(7)"),
+        ("misaligned-fields", "tags = tags[1:]"),
+    ],
+)
+def test_late_samples_that_break_an_invariant_are_all_named_with_their_line(code, line):
+    odd = list(range(LATE, LATE + 60, 6))
+
+    class Utterances(Dataset):
+        def __len__(self):
+            return SIZE
+
+        def __getitem__(self, index):
+            length = 9 if index in odd and "repeat" in line else 8 + index * 7 % 60
+            frames, tags = torch.arange(index, index + 3.0 * length).sin().view(-1, 3), torch.arange(length) % 5
+            if index in odd and line == "frames = frames[:0]":
+                frames = frames[:0]
+            elif index in odd and line == "tags = tags[1:]":
+                tags = tags[1:]
+            elif index in odd:
+                tags = tags.repeat(7)
+            return {"features": frames, "labels": tags if code == "misaligned-fields" else tags[: len(tags) // 2]}
+
+    capture = datafetch.scan(DataLoader(Utterances(), 4, collate_fn=list), "val")
+    assert [(one.code, one.indices) for one in alarms(capture)] == [(code, odd)]
+    assert alarms(capture)[0].line_text == line or "repeat" in line
+    assert capture.check().judged["val"]["in_detail"] < SIZE / 2
+
+
 def test_a_suspect_is_made_again_with_the_same_draws():
     drawn = []
 

@@ -174,7 +174,7 @@ def _one_for_each_cause(verdicts: list[Verdict], selection: Selection) -> list[F
     }
     causes: dict[object, Finding] = {}
     for at, verdict in enumerate(verdicts):
-        if (verdict.code, verdict.split, verdict.loader) in explained:
+        if (verdict.code, verdict.split, verdict.loader) in explained or _is_said_better(verdict, verdicts):
             continue
         culprit = (verdict.op or "").rpartition(" (")[0] or verdict.line
         spans_splits = RULES.get(verdict.code, Rule).spans_splits
@@ -183,6 +183,20 @@ def _one_for_each_cause(verdicts: list[Verdict], selection: Selection) -> list[F
         if first.split != verdict.split and (addition := f" The same goes for {verdict.split}.") not in first.message:
             causes[key] = dataclasses.replace(first, message=first.message + addition)
     return list(causes.values())
+
+
+def _is_said_better(verdict: Verdict, verdicts: list[Verdict]) -> bool:
+    """Whether a general rule's samples are those of another alarm, which knows the cause. Of two such, one stays."""
+    if not (RULES.get(verdict.code, Rule).is_general and verdict.samples):
+        return False
+    others = [
+        one
+        for one in verdicts
+        if one.severity != "info" and one[2:4] == verdict[2:4]
+        if not RULES.get(one.code, Rule).is_general or one.code < verdict.code
+    ]
+    named = {repr(index) for one in others for index, _ in one.samples}
+    return all(repr(index) in named for index, _ in verdict.samples)
 
 
 def finding_of(verdict: Verdict, selection: Selection) -> Finding:

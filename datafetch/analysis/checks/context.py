@@ -55,6 +55,12 @@ class CheckContext:
         """Whether it is a training loader. A bare dataset has no order, and `overfit_batches` fixes it on purpose."""
         return loader[0] == "train" and not (self.fact(loader, "bare") or self.fact(loader, "overfits"))
 
+    def may_be_told_the_epoch(self, loader: LoaderKey) -> str:
+        """A sentence, if a dataset has a `set_epoch` that a scan did not call, and that the user's loop may."""
+        if not self.fact(loader, "has_set_epoch") or self.fact(loader, "told_epoch"):
+            return ""
+        return " That is no fault if your loop calls the dataset's set_epoch. Lightning does not, nor did this scan."
+
     def ranks_of_a_replica(self, loader: LoaderKey) -> int:
         """How many ranks may get the same samples, as those do that hold parts of one copy of the model."""
         if self.is_outside_a_group(loader):

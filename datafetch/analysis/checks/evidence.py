@@ -52,8 +52,9 @@ class Evidence:
         whole.hits, whole.unnamed = sum(part.hits for part in parts), sum(part.unnamed for part in parts)
         return whole
 
-    def add(self, samples: Sequence[SampleTrace], about: FieldVersion | None = None) -> None:
-        """Count one case, which concerns these samples. One `about` a field of one sample names that field's file."""
+    def add(self, samples: Sequence[SampleTrace], about: FieldVersion | str | None = None) -> None:
+        """Count one case, which concerns these samples. One `about` a file, or a field of one, names that file."""
+        files = (about,) if isinstance(about, str) else about.files if about else ()
         self.hits += 1
         if samples and (step := samples[0].batch.logs[0].step) is not None:
             self.first_step = step if self.first_step is None else min(step, self.first_step)
@@ -62,7 +63,7 @@ class Evidence:
         for sample in samples:
             # In a stream, each worker counts its own indices, so an index names no sample by itself.
             reader = (sample.batch.origin.rank, sample.batch.worker) if self._is_stream else None
-            file = about.files[0] if about and len(about.files) == len(samples) == 1 else None
+            file = files[0] if len(files) == len(samples) == 1 else None
             self.name(sample.index, sample.source, reader, file or sample.shown_source)
 
     def add_rows(self, batch: BatchTrace, rows: Iterable[int]) -> None:
@@ -123,7 +124,7 @@ class EvidenceTable:
         step: Maker,
         detail: Any = None,
         kind: object = None,
-        about: FieldVersion | None = None,
+        about: FieldVersion | str | None = None,
     ) -> Evidence:
         """Count a sample or batch that shows the fault. With `about`, the finding names that field's own file."""
         evidence = self.of(trace.batch.loader, step, kind, detail)

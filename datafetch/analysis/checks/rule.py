@@ -51,6 +51,7 @@ class Rule:
     # Whether the same verdict at the same op in another split is the same cause, and so one finding.
     spans_splits: ClassVar[bool] = True
     explains: ClassVar[tuple[str, ...]] = ()  # codes that only follow from this fault, and that its alarm hides
+    is_general: ClassVar[bool] = False  # whether its finding is hidden by another code's alarm for the same samples
     is_sure_at_once: ClassVar[bool] = False  # whether one batch proves its errors, so that a scan prints them then
     stretch: ClassVar[int] = STRETCH  # how many successive hits `evidence.peak_share` is measured over
 

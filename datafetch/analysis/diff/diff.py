@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import difflib
 import math
 from collections import defaultdict
@@ -9,8 +10,10 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from datafetch.analysis.checks.checking import run_checks
 from datafetch.analysis.diff.channels import Means, channel_means, is_reordered, is_reordered_at_random, step_name
 from datafetch.analysis.diff.comparison import Calls, difference_in
+from datafetch.analysis.diff.samples import Parting, Samples, parting_of
 from datafetch.analysis.lineage.traces import LoaderKey
 from datafetch.analysis.result import Result
 from datafetch.pickling import stored
@@ -29,11 +32,13 @@ class Difference:
     """One way in which two captures differ.
 
     Attributes:
-        kind: `added`, `removed`, `settings`, `fields`, `type`, `shape`, `dtype`, `values` or `set-up`.
+        kind: `added`, `removed`, `settings`, `fields`, `type`, `shape`, `dtype`, `values`, `count`,
+            `finding` or `set-up`.
         split: The split in which it was seen.
         stage: The stage in which it was seen.
         op: The op that differs, or `None` where it is not an op.
         message: What differs, in a sentence.
+        line: The statement of your own at which they part, as `<file>:<number>`, where that is known.
     """
 
     kind: str
@@ -41,6 +46,7 @@ class Difference:
     stage: str
     op: str | None
     message: str
+    line: str | None = None
 
 
 @stored
@@ -75,7 +81,7 @@ class Diff(Result):
 class _Side:
     def __init__(self, selection: Selection) -> None:
         self.totals, self.run = selection.totals(), selection.store.run
-        self.channels = channel_means(selection)
+        self.selection, self.channels, self.samples = selection, channel_means(selection), Samples(selection)
         self.calls: dict[tuple[LoaderKey, str], Calls] = defaultdict(list)
         for log, positions in selection.records.parts:
             entries = log.entries
@@ -86,6 +92,14 @@ class _Side:
 
     def of(self, key: LoaderKey, row: RowTotal) -> Calls:
         return self.calls[key, step_name(row.stage, row.op)]
+
+    def size_of(self, key: LoaderKey) -> int | None:
+        """The length of a loader's dataset or, failing that, how many samples a scan got before it ran out."""
+        length: int | None = self.run.facts.get(key, {}).get("extent", {}).get("length")
+        ends = [ended for one, (_, ended) in self.run.lengths.items() if one[:3] == (*key, 0)]
+        if length is not None or not (self.run.is_scan and ends and all(ends)):
+            return length
+        return sum(one.samples for part in self.run.judgements for one in part.coverage if one[:2] == key) or None
 
     def channels_of(self, key: LoaderKey, row: RowTotal) -> dict[str, list[Means]]:
         return self.channels.get(key, {}).get(step_name(row.stage, row.op), {})
@@ -106,14 +120,24 @@ def diff_of(first: Selection, second: Selection) -> Diff:
     found, notes = [], []
     if changes := _changes(old.run.setup, new.run.setup):
         found.append(Difference("set-up", "", "set-up", None, f"The Fabric set-up changed: {changes}."))
+    is_seeded_alike = old.samples.is_seeded_like(new.samples)
     for ours, theirs in pairs.items():
         if theirs in new.totals:
-            found += _steps(old, new, ours, theirs)
+            counts = _counts(old, new, ours, is_seeded_alike) if ours == theirs else []
+            steps = _steps(old, new, ours, theirs)
+            # Where the counts differ, an index need not stand for the same sample.
+            if ours == theirs and is_seeded_alike and not counts:
+                steps = _with_parting(steps, parting_of(old.samples, new.samples, ours), ours[0])
+            found += counts + steps
             notes += _timing(theirs[0], old.totals[ours], new.totals[theirs])
         else:
             found.append(
                 Difference("removed", ours[0], "load_sample", None, f"Only the first has {ours[0]} loader {ours[1]}.")
             )
+    if old.run.is_scan and new.run.is_scan and all(ours == theirs for ours, theirs in pairs.items()):
+        found += _findings(old.selection, new.selection)
+    if not (found or is_seeded_alike) and any(ours == theirs for ours, theirs in pairs.items()):
+        notes.append("Samples were not compared one by one, as the two runs did not begin from the same seeds.")
     if bool(old.channels) != bool(new.channels) and not found:
         which = "second" if old.channels else "first"
         notes.append(f"The order of channels was not compared, as the {which} capture has no values.")
@@ -125,6 +149,39 @@ def diff_of(first: Selection, second: Selection) -> Diff:
         if (now := new.run.versions.get(name, was)) != was
     ]
     return Diff(found, notes + ([f"Versions, which are no difference: {', '.join(versions)}."] if versions else []))
+
+
+def _counts(old: _Side, new: _Side, loader: LoaderKey, is_seeded_alike: bool) -> list[Difference]:
+    was, now = old.size_of(loader), new.size_of(loader)
+    if was is None or now is None or was == now:
+        return []
+    # Another seed may split the same data in another way, or filter and pack a stream into another number of samples.
+    totals = {sum(side.size_of(key) or 0 for key in side.totals) for side in (old, new)}
+    if not is_seeded_alike and (len(totals) == 1 or old.samples.is_stream(loader)):
+        return []
+    return [Difference("count", loader[0], "load_sample", None, f"The dataset had {was:,} samples, and has {now:,}.")]
+
+
+def _with_parting(steps: list[Difference], parting: Parting | None, split: str) -> list[Difference]:
+    """An op that was added, removed or set otherwise is the cause. Failing one, the same samples show it best."""
+    if parting is None or any(one.op for one in steps):
+        return steps
+    step, message = parting
+    line = step.line.place if step.line else None
+    if steps:
+        return [dataclasses.replace(steps[0], message=f"{steps[0].message} {message}", line=line), *steps[1:]]
+    return [Difference("values", split, step.stage, step.label, message, line)]
+
+
+def _findings(first: Selection, second: Selection) -> Iterator[Difference]:
+    """The alarms of one scan whose codes the other has checked, and does not raise."""
+    sides = run_checks(first, set()), run_checks(second, set())
+    for ours, theirs, which in ((*sides[::-1], "second"), (*sides, "first")):
+        for one in ours.alarms:
+            known = [other for other in theirs.alarms if (other.code, other.split) == (one.code, one.split)]
+            if not known and one.code not in theirs.skipped:
+                message = f"Only the {which} has the {one.severity} {one.code}. {one.message}"
+                yield Difference("finding", one.split or "", "findings", one.op, message, one.line)
 
 
 def _changes(old: dict[str, Any], new: dict[str, Any]) -> str:

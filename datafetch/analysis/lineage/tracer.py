@@ -44,6 +44,7 @@ class FieldTracer:
         self._known: dict[object, FieldVersion] = {}
         self._unused = list(start)
         self._is_batch, self._turn = bool(start), 0
+        self._called: set[str] = set()
         self._previous: tuple[Summary | None, Fields] = None, {}
         for call in nested_by_depth(invocations(entries), lambda call: call.entry):
             self._follow(call, None)
@@ -59,6 +60,10 @@ class FieldTracer:
     def _follow(self, call: Invocation, outer: Maker | None) -> None:
         log, entry = call.log, call.entry
         self._is_batch |= entry.sample is None
+        if entry.op and outer is None and entry.op.label in self._called:
+            # The same op is now called for another field, which stems from none of the ops' results.
+            self._called, self._unused = set(), [one for one in self._unused if one.step.op is None]
+        self._called |= {entry.op.label} if entry.op else set()
         given = self._see(log, entry.given, entry.given_slot, outer or Maker(entry.stage, None), None)
         self.inputs[call.position] = given
         for inner in call.inside:

@@ -126,6 +126,12 @@ class SampleTrace:
         path = self.reading.model_input
         return None if path is None else self.final[path]
 
+    @property
+    def picture(self) -> FieldVersion | None:
+        """The model's input or, where that is no picture, the first image beside it, as for a vision-language model."""
+        main = self.model_input
+        return main if main and main.is_picture else next(iter(self.of_kind(Kind.IMAGE).values()), main)
+
     def of_kind(self, *kinds: Kind) -> Fields:
         """The final fields of some kinds."""
         return {path: self.final[path] for path, kind in self.reading.kinds.items() if kind in kinds}

@@ -20,6 +20,9 @@ from datafetch.values.statistics import FEW, tally
 from datafetch.values.summary import Field
 from datafetch.values.walk import Path, leaves
 
+# The names under which ops hold their chance to apply.
+CHANCES = ("p", "prob", "probability")
+
 
 class Maker(NamedTuple):
     """The code that made a value: a statement of the user's, an op, or else the code of a stage that is in neither.
@@ -61,6 +64,12 @@ class Maker(NamedTuple):
     def is_plain_loading(self) -> bool:
         """Whether it is the dataset's own code, before any op."""
         return self.stage == "load_sample" and self.op is None
+
+    @property
+    def is_by_chance(self) -> bool:
+        """Whether it is in an op that is set to apply to some samples only."""
+        chances = (self.op.settings.get(name) for name in CHANCES) if self.op else ()
+        return any(isinstance(one, int | float) and 0 < one < 1 for one in chances)
 
     @property
     def key(self) -> tuple[object, ...]:

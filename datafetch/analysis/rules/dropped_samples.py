@@ -4,8 +4,9 @@ Why it matters: The model trains on a part of its data, or is scored on a part, 
 
 How it is detected: `__len__` is set against the lists, arrays and tables that the dataset holds, where sample i is seen
 to be row i. A sampler is set against the dataset's length, and `drop_last` counts in validation and test, and in
-training without shuffling. A stream's workers and ranks together must deliver what the stream holds. A limit that an
-attribute states, a list of indices and a share that another split reads are taken to be meant.
+training without shuffling. A stream's workers and ranks together must deliver what the stream holds. A mixture by
+`interleave_datasets` is set against its sources. A limit that an attribute states, a list of indices and a share that
+another split reads are taken to be meant.
 
 When it can be wrong: The length or the sampler is a limit for a quick run, or a stream filters out just that share.
 
@@ -15,7 +16,6 @@ evaluation, and shard a stream once.
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,13 +24,13 @@ import numpy as np
 from datafetch.analysis.checks.evidence import Evidence
 from datafetch.analysis.checks.rule import Rule, Topic
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey
+from datafetch.analysis.signals.own_rows import OwnRows
 from datafetch.records.verdicts import SAMPLES, Verdict
-from datafetch.values.fields.marks import marks_of
 
 # Losing less than this share of the training data, or of the scored data, is only worth a note.
 _MUCH_OF_TRAIN, _MUCH_OF_SCORED = 0.1, 0.01
-# This share of the marked samples must be made of their own row alone.
-_NEARLY_ALL = 0.8
+# A mixture is cut at its first source's end by default, and often on purpose. So it must lose this share for a warning.
+_MUCH_OF_A_MIXTURE = 0.5
 # A second epoch stays within the samples of the first by chance less often than this.
 _NO_CHANCE = 1e-4
 
@@ -42,16 +42,10 @@ class DroppedSamples(Rule):
     needs, compares_ranks, spans_splits = "a scan or a peek", True, False
 
     def begin(self) -> None:
-        self._is_own_row: dict[LoaderKey, dict[int, bool]] = defaultdict(dict)
+        self._rows = OwnRows()
 
     def see(self, batch: BatchTrace) -> None:
-        marked = self._extent(batch.loader).get("held", {}).get("marks", {})
-        for sample in batch.samples if marked else ():
-            if type(sample.index) is int and marked.get(sample.index, [None])[0] and sample.output:
-                entries = [*sample.entries, *sample.statements]
-                fields = (field for entry in entries for field in entry.fields)
-                marks, (own, later) = marks_of(fields, sample.files), marked[sample.index]
-                self._is_own_row[batch.loader][sample.index] = not marks.isdisjoint(own) and marks.isdisjoint(later)
+        self._rows.see(batch, self._extent(batch.loader).get("held", {}))
 
     def _extent(self, loader: LoaderKey) -> dict[str, Any]:
         extent: dict[str, Any] = self.context.fact(loader, "extent", {})
@@ -66,6 +60,7 @@ class DroppedSamples(Rule):
                 faults = list(self._of_stream(loader))
             else:
                 faults = [*self._of_length(loader), *self._of_sampler(loader), *self._of_last_batch(loader)]
+                faults += self._of_mixture(loader)
             for severity, message, indices in sorted(faults, key=lambda fault: fault[0] == "info")[:1]:
                 evidence = Evidence.naming(loader, ((index, None) for index in indices))
                 yield self.verdict(evidence, severity, message, self._extent(loader)["length"] or 0)
@@ -74,12 +69,11 @@ class DroppedSamples(Rule):
         return "warning" if share >= (_MUCH_OF_TRAIN if loader[0] == "train" else _MUCH_OF_SCORED) else "info"
 
     def _of_length(self, loader: LoaderKey) -> Iterator[_Fault]:
-        held, matches = self._extent(loader).get("held"), list(self._is_own_row[loader].values())
-        if not held:
+        held = self._extent(loader).get("held")
+        if not held or "beside" in held:
             return
         length, rows = held["length"], held["rows"]
-        are_rows = len(matches) >= min(2, length) and sum(matches) >= _NEARLY_ALL * len(matches)
-        if not (are_rows or (held["counts_columns"] and rows > 2 * length)):
+        if not (self._rows.are_read(loader, held) or (held["counts_columns"] and rows > 2 * length)):
             return
         others = (self._extent(other).get("held", {}) for other in self.context.run.facts if other != loader)
         if any(one.get("rows") == rows and one.get("length", 0) + length in (rows - 1, rows) for one in others):
@@ -91,6 +85,15 @@ class DroppedSamples(Rule):
             what = "That is the number of its columns. " if held["counts_columns"] else ""
             message += f"{what}The last {rows - length:,} are never loaded. Return the number of rows."
             yield self._severity(loader, 1 - length / rows), message, []
+
+    def _of_mixture(self, loader: LoaderKey) -> Iterator[_Fault]:
+        if mixture := self._extent(loader).get("mixture"):
+            rows, lost = mixture["rows"], mixture["rows"] - mixture["reached"]
+            message = (
+                f"The dataset interleaves sources of {rows:,} rows in all, and ends when the first runs out, so "
+                f"{lost:,} rows are never loaded. Pass stopping_strategy='all_exhausted', or concatenate them."
+            )
+            yield "warning" if lost >= _MUCH_OF_A_MIXTURE * rows else "info", message, []
 
     def _of_sampler(self, loader: LoaderKey) -> Iterator[_Fault]:
         extent = self._extent(loader)

@@ -6,7 +6,8 @@ How it is detected: Up to 512 samples of each epoch are compared with the first 
 and in a dataset that ignores its index, by content. One that gives an unrelated sample for an index in each epoch has
 no fixed order. A Trainer with `overfit_batches` turns shuffling off on purpose, and is passed over.
 
-When it can be wrong: A lone loader is not training data. Pass `split="val"` then.
+When it can be wrong: A lone loader is not training data. Pass `split="val"` then. A scan does not call a
+dataset's own `set_epoch` unless the source's trainer would, so with such a dataset the finding is `info`.
 
 Fix: Pass `shuffle=True`, call the sampler's `set_epoch`, or seed a stream's shuffle with the epoch.
 """
@@ -80,7 +81,8 @@ class FixedOrder(Rule):
                     f"Training sees the same order in each epoch: all {count:,} samples compared came in the same "
                     "place. Shuffle, and call the sampler's set_epoch. If this is no training data, pass split='val'."
                 )
-                found[loader] = self.verdict(Evidence(loader), "warning", message)
+                doubt = self.context.may_be_told_the_epoch(loader)
+                found[loader] = self.verdict(Evidence(loader), "info" if doubt else "warning", message + doubt)
         yield from found.values()
 
 

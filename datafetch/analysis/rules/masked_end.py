@@ -4,9 +4,9 @@ Why it matters: The model never learns to stop, and generates until it reaches t
 
 How it is detected: Trained text is followed by an end token that the loss ignores, in most rows that have one. The
 usual cause is a pad token that equals the end token, and labels that are masked by that id. With no tokenizer, the end
-token is one that is attended to and has the padding's id. If the rows have no end token at all, the finding is `info`.
-That is not said of the transcript of a sound or an image unless the model or a start token shows a decoder, as CTC
-needs no end token.
+token is one that is attended to and has the padding's id. If the rows have no end token at all, the finding is `info`,
+or a warning where shifted rows use neither the start nor the end token of your own vocabulary. That is not said of the
+transcript of a sound or an image unless the model or a start token shows a decoder, as CTC needs no end token.
 
 When it can be wrong: Generation stops by another rule, such as a fixed length or a stop string.
 
@@ -49,7 +49,7 @@ class MaskedEnd(TokenRule):
                 detail = vocabulary.name_of(token), sequences.labels_name, token in (sequences.pad, vocabulary.pad)
                 self.hit(sequences, "masked", row.number, partial(step_of_labels, sequences, row.number), detail)
             elif vocabulary.ends and not sequences.real[row.number].all() and self._is_generated(sequences):
-                detail = vocabulary.name_of(ends[0]), sequences.name, False
+                detail = vocabulary.name_of(ends[0]), sequences.name, _lacks_its_marks(sequences, row)
                 self.hit(sequences, "absent", row.number, partial(step_of_ids, sequences, row), detail)
 
     def _is_generated(self, sequences: Sequences) -> bool:
@@ -79,12 +79,19 @@ class MaskedEnd(TokenRule):
             yield self.verdict(evidence, "warning", message)
         for (loader, path, kind), tally in self.tallies.items():
             if kind == "absent" and tally.evidence.hits and not self.tallies[loader, path, "masked"].judged:
-                token, field, _ = tally.evidence.detail
+                token, field, is_sure = tally.evidence.detail
                 message = (
                     f"No end token follows the trained text of {field} in {SAMPLES}. If the model is to stop by "
                     f"itself when it generates, append {token} to each text."
                 )
-                yield self.verdict(tally.evidence, "info", message)
+                yield self.verdict(tally.evidence, "warning" if is_sure else "info", message)
+
+
+def _lacks_its_marks(sequences: Sequences, row: TokenRow) -> bool:
+    """Whether a vocabulary was written with a start and an end token, and rows that are shifted for it use neither."""
+    vocabulary = sequences.vocabulary
+    is_own = vocabulary.name in ("dict", "list") and bool(vocabulary.starts)
+    return is_own and sequences.shift == 1 and row.ids[0] not in vocabulary.starts
 
 
 def _trains_an_end(sequences: Sequences, row: TokenRow, is_end: np.ndarray, ends: tuple[int, ...]) -> bool:

@@ -7,7 +7,9 @@ How it is detected: Token ids are compared with the size of the embedding, their
 the tokenizer's size with that of a pretrained embedding. Images are compared with the size and the range of values that
 the checkpoint's own preprocessing gives. Another size is `info`, unless the model takes only one, or the images are a
 third of it or less. It is also `info` if the model is not seen to hold the checkpoint's weights, or if your own module
-around it may convert its input.
+around it may convert its input. A transcript is compared with the positions of a speech model's decoder, or with the
+frames that CTC has for its sound. Without a model, Whisper's tokenizer stands for 448 positions, and `input_values`
+with a vocabulary of letters for wav2vec 2.0's frame of 320 samples.
 
 When it can be wrong: The training step changes the batch before the model gets it.
 
@@ -25,7 +27,9 @@ from datafetch.analysis.checks.rule import Rule, Topic
 from datafetch.analysis.checks.wording import field_name, shape_text, span
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion
+from datafetch.analysis.signals.audio.transcripts import most_emitted, speech_of
 from datafetch.analysis.signals.text.sequences import vocabulary_for
+from datafetch.analysis.signals.text.token_history import step_of_ids
 from datafetch.records.model import ModelFacts
 from datafetch.records.verdicts import SAMPLES, Verdict
 from datafetch.values.fields.roles import Kind
@@ -52,13 +56,22 @@ class ModelMismatch(Rule):
 
     def see(self, batch: BatchTrace) -> None:
         self.ran, model = True, self.context.run.model
+        for sequences in self.context.sequences_of(batch) if batch.split != "predict" else ():
+            for speech in speech_of(sequences):
+                needs, has, what = most_emitted(sequences, speech, model) or (0, 0, "")
+                if needs > has:
+                    text = (
+                        f"gives {sequences.name} more tokens than the {what}, such as {needs:,} for {has:,}, in "
+                        f"{SAMPLES}. The loss raises or is infinite. Check their pairing, or leave them out."
+                    )
+                    self.evidence.hit(speech.sample, step_of_ids(sequences, speech.row), ("warning", text), "speech")
         for end in batch.ends if model else ():
             assert model is not None
             self.evidence.judged(end)
             for fields in end.token_fields if model.vocabulary else ():
                 self._judge_tokens(end, fields, model)
             is_for_images = model.mean or model.image_size
-            if is_for_images and (image := end.model_input) and end.reading.kinds.get(image.field.path) is Kind.IMAGE:
+            if is_for_images and (image := end.picture) and end.reading.kinds.get(image.field.path) is Kind.IMAGE:
                 self._judge_size(end, image, model)
                 self._judge_range(end, image, model)
 

@@ -150,7 +150,8 @@ class RepeatedRandomness(Rule):
                 f"{SAMPLES}. {advice}"
             )
             is_usual = across == ["ranks"] and is_global and self.context.fact(loader, "seeded_alike")
-            yield self.verdict(generator.repeated, "info" if is_usual else "warning", message, judged=0)
+            doubt = self.context.may_be_told_the_epoch(loader) if across == ["epochs"] else ""
+            yield self.verdict(generator.repeated, "info" if is_usual or doubt else "warning", message + doubt, 0)
 
 
 def _first_to_draw(trace: SampleTrace, entry: Entry, generator: str) -> Maker:

@@ -4,7 +4,9 @@ Why it matters: The model is scored on what it has memorised, so the scores are 
 
 How it is detected: Samples are compared by their content as it was loaded, without labels and ids, and by their files.
 Pictures, continuous numbers and long texts are never equal by chance, so one match is enough, unless it is a
-placeholder that training repeats often. Short or discrete rows must match well beyond the repeats within training.
+placeholder that training repeats often. Short or discrete rows must match well beyond the repeats within training. A
+scan also compares hashes of runs of 16 tokens, for text that is packed differently in each split. Rows must share runs
+that are rare in train, and 4 times as often as training rows do with each other.
 
 When it can be wrong: The data has few distinct rows. Near-duplicates are missed.
 
@@ -25,6 +27,8 @@ from datafetch.analysis.checks.evidence import Evidence
 from datafetch.analysis.checks.needs import Has
 from datafetch.analysis.checks.rule import NEEDS_SPLITS, Rule, Topic
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey
+from datafetch.analysis.signals.similarity.twins import shared_runs
+from datafetch.analysis.signals.text.sequences import Task
 from datafetch.records.identity import UNKNOWN, identifying_fields, is_file, is_plain
 from datafetch.records.log import PROBE
 from datafetch.records.verdicts import SAMPLES, Verdict
@@ -40,6 +44,8 @@ _PLACEHOLDER = 2
 _TIMES_CHANCE, _MARGIN = 4, 2
 # One constant sample in both splits is only a blank, but 4 different ones are shared data.
 _FEWEST_CONSTANTS = 4
+# Shared runs of tokens are `info` in 10% of the held-out rows, and a warning in 25%. They must show in 4 rows.
+_SOME_ROWS, _MANY_ROWS, _FEWEST_RUNS = 0.1, 0.25, 4
 
 
 @dataclass
@@ -76,12 +82,19 @@ class SplitLeak(Rule):
     code, topic, applies_to = "split-leak", Topic.SPLITS, (Has.TRAIN, Has.HELD_OUT)
     remedy = None
     needs, compares_ranks, spans_splits = NEEDS_SPLITS, True, False
+    explains = ("group-leak",)
 
     def begin(self) -> None:
         self._varieties: dict[LoaderKey, _Variety] = defaultdict(_Variety)
+        self._texts: dict[LoaderKey, bool] = {}  # the loaders of running text, and whether a tokenizer vouches for it
 
     def see(self, batch: BatchTrace) -> None:
         variety = self._varieties[batch.loader]
+        if batch.split in HELD_OUT and batch.origin.batch == 0:
+            for one in self.context.sequences_of(batch):
+                is_alone = one.task is Task.NONE and all(len(part.shape) == 2 for part in one.trace.final.values())
+                if one.vocabulary.name or one.task is Task.CAUSAL or is_alone:
+                    self._texts[batch.loader] = bool(one.vocabulary.name)
         if batch.split == "train" and batch.depth >= PROBE and len(variety.contents) < _MOST_SURVEYED:
             for sample in batch.samples:
                 variety.add(identifying_fields(entry for entry in sample.entries if entry.op is None))
@@ -102,6 +115,21 @@ class SplitLeak(Rule):
                     "Its scores will be too good. Split once, with a fixed seed, and remove duplicates first."
                 )
                 yield self.verdict(evidence, "error", message)
+            elif other in self._texts:
+                yield from self._shared_text(train, other)
+
+    def _shared_text(self, train: LoaderKey, other: LoaderKey) -> Iterator[Verdict]:
+        ours, theirs = (self.context.sketches.of(loader, "window") for loader in (train, other))
+        if not (len(ours) and len(theirs)):
+            return
+        found, by_nature = shared_runs(ours, theirs, may_be_histories=not self._texts[other])
+        if found.sum() >= _FEWEST_RUNS and found.mean() > max(_SOME_ROWS, _TIMES_CHANCE * by_nature):
+            evidence = Evidence.naming(other, self.context.with_sources(other, theirs["index"][found].tolist()))
+            message = (
+                f"The {other[0]} split shares long runs of tokens with train, in {SAMPLES}, although no whole row is "
+                "the same. Its scores will be too good. Split by document, and remove duplicates before packing."
+            )
+            yield self.verdict(evidence, "warning" if found.mean() > _MANY_ROWS else "info", message, len(theirs))
 
     def _samples_by_reader(self) -> dict[LoaderKey, list[np.ndarray]]:
         """The first epoch's rows of index, content and name. Readers that repeat each other are another fault."""

@@ -3,8 +3,11 @@
 Why it matters: The model is scored on data unlike any that it saw, so good training goes with poor scores.
 
 How it is detected: The splits are compared in the input's layout, channel order and scale, and in the fixed scalings
-before it. A series may drift to another level, so there the size of its steps must differ too. If the columns
-of a table or series span exactly 0..1 in both splits, or are exactly standardised in both, each had its own scaler.
+before it. A series may drift to another level, so there the size of its steps must differ too. If the columns of a
+table or series span exactly 0..1 in both splits, or are exactly standardised in both, each had its own scaler. An op
+that applies by chance is an augmentation, and is never blamed. It is also a warning if all samples of one split have an
+exact property that none of the other has at any step: a mean of 0, a spread, length, sum or peak of 1, a special token,
+or the same first words.
 
 When it can be wrong: The data itself differs several-fold in scale.
 
@@ -15,7 +18,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -27,11 +30,12 @@ from datafetch.analysis.checks.needs import Has
 from datafetch.analysis.checks.rule import NEEDS_SPLITS, Rule, Topic
 from datafetch.analysis.checks.wording import shape_text, span
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
-from datafetch.analysis.lineage.versions import FieldVersion, Maker
+from datafetch.analysis.lineage.versions import CHANCES, FieldVersion, Maker
 from datafetch.analysis.signals.images.channel_orders import ChannelOrders
 from datafetch.analysis.signals.images.relations import channel_axis
 from datafetch.analysis.signals.images.scalings import NEGLIGIBLE, Scaling, Scalings
 from datafetch.analysis.signals.own_scalers import Columns, scaled_apart
+from datafetch.analysis.signals.properties import Properties, one_sided, unshared_line
 from datafetch.records.log import STATS
 from datafetch.records.totals import FieldTotal
 from datafetch.records.verdicts import Verdict
@@ -78,10 +82,15 @@ class SplitMismatch(Rule):
         self._scalings = self.context.signal(Scalings)
         self._orders = self.context.signal(ChannelOrders)
         self._inputs: dict[LoaderKey, _ModelInput] = {}
+        self._properties: dict[LoaderKey, Properties] = defaultdict(Properties)
 
     def see(self, batch: BatchTrace) -> None:
         self._scalings.see(batch)
         self._orders.see(batch, may_read_files=self.context.is_streaming)
+        for sample in batch.finished:
+            self._properties[batch.loader].add_numbers(sample)
+        for sequences in self.context.sequences_of(batch):
+            self._properties[batch.loader].add_tokens(sequences)
         for end in batch.ends:
             if (version := end.model_input) is None or end.reading.model_input is None:
                 continue
@@ -97,8 +106,8 @@ class SplitMismatch(Rule):
         for train, other in train_and_held_out(self._inputs):
             self.ran = True
             ours, theirs, split = self._inputs[train], self._inputs[other], other[0]
-            steps = [self._scalings.along(train, ours.first), self._scalings.along(other, theirs.first)]
-            by_op = [self._scalings.along(train, ours.first.by_op), self._scalings.along(other, theirs.first.by_op)]
+            steps = [self._fixed_steps(train, ours.first), self._fixed_steps(other, theirs.first)]
+            by_op = [self._fixed_steps(train, ours.first.by_op), self._fixed_steps(other, theirs.first.by_op)]
             orders = [order for order in map(self._orders.final, (train, other)) if order]
             # Several views or crops of a sample are an axis of their own.
             rank = min(len(one.first.sample_shape) for one in (ours, theirs))
@@ -129,12 +138,39 @@ class SplitMismatch(Rule):
                 yield self.verdict(Evidence(other), "error", message)
                 continue
             else:
+                yield from self._of_properties(train, other)
                 continue
             step, why = _unshared([list(filter(is_to_blame, some)) for some in steps], ("train", split))
             if not why:
                 step, why = _unshared([list(filter(is_to_blame, some)) for some in by_op], ("train", split))
+            if not why and is_to_blame is _rescales and self._rescales_by_chance(train):
+                continue
             message = f"The model's input is {what}. {why}Give both splits the same fixed steps."
             yield self.verdict(Evidence(other, step), "error", message)
+
+    def _fixed_steps(self, loader: LoaderKey, version: FieldVersion) -> list[Scaling]:
+        return [one for one in self._scalings.along(loader, version) if not one.step.is_by_chance]
+
+    def _rescales_by_chance(self, loader: LoaderKey) -> bool:
+        return any(one.loader == loader and one.step.is_by_chance and _rescales(one) for one in self._scalings)
+
+    def _of_properties(self, train: LoaderKey, other: LoaderKey) -> Iterator[Verdict]:
+        ours, theirs = self._properties[train], self._properties[other]
+        found = [(one, "train", other[0]) for one in one_sided(ours, theirs)]
+        found += [(one, other[0], "train") for one in one_sided(theirs, ours)]
+        for about, has, lacks in sorted(found, key=lambda one: (one[0].sort == "opening", one[0].text))[:1]:
+            # Each split may have a language's token or a task's prompt of its own.
+            is_mutual = about.sort != "number" and any(
+                one.sort == about.sort and side == lacks for one, side, _ in found
+            )
+            step = unshared_line(ours, theirs, about)
+            subject = f"The field {about.field}" if about.field else "The input"
+            why = "" if step is NO_STEP else f"{step.name} is where they differ. "
+            message = (
+                f"{subject} {about.text} in every sample of {has}, and in none of {lacks}. "
+                f"{why}Prepare both splits in the same way."
+            )
+            yield self.verdict(Evidence(other, step), "info" if is_mutual else "warning", message)
 
 
 def _one_reverses(steps: list[list[Scaling]]) -> bool:
@@ -250,7 +286,8 @@ def _unshared(candidates: list[list[Scaling]], splits: tuple[str, str]) -> tuple
         if scaling.step.is_statement:
             line = scaling.affine
             return tuple(f"{one + 0:.2g}" for one in np.ravel(line).round(4)) if line else scaling.step.line
-        return scaling.step.op and (scaling.step.op.name, repr(scaling.step.op.settings))
+        op = scaling.step.op
+        return op and (op.name, repr({name: item for name, item in op.settings.items() if name not in CHANCES}))
 
     for side in (0, 1):
         theirs = Counter(map(form, candidates[1 - side]))

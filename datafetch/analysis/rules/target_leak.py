@@ -5,7 +5,9 @@ Why it matters: The model learns to copy one column. Every score is near perfect
 How it is detected: Rows from all over the epoch are kept, and each column of the model's input is compared with the
 target. A column leaks if it is the target at any scale, its logarithm, or a renumbering or one-hot form of its classes.
 A column that only puts the targets in order gives `info`. A lagged target is not equal to the target, however close. A
-target that mostly repeats the input, as an autoencoder's or a shifted sequence does, is not judged.
+target that mostly repeats the input, as an autoencoder's or a shifted sequence does, is not judged. A whole field
+beside the main input is compared in the same way, with the last field where none is named as a target. That is a
+warning, or `info` for a single number beside arrays, which may only be kept for a metric.
 
 When it can be wrong: The model does not get that column, or the task is a toy whose answer is one of its inputs.
 
@@ -14,6 +16,7 @@ Fix: Drop the target, and all that is computed from it, from the feature columns
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -25,17 +28,18 @@ from datafetch.analysis.checks.wording import column_names, field_name
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
 from datafetch.analysis.lineage.versions import FieldVersion
 from datafetch.records.verdicts import Verdict
-from datafetch.values.fields.roles import Kind, has_word
-from datafetch.values.walk import Path
+from datafetch.values.fields.roles import Kind, has_word, is_bookkeeping
+from datafetch.values.walk import Path, name_of
 
 _FEWEST_ROWS, _MOST_ROWS = 24, 512
-_FEWEST_COLUMNS, _MOST_COLUMNS, _MOST_TARGETS, _MOST_PAIRS = 3, 8192, 64, 8
+_FEWEST_COLUMNS, _MOST_COLUMNS, _MOST_TARGETS, _MOST_PAIRS = 3, 8192, 64, 32
 # What is left of the target after the best line through a column, as a share of its spread. It allows for float16.
 _EXACT = 1e-3
 # A target with up to 32 values has classes. A typical class needs 5 rows, as fewer can match a column by chance.
 _MOST_CLASSES, _FEWEST_OF_A_CLASS = 32, 5
 # Rows that span no more dimensions than this follow a formula, as a ramp or a sine does, and so does their target.
 _MOST_FORMULA_RANK = 3
+_NO_INPUTS = ("raw", "orig", "original", "clean", "true", "unscaled", "unnormalized", "noise", "eps", "weight", "mask")
 
 
 @dataclass
@@ -43,6 +47,7 @@ class _Rows:
     """Features and targets of one loader. Once there are too many, every second row is dropped."""
 
     shape: tuple[int, ...]
+    is_table: bool  # whether each field of a sample is a single number, so that the model must get them
     features: list[np.ndarray] = field(default_factory=list)
     targets: list[np.ndarray] = field(default_factory=list)
     stride: int = 1
@@ -70,8 +75,9 @@ class TargetLeak(ValuesRule):
         for end in batch.ends if batch.has_values else ():
             for paths in _features_and_targets(end):
                 features, target = (end.final[path] for path in paths)
+                is_table = not any(one.sample_shape for one in end.final.values())
                 if paths not in pairs and len(pairs) < _MOST_PAIRS:
-                    pairs[paths] = _Rows(features.sample_shape)
+                    pairs[paths] = _Rows(features.sample_shape, is_table)
                 rows = pairs.get(paths)
                 if rows and rows.shape == features.sample_shape and rows.wants_more():
                     left, right = _as_rows(features), _as_rows(target)
@@ -88,6 +94,8 @@ class TargetLeak(ValuesRule):
         if len(rows.features) < _FEWEST_ROWS:
             return None
         features, targets = np.nan_to_num(rows.features), np.nan_to_num(rows.targets)
+        if features.shape == targets.shape:
+            return self._judge_field(loader, paths, rows, features, targets)
         if targets.shape[1] > 1 and np.isin(targets, (0, 1)).all() and (targets.sum(axis=1) == 1).all():
             targets = targets.argmax(axis=1)[:, None].astype(np.float64)
         leaks = [_leak(features, target) for target in targets.T if target.std()]
@@ -108,6 +116,22 @@ class TargetLeak(ValuesRule):
         message += "That is a leak if the column is computed from the target, or is not known at prediction time."
         return self.verdict(Evidence(loader), "info", message, 0)
 
+    def _judge_field(
+        self, loader: LoaderKey, paths: tuple[Path, Path], rows: _Rows, features: np.ndarray, targets: np.ndarray
+    ) -> Verdict | None:
+        """Judge a field that has a number for each of the target's."""
+        varied = [at for at in range(min(targets.shape[1], _MOST_TARGETS)) if targets[:, at].std()]
+        leaks = [_leak(features[:, at : at + 1], targets[:, at]) for at in varied]
+        if not leaks or leaks[-1] is None or not all(one and one[2] for one in leaks):
+            return None
+        is_sure = rows.is_table or len(varied) > 1
+        how = leaks[-1][1].replace("the target", f"the target {name_of(paths[1])}", 1)
+        message = (
+            f"The field {name_of(paths[0])} {how}, in all {len(features):,} rows that were compared. "
+            "If the model gets it, it will learn to copy it."
+        )
+        return self.verdict(Evidence(loader), "warning" if is_sure else "info", message, 0)
+
 
 def _features_and_targets(end: SampleTrace) -> Iterator[tuple[Path, Path]]:
     """The rows or windows that the model may get, each with the target."""
@@ -127,6 +151,25 @@ def _features_and_targets(end: SampleTrace) -> Iterator[tuple[Path, Path]]:
             is_a_target = path in named or has_word(str(path), ("label", "target"))
             if is_table and is_larger and is_input and not is_a_target:
                 yield path, target
+    # Whatever it is called, the last field is most likely the target.
+    for target in named or list(sizes)[-1:]:
+        yield from ((path, target) for path in sizes if path not in named and _is_a_side_input(end, path, target))
+
+
+def _is_a_side_input(end: SampleTrace, path: Path, target: Path) -> bool:
+    """Whether a field has the target's size, and is neither an autoencoder's input nor a copy that is kept for show."""
+    own, wanted = end.final[path], end.final[target]
+    size, name = math.prod(own.sample_shape), name_of(path)
+    is_aside = has_word(name, _NO_INPUTS) or is_bookkeeping(path, size > 1)
+    if path == target or size != math.prod(wanted.sample_shape) or size > _MOST_COLUMNS or is_aside:
+        return False
+    if end.reading.kinds[path] not in (Kind.OTHER, Kind.WAVEFORM):
+        return False
+    sizes = [math.prod(one.sample_shape) for one in end.final.values()]
+    if size == 1:
+        return len(sizes) > 2
+    # Noise is its own target in diffusion, and tokens are in a causal model.
+    return own.is_float and max(sizes) > size and not any(one.is_made_up for one in own.lineage())
 
 
 def _as_rows(version: FieldVersion) -> np.ndarray | None:

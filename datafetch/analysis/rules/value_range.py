@@ -119,7 +119,7 @@ class ValueRange(StatisticsRule):
                     peaks.unscaled.add_rows(batch, unscaled)
 
     def _see_peak(self, sample: SampleTrace) -> None:
-        image, loader = sample.model_input, sample.batch.loader
+        image, loader = sample.picture, sample.batch.loader
         if image and image in sample.of_kind(Kind.IMAGE).values() and image.field.min is not None:
             is_stream = bool(self.context.fact(loader, "stream"))
             peaks = self._peaks.setdefault(loader, _Peaks(Evidence(loader, is_stream=is_stream)))

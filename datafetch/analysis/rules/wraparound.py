@@ -6,7 +6,8 @@ on speckles and clicks.
 How it is detected: A step's output equals its input, a shift, a gain or the square of it, modulo the range of the
 dtype. One such sample is enough. Noise that wraps, and unsigned differences that heap up at both ends, are known by
 their distribution only, so they must show in several samples, and in one of 32. Token ids that were stored
-too narrowly are known by their negative values, or by a dtype that cannot hold the tokenizer's.
+too narrowly are known by their negative values, or by a dtype that cannot hold the tokenizer's. An ignore index that is
+written into booleans is known by its line.
 
 When it can be wrong: The values are cyclic, and neither called a hue nor wrapped with `%` or `&`. Outside a scan,
 only samples with kept values are seen.
@@ -17,6 +18,7 @@ Fix: Compute in a wider type, and clip before casting back.
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator
 from itertools import permutations
 
@@ -65,6 +67,8 @@ _HEAPED, _LEAST_BELOW_ZERO, _LEAST_JUMPING = 0.8, 0.005, 0.05
 _PILED = 3
 # A later statement repairs a wrap if it changes 90% of the wrapped numbers, and under 10% of the others.
 _REPAIRED, _UNTOUCHED = 0.9, 0.1
+# An assignment to items of a negative number or of an ignore index.
+_NO_TRUTH_VALUE = re.compile(r"\]\s*=\s*(-\d+|[\w.]*(?:ignore|void)_?(?:index|idx|label|id))\s*(#.*)?$", re.IGNORECASE)
 
 
 class Wraparound(ValuesRule):
@@ -73,12 +77,15 @@ class Wraparound(ValuesRule):
 
     def begin(self) -> None:
         self._certain: set[Evidence] = set()
-        self._stored_ids = EvidenceTable(self.context)
+        self._stored_ids, self._flags = EvidenceTable(self.context), EvidenceTable(self.context)
 
     def see(self, batch: BatchTrace) -> None:
         for trace, version, stored_as in wrapped_ids(batch, self.context.run):
             self._stored_ids.hit(trace, version.step, stored_as)
         for trace in batch.traces:
+            for version in (one for one in trace.made if one.is_written and one.field.dtype == "bool"):
+                if (number := _NO_TRUTH_VALUE.search(version.step.line.text if version.step.line else "")) is not None:
+                    self._flags.hit(trace, version.step, number[1], about=version)
             for before, after in trace.changes:
                 dtype = next((one.field.dtype for one in (after, before) if one.field.dtype in _NARROW_DTYPES), None)
                 if dtype is None or before.field.size != after.field.size or before.members:
@@ -101,6 +108,12 @@ class Wraparound(ValuesRule):
                 f"them, in {SAMPLES}. The highest have turned into others. Store them again as int32."
             )
             yield self.verdict(evidence, "error", message)
+        for evidence in first_of_each_loader(self._flags):
+            message = (
+                f"{evidence.step.name} writes {evidence.detail} into an array of booleans, where it becomes True, in "
+                f"{SAMPLES}. Convert the array to integers first."
+            )
+            yield self.verdict(evidence, "warning", message)
         for evidence in found:
             given, dtype = evidence.detail
             limits = np.iinfo(dtype)

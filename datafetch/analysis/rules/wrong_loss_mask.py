@@ -7,7 +7,8 @@ How it is detected: Labels count where the ids are padding. If they are the pad 
 -100 or for a transformers model, since a loss may have it as its `ignore_index`. Or the samples mask their prompts, and
 the batch no longer does. Or the mask ends inside one of the sample's own texts, ends too early by the length of the
 left padding, or covers the end of each row and not its start. Or a causal model's labels are another text than its ids,
-or are padded on the other side. Or the labels of a masked language model are the mask token.
+or are padded on the other side. Or the labels of a masked language model are the mask token. Or the placeholders of an
+image or a sound are trained. A batch that has a further mask for the loss to use is passed over.
 
 When it can be wrong: The training step masks the labels again before the loss. Pass `model=`, and a module of yours
 that computes its own loss makes padded labels `info`.
@@ -25,10 +26,12 @@ from functools import partial
 import numpy as np
 
 from datafetch.analysis.checks.token_rule import Tally, TokenRule
+from datafetch.analysis.signals.text.alignment import placeholders_in
 from datafetch.analysis.signals.text.prompt_masks import mask_splits_a_text, meant_to_be_trained
 from datafetch.analysis.signals.text.sequences import Sequences, Task, count_token
 from datafetch.analysis.signals.text.token_history import step_of_labels
 from datafetch.records.verdicts import SAMPLES, Verdict
+from datafetch.values.fields.roles import has_word
 from datafetch.values.fields.tokens import IGNORED, key_of
 
 # For each kind of fault: the share of the rows that must show it, the severity, and what the step does.
@@ -84,6 +87,12 @@ _FAULTS = {
         "trains on the start of {labels} and ignores the rest, in {samples}. If the answer comes last, the mask is "
         "the wrong way round.",
     ),
+    "placeholders": (
+        0.5,
+        "warning",
+        "trains on the placeholder {detail} in {labels}, in {samples}. It only stands for an image or a sound, and "
+        "drowns the text in the loss. Set it to -100.",
+    ),
     "mask token": (
         0.5,
         "warning",
@@ -96,6 +105,7 @@ _FEWEST_ROWS = 4
 _MARKED = 0.8
 # A mask that ignores no more than this at the end of a row leaves out only what closes it.
 _CLOSING_TOKENS = 3
+_NO_LOSS_MASKS = ("attention", "attn", "type", "segment", "special")
 
 
 class WrongLossMask(TokenRule):
@@ -109,7 +119,16 @@ class WrongLossMask(TokenRule):
     def judge(self, sequences: Sequences) -> None:
         if not sequences.scored.any():
             return
-        self._judge_padding(sequences)
+        masks = _other_masks(sequences)
+        if any((mask != sequences.real).any() for mask in masks):
+            return
+        if not masks:
+            self._judge_padding(sequences)
+        if sequences.task is Task.CAUSAL:
+            is_placeholder = np.isin(sequences.ids, tokens := placeholders_in(sequences, self.context.run.model))
+            name = sequences.vocabulary.name_of(tokens[0]) if tokens else ""
+            hits = (is_placeholder & sequences.trained).sum(axis=1) > 1
+            self._count(sequences, "placeholders", is_placeholder.sum(axis=1) > 0, hits, name)
         if sequences.task is Task.CAUSAL and not sequences.is_packed:
             self._judge_intent(sequences)
             self._judge_prompts(sequences)
@@ -221,3 +240,14 @@ class WrongLossMask(TokenRule):
         if kind == "left padding":
             return tally.evidence.hits < _FEWEST_ROWS
         return kind == "split text" and max(before.values(), default=0) >= _MARKED * before.total()
+
+
+def _other_masks(sequences: Sequences) -> list[np.ndarray]:
+    """Where each further field that may mask the loss is on. Such a field is off, or else on, at all the padding."""
+    fields, padding, found = sequences.fields, ~sequences.real, []
+    for path, version in sequences.trace.final.items():
+        is_taken = path in (fields.ids, fields.labels, fields.loss_mask) or has_word(key_of(path), _NO_LOSS_MASKS)
+        is_alike = version.shape == sequences.version().shape and version.field.min == 0 and version.field.max == 1
+        if is_alike and not is_taken and fields.loss_mask is None and (rows := version.rows) is not None:
+            found += [mask for mask in (rows > 0, rows == 0) if not mask[padding].any()][:1]
+    return found

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from typing import Any
 
 from torch import nn
@@ -48,6 +49,10 @@ def facts(model: Any, may_read_weights: bool) -> dict[str, Any]:
     else:
         found |= {"outputs": None, "outputs_are_sure": False}
     found |= _objective(model, name) | _positions(model) | _preprocessing(model, may_read_weights)
+    if type(positions := getattr(config, "max_target_positions", None)) is int:
+        found["target_positions"] = positions
+    if name.endswith("ForCTC") and hasattr(config, "conv_stride"):
+        found["frame_stride"] = math.prod(config.conv_stride)
     side = getattr(getattr(config, "vision_config", config), "image_size", None)
     if name.startswith(_OF_ONE_SIZE) and type(side) is int:
         found |= {"image_size": (side, side), "is_size_fixed": True}

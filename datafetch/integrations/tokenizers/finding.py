@@ -12,12 +12,11 @@ from datafetch.integrations.tokenizers.reading import (
     given_vocabularies,
     is_token_table,
     library_of,
-    special_name,
     vocabulary_of,
 )
 from datafetch.interrupts import ignoring
 from datafetch.records.run import Run
-from datafetch.records.vocabulary import Vocabulary
+from datafetch.records.vocabulary import Vocabulary, special_name
 from datafetch.values.fields.roles import has_word, words_of
 from datafetch.values.fields.tokens import side_of
 from datafetch.values.reach import Reach, attributes_of

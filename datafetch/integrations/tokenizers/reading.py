@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from datafetch.integrations.tokenizers.spelling import RAW_BYTE, Decoding, TokenTable
-from datafetch.records.vocabulary import Held, Vocabulary
+from datafetch.integrations.tokenizers.spelling import Decoding, TokenTable
+from datafetch.records.vocabulary import ENDS, STARTS, Held, Vocabulary, special_name
 from datafetch.values.packages import package_of
 from datafetch.values.reach import attributes_of
-
-_BRACKETED = re.compile(r"<[|｜]?([^\s<>]+?)[|｜]?>|\[([A-Za-z_]+)\]|_*(PAD|SOS|BOS|EOS|UNK)_*")
-_STARTS = re.compile(r"s|bos|sos|cls|start|go|(start|begin)_?of_?(text|sentence)")
-_ENDS = re.compile(r"/s|eos|sep|end|stop|return|im_end|eo[tm](_id)?|end_?of_?(text|turn|sentence|utterance)")
 
 
 def library_of(obj: object) -> str | None:
@@ -26,12 +21,6 @@ def library_of(obj: object) -> str | None:
     }
     classes = ((package_of(one), one.__name__) for one in type(obj).__mro__ if one.__name__ in wanted.values())
     return next((package for package, name in classes if wanted.get(package) == name), None)
-
-
-def special_name(token: str) -> str | None:
-    """`eos` for `<eos>`, `[EOS]` or `<|eos|>`, and `None` for a token that does not look special."""
-    found = None if RAW_BYTE.fullmatch(token) else _BRACKETED.fullmatch(token)
-    return next(filter(None, found.groups())).lower().replace("▁", "_") if found else None
 
 
 def given_vocabularies(tokenizer: Any) -> tuple[Held, ...]:
@@ -101,7 +90,7 @@ def _of_table(
     """The special tokens are told apart by their texts. Without `special`, they are also found by those."""
     candidates = tokens if special is None else sorted(one for one in {*special, *added} if one in tokens)
     names = {token: found for token in candidates if (found := special_name(tokens[token]))}
-    starts, ends = (tuple(one for one in names if pattern.fullmatch(names[one])) for pattern in (_STARTS, _ENDS))
+    starts, ends = (tuple(one for one in names if pattern.fullmatch(names[one])) for pattern in (STARTS, ENDS))
     pad, mask, decoder_start = map(_inverse(names).get, ("pad", "mask", "startoftranscript"))
     all_special = tuple(sorted({*(names if special is None else _whole(*special)), *starts, *ends}))
     speller, size = TokenTable(tokens, {*all_special, *added}), max(tokens, default=-1) + 1

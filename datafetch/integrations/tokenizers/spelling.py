@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import zlib
 from array import array
 from collections.abc import Collection, Mapping
@@ -11,11 +10,11 @@ from typing import Any
 
 from datafetch.interrupts import faults
 from datafetch.pickling import stored
+from datafetch.records.vocabulary import RAW_BYTE
 
 # Byte-level BPE writes each of these bytes as itself, and the others, in order, as the characters from U+0100 on.
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF = dict(enumerate(sorted(set(range(256)) - set(_VISIBLE)), 256))
-RAW_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 # A mark tells the kind of vocabulary if this share of the tokens that are looked at has it.
 _LEAST_MARKED, _MOST_LOOKED_AT = 0.02, 5000
 

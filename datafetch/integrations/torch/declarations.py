@@ -46,6 +46,12 @@ def sample_rates(loader: Any) -> dict[str, int]:
     return found
 
 
+def longest_sound(loader: Any) -> int | None:
+    """How many samples a feature extractor such as Whisper's takes of a recording."""
+    limits = (one.get("n_samples") for owner, one in _objects(loader) if owner.endswith("FeatureExtractor"))
+    return next((limit for limit in limits if type(limit) is int), None)
+
+
 def box_formats(loader: Any) -> list[str]:
     """The formats in the `bbox_params` of albumentations. AlbumentationsX calls them `coord_format`."""
     declared = (attributes for owner, attributes in _objects(loader) if owner == "BboxParams")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch.utils import data
 
 from datafetch.integrations.accelerate import samplers_of
 from datafetch.ops.datasets import inner_datasets
-from datafetch.values.arrays import is_tensor
+from datafetch.values.arrays import is_tensor, numbers_of
 from datafetch.values.describe import describe
 from datafetch.values.fields.marks import marks_of
 from datafetch.values.fields.roles import has_word
@@ -22,7 +23,7 @@ from datafetch.values.reach import attributes_of
 _MOST_MARKED = 32
 # A longer list or dict holds rows, and a shorter one may hold columns.
 _MOST_COLUMNS = 8
-_LARGEST_ROW = 1 << 22
+_LARGEST_ROW, _MOST_SOURCES = 1 << 22, 64
 _LIMIT_WORDS = ("max", "limit", "debug", "subset", "first", "take", "step", "iteration", "epoch", "train", "split")
 _EACH_ONCE = ("SequentialSampler", "RandomSampler", "DistributedSampler")
 _LENGTH_WORDS = ("len", "length")
@@ -43,6 +44,8 @@ def extent_of(loader: Any) -> dict[str, Any]:
         extent["sampler"] = _sampler_of(loader)
         if held := _rows_past_the_length(dataset):
             extent["held"] = held
+        if mixture := _mixture_of(dataset):
+            extent["mixture"] = mixture
     return extent
 
 
@@ -96,7 +99,7 @@ def _containers(dataset: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _rows_past_the_length(dataset: Any) -> dict[str, Any] | None:
-    """The container that has more rows than `__len__` says, if the dataset has no other of just that length."""
+    """The container that has more rows than `__len__` says. `beside` names another that has just so many."""
     indices = None
     while type(dataset) is data.Subset:
         indices = dataset.indices if indices is None else [dataset.indices[at] for at in indices]
@@ -106,18 +109,23 @@ def _rows_past_the_length(dataset: Any) -> dict[str, Any] | None:
     if not (length and longer) or any(_has_length(inner, length) for _, inner in inner_datasets(dataset)):
         return None
     # A list of columns or of classes has no row for each sample, whatever its length.
-    others = [name for name, item in containers.items() if len(item) == length]
-    if not all(_holds_no_samples(name, longer) for name in others):
-        return None
+    others = {
+        name: item for name, item in containers.items() if len(item) == length and not _holds_no_samples(name, longer)
+    }
     rows = max(map(len, longer.values()))
+    if any(_picks_rows(item, rows) for item in others.values()):
+        return None
+    marks = partial(_marks, numbers=bool(others))
     aligned = {name: item for name, item in longer.items() if len(item) == rows}
     count = length if indices is None else len(indices)
     marked = {}
     for at in np.unique(np.linspace(0, count - 1, min(count, _MOST_MARKED)).astype(int)).tolist():
         row = at if indices is None else int(indices[at])
-        own, later = _marks(aligned, row), _marks(aligned, row + 1) | _marks(aligned, min(row + length, rows - 1))
-        marked[at] = [sorted(own - later), sorted(later - own)]
-    return {
+        own, later, beside = marks(aligned, row), marks(aligned, row + 1), marks(others, row)
+        later |= set() if others else marks(aligned, min(row + length, rows - 1))
+        marked[at] = [sorted(own - later - beside), sorted(later - own)]
+    takes_the_least = "min" in getattr(getattr(type(dataset).__len__, "__code__", None), "co_names", ())
+    return ({"beside": next(iter(others)), "takes_the_least": takes_the_least} if others else {}) | {
         "name": next(iter(aligned)),
         "rows": rows,
         "length": length,
@@ -128,21 +136,44 @@ def _rows_past_the_length(dataset: Any) -> dict[str, Any] | None:
     }
 
 
+def _picks_rows(item: Any, rows: int) -> bool:
+    """Whether a container is a list of rising indices into so many rows."""
+    if hasattr(item, "iloc") or (not isinstance(item[0], int | np.integer) and getattr(item, "ndim", 0) != 1):
+        return False
+    numbers = numbers_of(item)
+    return numbers.dtype.kind in "iu" and bool(numbers.max() < rows and (np.diff(numbers) > 0).all())
+
+
+def _mixture_of(dataset: Any) -> dict[str, int] | None:
+    """The `rows` of the sources that `datasets` has interleaved, and how many of them are `reached`, if not all."""
+    attributes = attributes_of(dataset)
+    if not is_from(type(dataset), "datasets") or attributes.get("_indices") is None:
+        return None
+    indices, rows = attributes["_indices"].column(0).to_numpy().astype(np.int64), len(attributes["_data"])
+    reached, firsts = np.unique(indices, return_index=True)
+    # Each source is read in order from its start, so only a source's first row comes before the row above it.
+    sources = 1 + np.count_nonzero((np.diff(reached) > 1) | (np.diff(firsts) < 0))
+    is_interleaved = sources > 1 and np.count_nonzero(np.diff(indices) < 0) > sources and not reached[0]
+    is_interleaved &= sources <= min(_MOST_SOURCES, len(reached) / 8)
+    return {"rows": rows, "reached": len(reached)} if is_interleaved and len(reached) < rows else None
+
+
 def _has_length(dataset: Any, length: int) -> bool:
     return hasattr(dataset, "__len__") and len(dataset) == length
 
 
 def _holds_no_samples(name: str, longer: dict[str, Any]) -> bool:
-    return has_word(name, ("class", "column", "col")) or any(other.startswith(f"{name}[") for other in longer)
+    is_of_names = has_word(name.rpartition("[")[2], ("class", "column", "col"))
+    return is_of_names or any(other.startswith(f"{name}[") for other in longer)
 
 
-def _marks(containers: dict[str, Any], at: int) -> set[int]:
+def _marks(containers: dict[str, Any], at: int, *, numbers: bool) -> set[int]:
     marks: set[int] = set()
     for item in containers.values():
         row = item.iloc[at] if hasattr(item, "iloc") else item[at]
         if getattr(row, "nbytes", 0) <= _LARGEST_ROW:
             is_mixed = hasattr(row, "iloc") and row.dtype.kind not in "biuf"
-            marks |= marks_of(describe(row.to_dict() if is_mixed else row).fields)
+            marks |= marks_of(describe(row.to_dict() if is_mixed else row).fields, numbers=numbers)
     return marks
 
 

@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import ConcatDataset, IterableDataset
 
 from datafetch.incidents.cgroups import usable_cores
-from datafetch.integrations.torch.declarations import box_formats, columns, sample_rates, subjects
+from datafetch.integrations.torch.declarations import box_formats, columns, longest_sound, sample_rates, subjects
 from datafetch.integrations.torch.distributed import replicas_of, world_size
 from datafetch.integrations.torch.extent import extent_of, order_of
 from datafetch.interrupts import ignoring
@@ -35,6 +35,7 @@ _FACTS_OF_A_DRY_RUN = {
     "columns": columns,
     "subjects": subjects,
     "sample_rates": sample_rates,
+    "longest_sound": longest_sound,
     "box_formats": box_formats,
 }
 
@@ -75,6 +76,8 @@ def facts_of(loader: Any, trainer: Any) -> dict[str, Any]:
         # A part that is given twice is repeated on purpose.
         parts, ends = (attributes_of(dataset).get(name, ()) for name in ("datasets", "cumulative_sizes"))
         facts["parts"] = list(map(int, ends)) if len(set(map(id, parts))) == len(parts) <= _MOST_DATASETS else []
+    if facts["rehearsal"] and callable(getattr(type(dataset), "set_epoch", None)):
+        facts["has_set_epoch"] = True
     if facts["rehearsal"] and facts["workers"] > 1:
         locks = (item for one in datasets_in(dataset, _MOST_DATASETS) for item in attributes_of(one).values())
         facts["has_lock"] = any(type(item).__module__ == "multiprocessing.synchronize" for item in locks)

@@ -21,6 +21,7 @@ _NARROWER, _FEWEST_NUMBERS = 3, 16
 _RARE_PATTERN = 64
 # Jumps stand out if there are a quarter more than in any sample before, and at least 4 more.
 _MORE_JUMPS, _FEWEST_JUMPS = 0.25, 4
+_MOST_RELATED = 8
 
 
 def traits_of_values(stage: str, values: Columns) -> Iterator[Kind | Extent]:
@@ -46,10 +47,25 @@ def traits_of_values(stage: str, values: Columns) -> Iterator[Kind | Extent]:
         # Only the lowest width matters, as the range shows a wide sample.
         high, margin = (min(numbers), _NARROWER) if sort == "width" else (max(numbers), 0)
         yield Extent(sort, key, min(numbers), high, is_exact, margin)
+    yield from _proportions(stage, values)
     for path, jumps in values.jumps.items():
         yield Extent("jumps", (stage, _pooled(path)), 0, jumps, False, max(_FEWEST_JUMPS, jumps * _MORE_JUMPS))
     for (path, pattern), samples in Counter(values.sign_patterns).items():
         yield Kind("boxes", (stage, _pooled(path), pattern), samples, _RARE_PATTERN)
+
+
+def _proportions(stage: str, values: Columns) -> Iterator[Extent]:
+    """How the size of each array relates to that of the first, where the samples differ in shape."""
+    arrays = [column for column in values.columns if column.shape]
+    sizes: dict[object, dict[int, int]] = {column.path: {} for column in arrays}
+    if not 1 < len(sizes) < len(arrays) or len(sizes) > _MOST_RELATED:
+        return
+    for column in arrays:
+        sizes[column.path].update(dict.fromkeys(column.rows, math.prod(column.shape) or 1))
+    first, *others = sorted(sizes, key=str)
+    for path in others:
+        if ratios := [size / sizes[first][row] for row, size in sizes[path].items() if row in sizes[first]]:
+            yield Extent("proportion", (stage, first, path), math.log(min(ratios)), math.log(max(ratios)))
 
 
 def traits_of_files(log: BatchLog) -> Iterator[Kind]:

@@ -54,13 +54,13 @@ class ChannelOrders:
             return
         self._batch, self.latest = batch, []
         for row, sample in enumerate(batch.finished):
-            history = list(filter(_is_colour, sample.model_input.history())) if sample.model_input else []
+            history = list(filter(_is_colour, sample.picture.history())) if sample.picture else []
             if not history or history[0].value is None:
                 continue
             self._followed[key := (batch.loader, history[0].step.key)] += 1
             if self._followed[key] > _MOST_FOLLOWED:
                 continue
-            collated = batch.delivered.model_input if batch.delivered else None
+            collated = batch.delivered.picture if batch.delivered else None
             history += filter(_is_colour, collated.history() if collated else ())
             orders = _orders(sample, row, history, may_read_files)
             self.latest.append((sample, orders))

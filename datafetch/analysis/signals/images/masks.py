@@ -20,9 +20,15 @@ def mask_histories(trace: SampleTrace) -> dict[Path, list[FieldVersion]]:
         history = final.history()
         start = _start(history)
         levels = None if start is None else history[start].levels
-        if levels and (are_ids(levels) or are_scaled_ids(levels)):
+        if levels and (are_ids(levels) or are_scaled_ids(levels)) and not _is_a_flow(final, levels):
             found[path] = _since_painted(history[start:])
     return found
+
+
+def _is_a_flow(final: FieldVersion, levels: frozenset[float]) -> bool:
+    """Whether whole numbers are displacements: signed, or pairs that stay floats. One negative id marks a void."""
+    are_pairs = channel_count(final.sample_shape) == 2 and final.is_float and not levels <= {0, 1, VOID}
+    return are_pairs or sum(level < 0 for level in levels) > 1
 
 
 def without_void(states: list[np.ndarray]) -> list[np.ndarray]:

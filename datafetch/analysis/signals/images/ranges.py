@@ -65,7 +65,7 @@ class ImageRanges:
             return
         self._latest = batch
         for trace in batch.traces:
-            for version in trace.model_input.by_op.history() if trace.model_input else ():
+            for version in trace.picture.by_op.history() if trace.picture else ():
                 if version.is_float and version.is_picture:
                     for group in ("all", *_extremes(version)):
                         self._range(batch, version, group).add(trace, version)

@@ -27,6 +27,8 @@ _CONTINUOUS_SHARE, _CONTINUOUS, _FEWEST_COLUMNS = 0.25, 64, 6
 _CLUSTER, _WHOLE_CLASS = 0.6, 0.75
 # A stretch that this share of the training windows holds is a template or a season.
 _COMMON = 0.6
+# A run of tokens that over 2 training rows hold is boilerplate. A row must share 2 of the runs in its sketch.
+_RARE_RUN, _FEWEST_RUNS = 2, 2
 
 
 class Twins(NamedTuple):
@@ -107,3 +109,21 @@ def overlapping_windows(train: np.ndarray, held: np.ndarray) -> tuple[Twins, Twi
         for hits, places in ((earlier, last), (later, first))
     )
     return before, after
+
+
+def shared_runs(train: np.ndarray, held: np.ndarray, *, may_be_histories: bool) -> tuple[np.ndarray, float]:
+    """The held-out rows of tokens that share several rare runs with train, and the share of training rows that do.
+
+    A user's history is held out by adding an item, so with `may_be_histories` a run must have moved to count.
+    """
+    hashes, firsts, counts = np.unique(train["hashes"], return_index=True, return_counts=True)
+    at = np.minimum(np.searchsorted(hashes, held["hashes"]), len(hashes) - 1)
+    is_shared = (hashes[at] == held["hashes"]) & (held["hashes"] != 0) & (counts[at] <= _RARE_RUN)
+    if may_be_histories:
+        is_shared &= np.abs(train["starts"].ravel()[firsts[at]].astype(np.int64) - held["starts"]) > 2
+    # A row that is in train twice says nothing of how often different rows share a run.
+    own = train["hashes"][np.unique(train["content"], return_index=True)[1]]
+    _, inverse, repeats = np.unique(own, return_inverse=True, return_counts=True)
+    others = repeats[inverse.reshape(own.shape)] - 1
+    is_repeated = (own != 0) & (others > 0) & (others <= _RARE_RUN)
+    return is_shared.sum(axis=1) >= _FEWEST_RUNS, float((is_repeated.sum(axis=1) >= _FEWEST_RUNS).mean())

@@ -21,6 +21,8 @@ _PILED, _JUST_BELOW, _FEWEST_PILED = 4, 3, 3
 _SHORT = 0.9
 # This share of rows makes a way to begin or to end the usual one.
 _USUAL = 0.6
+# So many texts do not have one length by chance.
+_FEWEST_TEXTS = 16
 # A tokenizer may squeeze spaces, so a text counts as cut only if it is this much longer than its row.
 _LONGER, _MORE_CHARACTERS = 1.1, 8
 _WINDOW_WORDS = {"overflow", "overflowing", "chunk", "window", "stride", "start"}
@@ -46,6 +48,7 @@ class LengthProfile:
         self._short_ends: Counter[int] = Counter()
         self._first_tokens: Counter[int] = Counter()
         self._opening = self._packed = 0  # rows that begin as a sample does, and rows that hold several
+        self._broken_off = 0  # rows of words that end within a sentence
         self._open_answers = 0  # rows that follow a masked prompt and have no end token
         self._is_stream_like = self._is_windowed = False  # whether the task is one that blocks or windows are made for
         # By worker, the tokens that followed its last row. A stream may carry them over to the next.
@@ -87,6 +90,9 @@ class LengthProfile:
         count_token(self._first_tokens, words[0])
         has_prompt = sequences.task is Task.CAUSAL and not row.trained[:3].any()
         is_open = vocabulary.is_transformers and not any(one in vocabulary.ends for one in ids[-3:])
+        starts = sum((vocabulary.text_of(token) or b"").startswith(b" ") for token in words[1:_LOWEST_LIMIT])
+        is_prose = starts > 1 and len(words) >= len(ids) - 2
+        self._broken_off += is_prose and not (vocabulary.text_of(words[-1]) or b"").rstrip().endswith(_SENTENCE_ENDS)
         self._open_answers += has_prompt and is_open
         self._opening += has_prompt or (vocabulary.text_of(words[0]) or b"").lstrip()[:1].isupper()
         # Documents that are packed into one row have end tokens between them, as do the turns of a chat.
@@ -127,7 +133,14 @@ class LengthProfile:
         if self._is_stream_like and not begin_alike:
             return False
         if shortest > _SHORT * self.limit:
-            # With no shorter rows to compare, answers that stop open at a round length show the limit.
+            # With no shorter rows to compare, texts of one length that break off show the limit.
+            if (
+                self.has_one_length
+                and not self._is_stream_like
+                and self._broken_off >= max(_FEWEST_TEXTS, _USUAL * self.rows)
+            ):
+                return begin_alike
+            # So do answers that stop open at a round length.
             return self._open_answers >= _USUAL * self.rows and not (self.limit % 8 and self.limit % 10)
         # Rows that end as the shorter ones do were cut at their start, or in the first text of a pair.
         return not any(self._full_ends[token] >= _USUAL * full for token, _ in self._short_ends.most_common(1))
