@@ -163,7 +163,9 @@ def _is_a_side_input(end: SampleTrace, path: Path, target: Path) -> bool:
     is_aside = has_word(name, _NO_INPUTS) or is_bookkeeping(path, size > 1)
     if path == target or size != math.prod(wanted.sample_shape) or size > _MOST_COLUMNS or is_aside:
         return False
-    if end.reading.kinds[path] not in (Kind.OTHER, Kind.WAVEFORM):
+    # In a tuple, what follows the target's place is a target too.
+    is_later = isinstance(path[0], int) and isinstance(target[0], int) and path[0] > target[0]
+    if is_later or end.reading.kinds[path] not in (Kind.OTHER, Kind.WAVEFORM):
         return False
     sizes = [math.prod(one.sample_shape) for one in end.final.values()]
     if size == 1:

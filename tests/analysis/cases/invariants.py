@@ -430,6 +430,12 @@ def the_target_of_diffusion_is_the_noise():
 
 
 @healthy
+def a_forecaster_gets_its_target_among_the_inputs_and_again_apart():
+    rows = [({"past": row[:24], "decoder_target": row[24:]}, (row[24:].copy(), 1.0)) for row in floats(64, 30)]
+    return data(Rows(rows))
+
+
+@healthy
 def an_autoencoder_also_gets_a_condition():
     return data(Rows([{"x": row, "condition": row[:3] > 0, "target": row.copy()} for row in floats(64, 12)]))
 
