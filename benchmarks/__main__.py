@@ -3,14 +3,14 @@ import warnings
 
 import torch
 
-from benchmarks import auto, forecast, memory, overhead, resumes, scale, scans, steady
+from benchmarks import auto, memory, overhead, resumes, scale, scans, steady, tuning
 from datafetch import compiled
 
 PARTS = {
     part.__name__: part
     for part in (
         *(steady.jpeg, steady.harder, overhead.heavy, overhead.text, memory.peak, memory.million, memory.files),
-        *(forecast.forecast, scale.ranks, scale.merge, scale.pipe, overhead.tiny, overhead.peers),
+        *(tuning.tuning, scale.ranks, scale.merge, scale.pipe, overhead.tiny, overhead.peers),
         *(scans.scan_cost, scans.scan_growth, auto.auto, auto.journal_size, auto.million_steps),
         resumes.resumes,
     )

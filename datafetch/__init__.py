@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from datafetch.api.replay.sample import replay as replay
     from datafetch.api.scan import scan as scan
     from datafetch.api.transformers_monitor import TransformersMonitor as TransformersMonitor
+    from datafetch.api.tune.tuning import tune as tune
     from datafetch.api.wrap import fetcher_of as fetcher_of
     from datafetch.api.wrap import wrap as wrap
     from datafetch.capture import Capture as Capture
@@ -72,6 +73,7 @@ _HOMES = {
     "peek": "api.peek",
     "replay": "api.replay.sample",
     "scan": "api.scan",
+    "tune": "api.tune.tuning",
     "wrap": "api.wrap",
 }
 __all__ = list(_HOMES)

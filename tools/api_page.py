@@ -30,6 +30,7 @@ generated from the docstrings by `make docs`, so edit those instead."""
 _RESULT_TYPES = {
     "analysis.checks.findings": ["Findings"],
     "analysis.profile.profile": ["Profile", "Row"],
+    "analysis.profile.tuning": ["Tuning", "TrialResult"],
     "analysis.diff.diff": ["Diff", "Difference"],
     "values.summary": ["Summary", "Field"],
     "session.callbacks": ["Event"],

@@ -38,8 +38,13 @@ def require_fork(caller: str) -> None:
         raise RuntimeError(f"{caller}() runs its trials in forked processes, which this system does not have.")
 
 
-def in_forks(work: Callable[[], T], seconds: float, ranks: int = 0) -> list[T]:
-    """Call `work` in one process or, with `ranks`, in so many that form a process group. Return what each returned."""
+def in_forks(
+    work: Callable[[], T], seconds: float, ranks: int = 0, watch: Callable[[int], None] | None = None
+) -> list[T]:
+    """Call `work` in one process or, with `ranks`, in so many that form a process group. Return what each returned.
+
+    Meanwhile `watch` is called again and again with a running process's id. It ends them by raising.
+    """
     context, states = multiprocessing.get_context("fork"), get_states(global_generators())
     with tempfile.TemporaryDirectory(prefix="datafetch-") as folder:
         places = [(rank, ranks, Path(folder)) for rank in range(max(ranks, 1))]
@@ -49,7 +54,7 @@ def in_forks(work: Callable[[], T], seconds: float, ranks: int = 0) -> list[T]:
         try:
             for process in processes:
                 process.start()
-            _wait_for(processes, Path(folder), seconds)
+            _wait_for(processes, Path(folder), seconds, watch)
         finally:
             for process in filter(lambda one: one.pid, processes):
                 # Its workers are in its group.
@@ -61,12 +66,14 @@ def in_forks(work: Callable[[], T], seconds: float, ranks: int = 0) -> list[T]:
         return [pickle.loads((Path(folder) / str(rank)).read_bytes()) for rank in range(len(processes))]
 
 
-def _wait_for(processes: list[Any], folder: Path, seconds: float) -> None:
+def _wait_for(processes: list[Any], folder: Path, seconds: float, watch: Callable[[int], None] | None) -> None:
     deadline = time.monotonic() + seconds
     while running := [one for one in processes if one.is_alive()]:
         _raise_if_failed(processes, folder)
         if time.monotonic() > deadline:
             raise TrialFailed(f"did not end within {seconds:.0f} s")
+        if watch:
+            watch(running[0].pid)
         # A worker that has inherited the sentinel keeps it open, so that alone does not tell.
         wait([one.sentinel for one in running], 0.02)
     _raise_if_failed(processes, folder)

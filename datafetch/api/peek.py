@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import closing
@@ -16,12 +18,14 @@ from datafetch.integrations.lightning.datamodule import each_loader
 from datafetch.integrations.tokenizers.reading import given_vocabularies
 from datafetch.integrations.wrappers import torch_loader
 from datafetch.recording.request import RecordRequest
-from datafetch.records.log import LIGHT
+from datafetch.records.log import LIGHT, STATS
 from datafetch.records.store import parse_budget
 from datafetch.session.archive import Archive
 from datafetch.session.policy import Policy
 from datafetch.session.session import Session
 from datafetch.session.settings import DEFAULT_BUDGET, Settings
+
+_MEASURED_BATCHES = 5
 
 
 class _PeekPolicy(Policy):
@@ -107,12 +111,26 @@ def require_data(session: Session, source: object, taken: Counter[str], errors: 
             session.note(f"The {split} split gave no batch.")
 
 
-def timed(source: Any, split: str | None, batches: int, *, lines: bool = True) -> Capture:
+class _TimingPolicy(Policy):
+    """Measures the values of the first batches, which show repeated work and copies, and only times the rest."""
+
+    def request(self, batch: int) -> RecordRequest:
+        request = super().request(batch)
+        return request._replace(depth=STATS) if 0 <= batch < _MEASURED_BATCHES else request
+
+
+def timed(source: Any, split: str | None, batches: int, *, lines: bool = True, seconds: float = math.inf) -> Capture:
+    """Time up to so many batches of each loader, or for so long."""
     checked_batches(batches)
-    session, taken = Session(Policy(Archive(Settings("light", lines=lines)), LIGHT, keeps_values=False)), Counter[str]()
+    policy = _TimingPolicy(Archive(Settings("light", lines=lines)), LIGHT, keeps_values=False)
+    session, taken, deadline = Session(policy), Counter[str](), time.monotonic() + seconds
     with DryRun("profile", source, split, None, session) as dry_run:
         for name in dry_run.splits():
             with closing(dry_run.epoch(name, dry_run.loaders_if_any(name), 0, batches)) as steps:
-                taken[name] = sum(1 for _ in steps)
+                taken[name] = 0
+                for _ in steps:
+                    taken[name] += 1
+                    if time.monotonic() > deadline:
+                        break
     require_data(session, source, taken, dry_run.errors)
     return Capture(session.store)

@@ -34,7 +34,7 @@ def parser() -> argparse.ArgumentParser:
             one.add_argument("--save", metavar="FILE", help="also save the capture")
         return one
 
-    command("demo", "look at a pipeline over bundled photos, and find a planted fault", "json", "html", "save")
+    command("demo", "look at a pipeline over bundled photos, tune it, and find a planted fault", "json", "html", "save")
     peek = command("peek", "print the stage table of a few batches", "json", "html", "save")
     scan = command("scan", "read all of the data and look for faults", "json", "html", "save")
     profile = command("profile", "time the loaders, op by op and line by line", "json", "html", "save")
@@ -47,6 +47,9 @@ def parser() -> argparse.ArgumentParser:
         one.add_argument("--no-lines", dest="lines", action="store_false", help="do not record your own statements")
     audit = command("audit", "try out resumes, ranks and workers, to see that each sample comes once", "json", "html")
     audit.add_argument("target", metavar="TARGET", help=_TARGET)
+    tune = command("tune", "try out a loader's settings, and say why it is slow", "json", "html")
+    tune.add_argument("target", metavar="TARGET", help=_TARGET)
+    tune.add_argument("--split", choices=SPLITS, help="the split whose loader to tune (default: train)")
     ranks = scan.add_argument_group("ranks", "Any of these spreads the scan over ranks, with Lightning Fabric.")
     for field in dataclasses.fields(FabricConfig):
         flags = dict.fromkeys((f"--{field.name.replace('_', '-')}", f"--{field.name}"))
@@ -59,6 +62,9 @@ def parser() -> argparse.ArgumentParser:
     verb.add_argument("--audit", action="store_true", help="try out its resumes, ranks and workers")
     for group in (audit, verbs):
         group.add_argument("--devices", type=int, metavar="N", help="audit on so many ranks")
+    verb.add_argument("--tune", action="store_true", help="try out its loader's settings, and say why it is slow")
+    for group in (tune, verbs):
+        group.add_argument("--seconds", type=float, metavar="S", help="tune for so long at most (default: 60)")
     verb.add_argument("--replay", dest="file", metavar="FILE", help="make a step or a sample of this capture again")
     about = "end the script after N training batches; with --peek or --scan, read N of each loader"
     run.add_argument("--batches", type=int, metavar="N", help=about)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import importlib.util
+import os
 import tempfile
 from contextlib import nullcontext
 from pathlib import Path
@@ -93,6 +94,17 @@ def audited(source: Any, model: Any, options: argparse.Namespace) -> Outcome:
     findings = datafetch.audit(source, model=model, fabric=options.devices and FabricConfig(devices=options.devices))
     findings[:] = [one for one in findings if one.code not in ignored]
     return [findings], None, int(bool(findings.alarms))
+
+
+def _tune(options: argparse.Namespace) -> Outcome:
+    source = load_target(options.target, options.arguments)
+    with without_our_arguments(options.target):
+        return tuned(source, options)
+
+
+def tuned(source: Any, options: argparse.Namespace) -> Outcome:
+    seconds = {} if options.seconds is None else {"seconds": options.seconds}
+    return [datafetch.tune(source, split=options.split or "train", **seconds)], None, 0
 
 
 def _findings(capture: Any, options: argparse.Namespace) -> Outcome:
@@ -194,10 +206,14 @@ def _demo(options: argparse.Namespace) -> Outcome:
         write_photos(Path(folder))
         target = write_code(Path(folder))
         capture = datafetch.peek(load_target(target, {"root": folder}))
+        tuning = datafetch.tune(load_target(target, {"root": folder}), seconds=10) if hasattr(os, "fork") else None
         spoil(Path(folder))
         findings = datafetch.scan(load_target(target, {"root": folder, "standardize": "true"})).check()
     story = "\nNow one photo is blank, and each is divided by its own spread. datafetch.scan(datamodule).check():\n"
-    return [capture, story, findings], capture, 0
+    tuned = (
+        ["\nOther settings for the same loader. datafetch.tune(datamodule, seconds=10):\n", tuning] if tuning else []
+    )
+    return [capture, *tuned, story, findings], capture, 0
 
 
 COMMANDS = {
@@ -205,6 +221,7 @@ COMMANDS = {
     "peek": _peek,
     "scan": _scan,
     "audit": _audit,
+    "tune": _tune,
     "profile": _profile,
     "replay": _replay,
     "show": _show,

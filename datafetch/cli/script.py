@@ -31,13 +31,15 @@ def run(options: argparse.Namespace) -> int:
         raise UsageError(f"--batches {options.batches} must be 1 or more.")
     # The script may change the working folder.
     options.save, options.html = (path and Path(path).absolute() for path in (options.save, options.html))
-    if options.peek or options.scan or options.audit or options.file:
+    if options.peek or options.scan or options.audit or options.tune or options.file:
         from datafetch.cli.script_verbs import run_until_training
 
         return run_until_training(program, options)
     for name in ("step", "index", "split", "batch", "rank"):
         if getattr(options, name) is not None:
             raise UsageError(f"--{name} goes with --replay FILE{', --peek or --scan' * (name == 'split')}.")
+    if options.seconds is not None:
+        raise UsageError("--seconds goes with --tune. To end a run early, use --batches N.")
     options.command_line = _command_line(options, [target, *arguments])
     program.enter()
     process, started = os.getpid(), list[Any]()

@@ -1,4 +1,4 @@
-"""`datafetch run --peek`, `--scan`, `--audit` and `--replay`: a command's work on what a script has built."""
+"""`datafetch run --peek`, `--scan`, `--audit`, `--tune` and `--replay`: a command's work on what a script has built."""
 
 from __future__ import annotations
 
@@ -33,8 +33,8 @@ class _Done(SystemExit):
 def run_until_training(program: Program, options: argparse.Namespace) -> int:
     if options.level:
         raise UsageError("--level is for a run that trains, and so does not go with --peek, --scan or the like.")
-    if options.audit and options.save:
-        raise UsageError("--audit makes no capture to --save. Use --json or --html.")
+    if (options.audit or options.tune) and options.save:
+        raise UsageError("--audit and --tune make no capture to --save. Use --json or --html.")
     if options.file and options.step is None and options.index is None:
         raise UsageError("--replay needs --step N for a step, or --index I for a sample.")
     options.file = options.file and str(Path(options.file).absolute())
@@ -152,7 +152,11 @@ def _audit(taken: Taken, options: argparse.Namespace) -> commands.Outcome:
     return commands.audited(taken.source, taken.model, options)
 
 
-_VERBS = {"peek": _peek, "scan": _scan, "audit": _audit, "file": _replay}
+def _tune(taken: Taken, options: argparse.Namespace) -> commands.Outcome:
+    return commands.tuned(taken.source, options)
+
+
+_VERBS = {"peek": _peek, "scan": _scan, "audit": _audit, "tune": _tune, "file": _replay}
 
 
 def _end(code: int, *, owns_process: bool) -> None:

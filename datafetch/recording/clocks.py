@@ -12,21 +12,23 @@ from datafetch.records.log import Timing
 
 
 class Clocks(NamedTuple):
-    """The readings of three clocks at one moment, in seconds."""
+    """The readings of three clocks at one moment, in seconds, and how many bytes had been read by then."""
 
     wall: float
     cpu: float
     queued: float | None
+    read: int | None
 
     @classmethod
-    def now(cls) -> Clocks:
-        return cls(perf_counter(), process_time(), queued_time())
+    def now(cls, *, counts_bytes: bool = False) -> Clocks:
+        return cls(perf_counter(), process_time(), queued_time(), _bytes_read() if counts_bytes else None)
 
     def timing(self, *, ours: float) -> Timing:
         """Return the timing of a batch that was begun at these readings and is done now."""
-        now = self.now()
+        now = self.now(counts_bytes=self.read is not None)
         queued = None if self.queued is None or now.queued is None else now.queued - self.queued
-        return Timing(self.wall, now.wall - self.wall, now.cpu - self.cpu, ours, queued=queued)
+        read = None if self.read is None or now.read is None else now.read - self.read
+        return Timing(self.wall, now.wall - self.wall, now.cpu - self.cpu, ours, queued=queued, read=read)
 
 
 class RunningClock:
@@ -61,14 +63,24 @@ def queued_time() -> float | None:
 
     The other clocks cannot tell this from waiting for I/O, which more workers would overlap. Only Linux keeps it.
     """
+    figures = _of_thread("schedstat")
+    # A kernel that does not collect these statistics reports zeros.
+    return int(figures[1]) / 1e9 if figures and int(figures[2]) else None
+
+
+def _bytes_read() -> int | None:
+    figures = _of_thread("io")
+    return int(figures[1]) if figures else None
+
+
+def _of_thread(name: str) -> list[bytes]:
+    """The first words of one of Linux's files about this thread, or none."""
     try:
         # A descriptor that was kept open would go on naming this thread in a forked worker.
-        descriptor = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+        descriptor = os.open(f"/proc/thread-self/{name}", os.O_RDONLY)
         try:
-            _, queued, turns = map(int, os.read(descriptor, 128).split())
+            return os.read(descriptor, 128).split()
         finally:
             os.close(descriptor)
-    except faults(OSError, ValueError):
-        return None
-    # A kernel that does not collect these statistics reports zeros.
-    return queued / 1e9 if turns else None
+    except faults(OSError):
+        return []

@@ -43,6 +43,7 @@ class Timing(NamedTuple):
     ours_after: float = 0.0  # our own work in delivering the batch before
     transfer: float = 0.0  # moving it to the device
     queued: float | None = None  # how much of the making was spent waiting for a free core, where that is known
+    read: int | None = None  # the bytes that the making read from files, where lines are recorded and that is known
 
 
 @stored

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import zip_longest
@@ -19,6 +20,7 @@ from datafetch.analysis.checks.findings import Finding, Findings
 from datafetch.analysis.checks.wording import first_few, sample_name
 from datafetch.analysis.diff.diff import Diff
 from datafetch.analysis.profile.profile import Profile
+from datafetch.analysis.profile.tuning import Tuning
 from datafetch.render import words
 from datafetch.render.flags import spelt
 from datafetch.render.terminal import encodable
@@ -41,6 +43,8 @@ class Grid(NamedTuple):
     ends_in_code: bool = False  # which is cut short, and not wrapped
     # For each row, the place and the text of a statement to show below it.
     code: tuple[tuple[str, str] | None, ...] = ()
+    # For each row, what a page plots beside it: a bar, with a range about its end. All three run from 0 to 1.
+    bars: tuple[tuple[float, float, float] | None, ...] = ()
 
 
 class Sentence(NamedTuple):
@@ -56,13 +60,15 @@ class Section(NamedTuple):
 
 
 def section_of(result: Any) -> Section:
-    """The blocks of a finding, a list of findings, a profile or a diff."""
+    """The blocks of a finding, a list of findings, a profile, a tuning or a diff."""
     if isinstance(result, Section):
         return result
     if isinstance(result, Finding):
         return Section("Finding", [_findings([result])])
     if isinstance(result, Profile):
         return Section("Profile", list(_profiled(result)))
+    if isinstance(result, Tuning):
+        return Section("Tuning", list(_tuned(result)))
     if isinstance(result, Diff):
         return Section("Differences", list(_compared(result)))
     return Section("Findings", list(_checked(result)))
@@ -155,6 +161,7 @@ def roles_text(roles: Mapping[str, str]) -> str:
 
 def _profiled(profile: Profile) -> Iterator[Grid | Sentence]:
     yield Sentence(profile.verdict, "bold")
+    yield from [_findings(profile.findings)] if profile.findings else ()
     splits, rows = {row.split for row in profile.ops}, list[tuple[str, ...]]()
     for row in profile.ops[:_MOST_ROWS]:
         slowest = ", ".join(sample_name(index, source, profile._folders) for index, source, _ in row.slowest[:1])
@@ -187,6 +194,39 @@ def _slowest_lines(profile: Profile) -> Iterator[Grid | Sentence]:
         yield Grid(("self time by line", "share", "median", "slowest", "code"), rows, (1, 2), ends_in_code=True)
     if rows and (rest := profile.lines[len(shown) :]):
         yield Sentence(f"{words.count(len(rest), 'more line')}: {sum(row.share for row in rest):.0%}.", "dim")
+
+
+def _tuned(tuning: Tuning) -> Iterator[Grid | Sentence]:
+    arguments = ", ".join(f"{name}={value}" for name, value in tuning.settings.items())
+    advice = (
+        f"{arguments} made the loader {tuning.gain:.1f}× as fast." if arguments else "No other settings were faster."
+    )
+    yield Sentence(advice if len(tuning.trials) > 1 else "No other settings were tried.", "bold")
+    top = max(rate for trial in tuning.trials for rate in trial.rates)
+    rows, bars, reasons = list[tuple[str, ...]](), list[tuple[float, float, float] | None](), []
+    for trial in tuning.trials:
+        name, is_own = _settings_text(trial.settings), trial is tuning.trials[0]
+        is_best = bool(tuning.settings) and trial.gain == tuning.gain and not is_own
+        remark = "as it is" if is_own else "ruled out" if trial.ruled_out else "best" * is_best
+        rate, gains = statistics.median(trial.rates or [0]), [] if trial.ruled_out else trial.gains
+        spread = f"{min(gains):.2f}–{max(gains):.2f}" if len(gains) > 1 else ""
+        speed = f"{rate:,.{1 if rate < 100 else 0}f}" if rate and not trial.ruled_out else ""
+        rows.append((name, speed, f"{trial.gain:.2f}×" if gains else "", spread, remark))
+        bars.append((rate / top, min(trial.rates) / top, max(trial.rates) / top) if speed else None)
+        reasons += [Sentence(f"{name.capitalize()}: {trial.ruled_out}", "warning")] if trial.ruled_out else []
+    yield Grid(("settings", "batches/s", "gain", "range", ""), rows, (1, 2, 3), bars=tuple(bars))
+    yield from reasons
+    yield from [_findings(tuning.findings)] if tuning.findings else ()
+    yield from (Sentence(note, "dim") for note in tuning.notes)
+
+
+def _settings_text(settings: Mapping[str, Any]) -> str:
+    """`4 persistent workers, prefetch 8, pinned`."""
+    if not settings:
+        return "the source"
+    workers = words.count(settings["num_workers"], "persistent worker" if settings["persistent_workers"] else "worker")
+    prefetch = f", prefetch {settings['prefetch_factor']}" if settings["prefetch_factor"] not in (None, 2) else ""
+    return workers + prefetch + (", pinned" if settings["pin_memory"] else "")
 
 
 def _compared(diff: Diff) -> Iterator[Grid | Sentence]:

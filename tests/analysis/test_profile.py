@@ -15,7 +15,7 @@ from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
 
 import datafetch
-from datafetch.analysis.profile.forecast import Pace, verdict_of
+from datafetch.analysis.profile.pace import Pace, verdict_of
 from datafetch.recording.clocks import queued_time
 from datafetch.records.log import BatchLog, Origin, Timing
 from tests.support import Chain, Numbers, printed
@@ -45,7 +45,7 @@ def test_the_slow_op_and_sample_are_named_by_self_time(workers):
     assert {"load_sample", "collate", "Chain (transform)"} <= {row.op for row in profile.ops}
     assert profile.wait_share > 0.5
     assert "waits for data" in profile.verdict
-    assert profile.speedups["without slow (transform.steps.2)"] > 1
+    assert "slow (transform.steps.2) takes" in profile.verdict
     assert "first batch" in profile.startup
     assert profile.overhead > 0
     assert max(map(len, printed(profile).splitlines())) <= 80
@@ -114,37 +114,15 @@ def pace(workers, making, cpu, wait, step, queued=0.0):
     return found
 
 
-def test_the_forecast():
+@pytest.mark.parametrize(("wait", "queued"), [(0.8, 0.0), (0.8, 0.4), (0.001, 0.0)])
+def test_the_verdict_says_what_was_measured_and_predicts_nothing(wait, queued):
     rows = [("train", "A", "per_sample_transform", 3.0), ("train", "B", "per_sample_transform", 1.0)]
-
-    def speedups(*figures):
-        return verdict_of({("train", 0, 0): pace(*figures)}, rows)[1]
-
-    assert speedups(0, 0.8, 0.8, 0.8, 0.1) == pytest.approx({"without A": 3, "num_workers=4": 4.5}, rel=0.01)
-    assert speedups(0, 0.8, 0.0, 0.8, 0.1) == pytest.approx({"without A": 3, "num_workers=8": 9}, rel=0.01)
-    assert speedups(4, 0.8, 0.8, 0.1, 0.1) == pytest.approx({"without A": 2})
-    assert list(speedups(0, 1e-4, 1e-4, 1e-4, 1e-4)) == ["without A"]
-    assert "not the bottleneck" in verdict_of({("train", 0, 0): pace(4, 0.8, 0.8, 0.001, 0.5)}, rows)[0]
-
-
-def forecast(*figures, **more):
-    return verdict_of({("train", 0, 0): pace(*figures, **more)}, [("train", "A", "per_sample_transform", 1.0)])[:2]
-
-
-@pytest.mark.parametrize("queued", [0.0, 0.1, 0.4, 0.7])
-def test_waiting_for_a_core_never_calls_for_more_workers_than_cores(queued):
-    # A little of the time is always unaccounted for.
-    verdict, speedups = forecast(0, 0.8, 0.75 - queued, 0.8, 0.01, queued=queued)
-    assert [change for change in speedups if "workers" in change] == ["num_workers=4"]
-    assert ("cores are busy" in verdict) == (queued >= 0.4)
-    assert "More workers would not help" in forecast(8, 0.8, 0.75 - queued, 0.1, 0.01, queued=queued)[0]
-
-
-def test_io_calls_for_more_workers_than_cores_with_a_proviso_where_it_is_a_guess():
-    for queued, workers in [(0.2, 8), (None, 16)]:
-        verdict, speedups = forecast(0, 0.8, 0.2, 0.8, 0.01, queued=queued)
-        assert f"num_workers={workers}" in speedups
-        assert ("if no other program" in verdict) == (queued is None)
+    verdict, _ = verdict_of({("train", 0, 0): pace(0, 0.8, 0.4, wait, 0.2, queued)}, rows)
+    if wait < 0.1:
+        assert verdict == "Data is not the bottleneck: the train loop waits for it 0% of the time."
+    else:
+        assert verdict.startswith("The train loop waits for data 80% of the time. A takes 75% of the loading.")
+        assert ("cores are busy" in verdict, "--tune" in verdict, "×" in verdict) == (bool(queued), True, False)
 
 
 @pytest.mark.skipif(queued_time() is None, reason="needs Linux's scheduler statistics")
@@ -166,14 +144,7 @@ def test_a_busy_core_is_not_taken_for_io(workers):
         for rival in rivals:
             rival.kill()
             rival.wait()
-    assert "More workers would not help. The cores are busy" in profile.verdict
-
-
-def test_gains_are_given_as_bounds_with_the_step_time_that_they_assume():
-    verdict, speedups = forecast(0, 0.8, 0.0, 0.8, 0.1)
-    assert verdict.count("expect up to") == len(speedups) == 2
-    assert "upper bounds" in verdict
-    assert "a GPU that needs over 100.0 ms a step gains less" in verdict
+    assert "The cores are busy" in profile.verdict
 
 
 def test_lazy_decoding_has_a_row_of_its_own(photos):

@@ -100,7 +100,6 @@ def test_a_stall_names_the_sample_and_the_line_while_it_lasts(tmp_path, capsys, 
     assert "# hangs" in line_text(stall)
     assert stall.message in capsys.readouterr().err
     assert "stalled" in capture.profile().verdict
-    assert not capture.profile().speedups
     assert not findings(capture.select(split="val"), "stall")
 
 
@@ -333,7 +332,7 @@ def test_growing_memory_is_told_from_a_full_cache_and_a_mapped_file(tmp_path, ki
     capture = drain(DataLoader(Growing(kind, tmp_path), 2, num_workers=1))
     found = findings(capture, "worker-memory")
     assert [words in one.message and "MiB a minute" in one.message for one in found] == [True] * bool(words)
-    assert not (words and "num_workers" in capture.profile().verdict)
+    assert not (words and "--tune" in capture.profile().verdict)
 
 
 @needs_linux

@@ -148,7 +148,7 @@ def _is_like(one: Field, other: Field) -> bool:
         return True
     if one.shape != other.shape or one.text is not None or other.text is not None or one.is_spoilt != other.is_spoilt:
         return False
-    figures = [(one[at] or 0, other[at] or 0) for at in map(Field._fields.index, ("mean", "std", "min", "max"))]
+    figures = [(getattr(one, name) or 0, getattr(other, name) or 0) for name in ("mean", "std", "min", "max")]
     is_exact = not ("float" in (one.dtype or one.type) or one.dtype == "uint8")
     if one.size == 1 or is_exact:
         return all(math.isclose(*pair, rel_tol=1e-9 if is_exact else 1e-4, abs_tol=1e-7) for pair in figures)

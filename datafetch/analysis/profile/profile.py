@@ -10,8 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from datafetch.analysis.checks.findings import Finding
 from datafetch.analysis.checks.wording import folders_to_name
-from datafetch.analysis.profile.forecast import Pace, verdict_of
+from datafetch.analysis.profile.causes import causes_of
+from datafetch.analysis.profile.pace import Pace, verdict_of
 from datafetch.analysis.result import Result
 from datafetch.pickling import stored
 from datafetch.records.entry import Entry, Line, OpInfo
@@ -72,8 +74,8 @@ class Profile(Result):
         ops: A `Row` for each op, slowest first. Loading, lazy decoding, collation and transfer have rows too.
         wait_share: The part of the loop's time that it spent waiting for batches, from 0 to 1.
         verdict: The conclusion, in a few sentences.
-        speedups: An upper bound on the factor by which each suggested change speeds the loop up. Steps are timed on
-        the host, so a device that runs asynchronously may allow less.
+        findings: Why loading is slow, where a cause was seen: `repeated-work`, `wasted-work`, `slow-copy` or
+            `row-by-row`.
         startup: The seconds spent before the first batch, by phase, and the extra cost of the ops' first calls.
         overhead: The seconds that datafetch itself took. They are in no row.
         straggler: The rank whose batches take at least 1.3 times as long as the others', or `None`.
@@ -84,7 +86,7 @@ class Profile(Result):
     ops: list[Row]
     wait_share: float
     verdict: str
-    speedups: dict[str, float] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
     startup: dict[str, float] = field(default_factory=dict)
     overhead: float = 0.0
     straggler: int | None = None
@@ -93,7 +95,7 @@ class Profile(Result):
     _folders = 1  # how many folders tell the samples' files apart. It is no field, and so in no dict or comparison
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"lines": []} | state)  # version 0.1 pickled none
+        vars(self).update({"lines": [], "findings": []} | state)  # earlier versions pickled none
 
     def to_dict(self) -> dict[str, Any]:
         """Return the profile as JSON types."""
@@ -179,9 +181,10 @@ def profile_of(selection: Selection) -> Profile:
         startup["first calls of ops"] = first_calls
     wait, loop = (sum(getattr(pace, what) for pace in paces.values()) for what in ("waited", "looped"))
     lines, outside_ops = _lines(selection, sum(row.total for row in rows))
-    verdict, speedups, straggler = verdict_of(paces, _suspects(rows, outside_ops), selection.incidents())
+    verdict, straggler = verdict_of(paces, _suspects(rows, outside_ops), selection.incidents())
     notes = [note for note in selection.notes() if "values of" not in note]
-    profile = Profile(rows, wait / loop if loop else 0.0, verdict, speedups, startup, ours, straggler, notes, lines)
+    causes = causes_of(selection)
+    profile = Profile(rows, wait / loop if loop else 0.0, verdict, causes, startup, ours, straggler, notes, lines)
     vars(profile)["_folders"] = max((folders_to_name(selection.store.logs, key) for key in run.facts), default=1)
     return profile
 

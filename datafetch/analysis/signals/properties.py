@@ -129,7 +129,7 @@ def _exact_properties(field: Field) -> Iterator[str]:
     tests = {
         "is centred on 0": abs(field.mean) / spread,
         "has a spread of exactly 1": min(abs(spread * math.sqrt(size / one) - 1) for one in (size, size - 1)),
-        "has a length of exactly 1": abs(math.sqrt(size * (spread**2 + field.mean**2)) - 1),
+        "has a length of exactly 1": abs(math.sqrt(size) * math.hypot(spread, field.mean) - 1),
         "sums to exactly 1": abs(size * field.mean - 1),
         # Bytes that are divided by 255 reach 1 by nature.
         "peaks at exactly 1": abs(max(-field.min, field.max) - 1) + (len(field.shape or ()) > 2),

@@ -59,7 +59,8 @@ class DatasetIteration(IterableIteration):
         return InferredBatch(state, request, self._dataset, self.received * self.batch_size)
 
     def _fetch(self, iterator: Iterator[Any]) -> Any:
-        request, began = self.request(self.received), Clocks.now()
+        request = self.request(self.received)
+        began = Clocks.now(counts_bytes=bool(request and request.lines))
         inferred = guarded(self.sink, self._batch_for, request) if request and not request.is_empty else None
         if request is None or inferred is None:
             return next(iterator)

@@ -44,6 +44,8 @@ def extent_of(loader: Any) -> dict[str, Any]:
         extent["sampler"] = _sampler_of(loader)
         if held := _rows_past_the_length(dataset):
             extent["held"] = held
+        if table := _table_of(dataset):
+            extent["table"] = table
         if mixture := _mixture_of(dataset):
             extent["mixture"] = mixture
     return extent
@@ -134,6 +136,22 @@ def _rows_past_the_length(dataset: Any) -> dict[str, Any] | None:
         "counts_columns": any(hasattr(item, "columns") and item.shape[1] == length for item in aligned.values()),
         "limit": _limit_of(dataset, length, rows),
     }
+
+
+def _table_of(dataset: Any) -> dict[str, Any] | None:
+    """The `name` of an array or frame with a row for each sample, unless the dataset takes whole batches from it."""
+    while type(dataset) is data.Subset:
+        dataset = dataset.dataset
+    held = [
+        *_containers(dataset),
+        *((name, one) for name, one in inner_datasets(dataset) if is_from(type(one), "datasets")),
+    ]
+    tables: list[dict[str, Any]] = [
+        {"name": name.lstrip("."), "is_frame": not (isinstance(item, np.ndarray) or is_tensor(item))}
+        for name, item in held
+        if type(item) not in (list, tuple) and getattr(item, "ndim", 2) > 1 and _has_length(item, len(dataset))
+    ]
+    return None if hasattr(dataset, "__getitems__") else max(tables, key=lambda one: one["is_frame"], default=None)
 
 
 def _picks_rows(item: Any, rows: int) -> bool:

@@ -82,7 +82,7 @@ def _fetch_screened(
 def _fetch_with(
     make_loader: Callable[..., L], fetcher: Any, fetch: Any, request: RecordRequest, position: int, indices: Any
 ) -> tuple[Envelope, L]:
-    began = Clocks.now()
+    began = Clocks.now(counts_bytes=request.lines)
     try:
         state = vars(fetcher).get("_datafetch_state")
         if state is None or not state.graph.refresh():

@@ -1,0 +1,1 @@
+"""`tune`: real trials of a loader's settings."""
