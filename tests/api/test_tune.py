@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 
 import datafetch
 from datafetch.analysis.profile.tuning import TrialResult, Tuning
+from datafetch.api.forks import in_forks
 from datafetch.api.tune import resources, tuning
 from datafetch.api.tune.timing import Run, Settings, timed_run
 from tests.support import generator_states, printed, python
@@ -219,3 +221,20 @@ def test_a_scripts_loader_is_tuned_and_nothing_is_trained(tmp_path):
     assert done.returncode == 0, done.stderr
     assert max(one["settings"]["num_workers"] for one in json.loads(done.stdout)["trials"]) > 0
     assert not (tmp_path / "trained").exists()
+
+
+def test_a_trial_without_workers_has_torchs_threads_also_after_the_caller_used_them():
+    def multiplied():
+        return float((torch.ones(600, 600) @ torch.ones(600, 600)).exp().isinf().sum()), torch.get_num_threads()
+
+    def in_a_trial(threads):
+        torch.set_num_threads(threads)
+        return multiplied()
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        expected = multiplied()
+        assert in_forks(partial(in_a_trial, resources.Share().threads()), 60) == [expected] == [multiplied()]
+    finally:
+        torch.set_num_threads(before)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import time
 from contextlib import suppress
 from pathlib import Path
+
+import torch
 
 from datafetch.api.forks import TrialFailed
 from datafetch.incidents.cgroups import usable_cores, usable_memory
@@ -21,6 +24,7 @@ _LOCAL_RANKS = (
 # The rest of the memory is left for the model and the system.
 _MEMORY_SHARE = 0.7
 _SECONDS_BETWEEN_READINGS = 0.1
+_SOFT_PAUSE = 1
 
 
 class Share:
@@ -34,6 +38,18 @@ class Share:
         self.cores = min(usable_cores(), int(own)) if own.isdigit() else max(1, usable_cores() // self.ranks)
         _, taken = memory_of(os.getpid()) or (0, 0)
         self.memory = int(_MEMORY_SHARE * max(0, min(usable_memory() / self.ranks - taken, _available() / self.ranks)))
+
+    def threads(self) -> int:
+        """How many threads torch gets in a trial without workers. Call it before each fork.
+
+        OpenMP's idle threads do not survive a fork, and a child would wait for them. So they are ended first, by the
+        call that OpenMP has for this. It starts others when it next needs them.
+        """
+        threads, release = (
+            min(torch.get_num_threads(), self.cores),
+            getattr(ctypes.CDLL(None), "omp_pause_resource_all", None),
+        )
+        return threads if threads > 1 and release and release(_SOFT_PAUSE) == 0 else 1
 
     def confine(self) -> None:
         """Keep a trial to these cores, and make it the first to go if memory runs out."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import random
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -107,18 +106,7 @@ def timed_run(loader: Any, settings: Settings | None, seconds: float, seed: int,
     """Run for about `seconds`, after a warm-up. With `settings`, the loader is a `DataLoader`."""
     # Another seed reads other samples, so that no run profits from the cache that an earlier one filled.
     seed_all(seed)
-    if threads == 1 or (settings and settings.num_workers):
-        return _run(loader, settings, seconds)
-
-    def with_threads() -> Run:
-        torch.set_num_threads(threads)
-        return _run(loader, settings, seconds)
-
-    # OpenMP's threads are gone after a fork, and only a new thread starts others.
-    return ThreadPoolExecutor(1).submit(with_threads).result()
-
-
-def _run(loader: Any, settings: Settings | None, seconds: float) -> Run:
+    torch.set_num_threads(1 if settings and settings.num_workers else threads)
     has_gpu, wave, length = torch.cuda.is_available(), max(1, settings.num_workers if settings else 1), None
     with suppress(TypeError, NotImplementedError):
         length = len(loader)

@@ -80,7 +80,7 @@ class _Search:
         self._loader = loader if inner is None else inner
         self._given = None if inner is None else Settings.of(inner)
         self._split, self._seconds, self._bar, self._notes = split, seconds, bar, notes
-        self._began, self._share, self._threads = time.monotonic(), Share(), torch.get_num_threads()
+        self._began, self._share = time.monotonic(), Share()
         self._slice = min(max(seconds * _ONE_RUN, _SHORTEST_RUN), _LONGEST_RUN)
         self._as_it_is = TrialResult(self._given._asdict() if self._given else {})
         self._trials: dict[Settings, TrialResult] = {}
@@ -140,7 +140,7 @@ class _Search:
         serial = 1 if workers else max(1, self._as_it_is.settings.get("num_workers", 0)) ** 0.5
         patience = math.inf if is_own else _PATIENCE * (1 + self._took * max(crowd, serial))
         gauge = MemoryGauge(2**62 if is_own else max(self._share.memory, self._as_it_is.memory))
-        work = (self._loader, settings, self._slice, self._seed, min(self._threads, self._share.cores))
+        work = (self._loader, settings, self._slice, self._seed, self._share.threads())
         run = self._runs[settings] = self._forked(lambda: timed_run(*work), patience, gauge)
         # Batches wait in shared memory, which belongs to no process.
         gauge.note(gauge.peak + run.batch_bytes * workers * ((settings and settings.prefetch_factor) or 0))
@@ -151,17 +151,7 @@ class _Search:
 
     def _first_run(self) -> None:
         try:
-            try:
-                self._run(self._given, self._as_it_is)
-            except TrialFailed:
-                if self._threads == 1:
-                    raise
-                # A dataset may work in its first thread only, as one with a connection to SQLite does.
-                self._threads = 1
-                self._run(self._given, self._as_it_is)
-                self._notes.append(
-                    "The trials without workers had one torch thread, so they may seem slower than they are."
-                )
+            self._run(self._given, self._as_it_is)
         except TrialFailed as failure:
             raise ValueError(f"The loader could not be read as it is: it {failure}") from None
         except _OutOfTime:
@@ -258,7 +248,9 @@ class _Search:
     def _leaders(self) -> list[Settings]:
         """The cheapest choice that is about as good as the best, and then the others that are worth having."""
         gains = {one: trial.gain for one, trial in self._trials.items() if not trial.ruled_out and trial.gain >= _WORTH}
-        close = [one for one in gains if gains[one] * _AS_GOOD >= max(gains.values())]
+        # A choice that reached the best gain in any run is within the noise of it.
+        reached = {one: max(gain * _AS_GOOD, *self._trials[one].gains) for one, gain in gains.items()}
+        close = [one for one in gains if reached[one] >= max(gains.values())]
         cheapest = min(close, key=_cost, default=None)
         return sorted(gains, key=lambda one: (one != cheapest, -gains[one]))
 
@@ -294,6 +286,8 @@ class _Search:
             notes.append("Another number of workers gives a stream's samples in another order.")
         if best and not best.num_workers:
             notes.append("Without workers, loading no longer overlaps with the training step.")
+        if self._share.threads() < min(torch.get_num_threads(), self._share.cores):
+            notes.append("Without workers, torch had one thread, so those trials may seem slower than they are.")
         if self._share.ranks > 1:
             cores = words.count(self._share.cores, "core")
             notes.append(f"The trials had {cores}, which is the share of one of this node's {self._share.ranks} ranks.")
