@@ -55,7 +55,11 @@ def test_examples_run_and_links_lead_somewhere(page, photos, tmp_path, monkeypat
     loader = DataLoader(dataset, 8, shuffle=True)
     names = {"datafetch": datafetch, "lightning": lightning, "sys": sys, "loader": loader, "model": model}
     names |= {"datamodule": module_of(train=loader, val=DataLoader(dataset, 8)), "trainer": trainer()}
-    names |= {"DataLoader": DataLoader, "criterion": torch.nn.CrossEntropyLoss(), "optimizer": model.configure_optimizers()}
+    names |= {
+        "DataLoader": DataLoader,
+        "criterion": torch.nn.CrossEntropyLoss(),
+        "optimizer": model.configure_optimizers(),
+    }
     for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         if file := re.match(r"# (\w+\.py)\n", example):
             (tmp_path / file[1]).write_text(example)

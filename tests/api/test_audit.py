@@ -375,6 +375,12 @@ def test_the_command_audits_a_target():
     assert (done.returncode, "broken-resume" in done.stdout, "2 ranks" in done.stdout) == (1, True, True), done.stderr
 
 
+def test_loaders_that_are_given_to_fit_are_resumed_by_lightning():
+    findings = datafetch.audit({"train": [DataLoader(Rows(), 4, shuffle=True)]}, model=pl.LightningModule())
+    assert [one.code for one in findings.alarms] == ["broken-resume"]
+    assert "Lightning's Trainer" in " ".join(findings.notes)
+
+
 class Data(pl.LightningDataModule):
     def train_dataloader(self):
         return DataLoader(Rows(), 4, shuffle=True)

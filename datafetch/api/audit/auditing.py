@@ -46,8 +46,9 @@ def audit(source: Any, *, model: Any = None, fabric: FabricConfig | None = None)
     checkpoints stay as they are. The result's `notes` say which trials ran, and how far they looked.
 
     Args:
-        source: Anything that `scan` takes, or a function that builds it, as a restarted job would. A datamodule is
-            resumed by Lightning's Trainer, transformers' Trainer by itself, and anything else by its `state_dict`.
+        source: Anything that `scan` takes, or a function that builds it, as a restarted job would. A datamodule, or
+            any source of a `LightningModule`, is resumed by Lightning's Trainer, transformers' Trainer by itself, and
+            anything else by its `state_dict`.
         model: The `LightningModule`, if it takes part: by hooks that save or advance the loader, or by asking for
             `estimated_stepping_batches`.
         fabric: How many ranks to try. They are forked on this machine's CPU, whatever else it says.
@@ -111,7 +112,9 @@ class _Audit:
         def read(source: Any) -> tuple[str, Trial]:
             # With other seeds than the later runs, which shows whether the samples depend on them.
             torch.rand(()), np.random.random(), random.random()
-            return ways.way_of(source)[0], ways.read_through(source, 2, _READING, is_in_our_group=bool(self._ranks))
+            return ways.way_of(source, self._model)[0], ways.read_through(
+                source, 2, _READING, is_in_our_group=bool(self._ranks)
+            )
 
         found = self._run(read)
         if not any(trial.served for _, trial in found):
@@ -174,7 +177,7 @@ class _Audit:
 
     def _train(self, plan: Plan) -> list[Trial]:
         def train(source: Any) -> Trial:
-            return ways.way_of(source)[1](source, self._model, plan, is_in_our_group=bool(self._ranks))
+            return ways.way_of(source, self._model)[1](source, self._model, plan, is_in_our_group=bool(self._ranks))
 
         return self._run(train)
 

@@ -16,6 +16,7 @@ import torch
 from datafetch.api.audit.trial import Plan, Trial, TrialPolicy
 from datafetch.api.dry_run import DryRun, loaders_in
 from datafetch.api.monitor import DataMonitor
+from datafetch.api.sources import has_splits, loader_of, splits_of
 from datafetch.api.transformers_monitor import TransformersMonitor
 from datafetch.integrations import transformers
 from datafetch.integrations.iterables.instrument import unwrapped
@@ -61,9 +62,16 @@ def read_through(source: Any, epochs: int, seconds: float, *, is_in_our_group: b
     return trial
 
 
-def way_of(source: Any) -> tuple[str, Callable[..., Trial]]:
+def _lightning_of(*objects: Any) -> Any:
+    """The package of the first that is a datamodule or a `LightningModule`, if any is."""
+    classes = (cls for one in objects for cls in type(one).__mro__)
+    modules = (cls.__module__ for cls in classes if cls.__name__ in ("LightningDataModule", "LightningModule"))
+    return next((importlib.import_module(name) for one in modules for name in PACKAGES if one.startswith(name)), None)
+
+
+def way_of(source: Any, model: Any) -> tuple[str, Callable[..., Trial]]:
     """The name and the function of the way in which a source resumes."""
-    if is_datamodule(source):
+    if _lightning_of(source, model):
         return "Lightning's Trainer", _under_lightning
     if transformers.is_trainer(source):
         return "transformers' Trainer", _under_transformers
@@ -124,9 +132,12 @@ def _silent(monitor: Any, policy: TrialPolicy) -> Any:
 
 
 def _under_lightning(source: Any, model: Any, plan: Plan, *, is_in_our_group: bool) -> Trial:
-    module = next(cls.__module__ for cls in type(source).__mro__ if cls.__name__ == "LightningDataModule")
-    lightning: Any = importlib.import_module(next(name for name in PACKAGES if module.startswith(name)))
-    policy = TrialPolicy()
+    lightning, policy = _lightning_of(source, model), TrialPolicy()
+    if has_splits(source):
+        loaders = splits_of("audit", source, lambda note: None).get("train", list)()
+        source = loaders[0] if len(loaders) == 1 else loaders
+    elif not is_datamodule(source):
+        source = loader_of("audit", source)
 
     def users_hook(name: str) -> Callable[..., None]:
         """A module may tell its loader the epoch, or save its state, in these."""
@@ -182,7 +193,7 @@ def _under_lightning(source: Any, model: Any, plan: Plan, *, is_in_our_group: bo
     )
     # The checkpoint is our own, and a datamodule may put any object into it.
     options = {"weights_only": False} if "weights_only" in inspect.signature(trainer.fit).parameters else {}
-    trainer.fit(Stand(), datamodule=source, ckpt_path=plan.resumes and plan.checkpoint(plan.resumes), **options)
+    trainer.fit(Stand(), source, ckpt_path=plan.resumes and plan.checkpoint(plan.resumes), **options)
     return policy.result()
 
 
