@@ -80,7 +80,7 @@ class InvariantRule(StatisticsRule):
 
     def _is_broken(self, invariant: Invariant, extents: Sequence[Extent]) -> bool:
         score = invariant.score(*extents)
-        self._halfway[invariant] += (invariant.usual + invariant.limit) / 2 < score < invariant.limit
+        self._halfway[invariant] += invariant.halfway < score < invariant.limit
         return score >= invariant.limit
 
 
@@ -92,6 +92,6 @@ def _rows_to_judge(invariant: Invariant, screen: Screen) -> Iterator[tuple[int, 
         whole = Extent(column.shape, min(column.lows, default=0), max(column.highs, default=0))
         if others:
             yield from ((row, [whole, shapes[0][row]]) for row in column.rows if row in shapes[0])
-        elif invariant.score(whole) > invariant.usual:
+        elif invariant.score(whole) > invariant.halfway:
             for at, row in enumerate(column.rows):
                 yield row, [Extent(column.shape, *column.lows[at : at + 1], *column.highs[at : at + 1])]

@@ -63,6 +63,10 @@ class Invariant:
     usual: float = 0  # the highest score of the samples that keep it
     may_be_augmented: ClassVar[bool] = False  # whether an op that applies by chance may break it on purpose
 
+    @property
+    def halfway(self) -> float:
+        return (self.usual + self.limit) / 2
+
     def score(self, *extents: Extent) -> float:
         raise NotImplementedError
 
