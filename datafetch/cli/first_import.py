@@ -23,11 +23,12 @@ def once_torch_is_imported(then: Callable[[], None]) -> Iterator[None]:
 
     If there is none, call it as the block ends.
     """
-    once = threading.Lock()
+    once, thread = threading.Lock(), threading.get_ident()
 
     def importing(plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         module = plain(*args, **kwargs)
-        if "torch" in sys.modules and not _is_a_library_loading():
+        # The script would run on unseen while another thread began to record.
+        if threading.get_ident() == thread and "torch" in sys.modules and not _is_a_library_loading():
             stop_waiting()
         return module
 

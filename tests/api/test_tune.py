@@ -108,7 +108,7 @@ def test_a_trial_that_goes_wrong_is_ruled_out_and_reported(in_worker, reason, mo
 
 def test_a_trial_that_takes_too_much_memory_is_ended(monkeypatch):
     held = []
-    monkeypatch.setattr(resources, "_available", lambda: 500e6)
+    monkeypatch.setattr(resources, "_available", lambda: 400e6)
     found = datafetch.tune(DataLoader(Remote(lambda: held.append(np.ones(4_000_000)) or time.sleep(0.02)), 2))
     assert found.settings == {}
     assert "of memory" in reasons(found)
@@ -128,7 +128,8 @@ def test_a_stream_gets_workers_only_if_it_shares_its_samples_among_them(is_shard
     assert ("duplicated-samples" in reasons(found)) != is_sharded
 
 
-def test_the_callers_open_file_stays_where_it_was(tmp_path):
+@pytest.mark.parametrize("mode", ["rb", "r+b"])
+def test_the_callers_open_file_stays_where_it_was(mode, tmp_path):
     class Lines(Dataset):
         def __len__(self):
             return 16
@@ -138,7 +139,7 @@ def test_the_callers_open_file_stays_where_it_was(tmp_path):
             return torch.tensor(list(file.read(8)))
 
     (tmp_path / "rows").write_bytes(bytes(range(128)))
-    with open(tmp_path / "rows", "rb", buffering=0) as file:
+    with open(tmp_path / "rows", mode, buffering=0) as file:
         file.seek(5)
         datafetch.tune(DataLoader(Lines(), 4), seconds=20)
         assert file.read(1) == b"\5"

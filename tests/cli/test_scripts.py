@@ -4,10 +4,12 @@ import json
 import shlex
 import sys
 import textwrap
+import threading
 
 import pytest
 
 import datafetch
+from datafetch.cli.first_import import once_torch_is_imported
 from datafetch.cli.main import main
 from tests.support import python
 
@@ -179,6 +181,14 @@ def test_a_clean_run_says_little_and_names_flags(run):
     assert "Not checked:" in said
     assert "mutated-dataset: needs --scan." in said
     assert "self time" in said
+
+
+def test_an_import_in_another_thread_does_not_start_the_recording():
+    started = []
+    with once_torch_is_imported(lambda: started.append(threading.get_ident())):
+        (other := threading.Thread(target=lambda: __import__("json"))).start()
+        other.join()
+    assert started == [threading.get_ident()]
 
 
 NO_LOADER = """

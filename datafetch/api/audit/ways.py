@@ -132,7 +132,8 @@ def _silent(monitor: Any, policy: TrialPolicy) -> Any:
 
 
 def _under_lightning(source: Any, model: Any, plan: Plan, *, is_in_our_group: bool) -> Trial:
-    lightning, policy = _lightning_of(source, model), TrialPolicy()
+    lightning: Any = _lightning_of(source, model)
+    policy = TrialPolicy()
     if has_splits(source):
         loaders = splits_of("audit", source, lambda note: None).get("train", list)()
         source = loaders[0] if len(loaders) == 1 else loaders

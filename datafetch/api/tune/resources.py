@@ -23,7 +23,6 @@ _LOCAL_RANKS = (
 )
 # The rest of the memory is left for the model and the system.
 _MEMORY_SHARE = 0.7
-_SECONDS_BETWEEN_READINGS = 0.1
 _SOFT_PAUSE = 1
 
 
@@ -65,14 +64,15 @@ class MemoryGauge:
 
     def __init__(self, limit: int) -> None:
         self._limit, self._due, self.peak = limit, 0.0, 0
+        self._inherited = _allocated(os.getpid())
 
     def read(self, process: int) -> None:
-        if time.monotonic() < self._due:
-            return
-        began = time.monotonic()
-        self.note(sum((memory_of(one) or (0, 0))[0] for one in (process, *_children_of(process))))
-        # Reading the maps of large processes takes long, and must not take a core from the trial.
-        self._due = time.monotonic() + max(_SECONDS_BETWEEN_READINGS, 30 * (time.monotonic() - began))
+        processes = process, *_children_of(process)
+        self.note(sum(max(0, _allocated(one) - self._inherited) for one in processes))
+        # Only the maps show the pages that were copied on writing. Reading them takes long, and disturbs the trial.
+        if (began := time.monotonic()) >= self._due:
+            self.note(sum((memory_of(one) or (0, 0))[0] for one in processes))
+            self._due = time.monotonic() + 30 * (time.monotonic() - began)
 
     def note(self, memory: int) -> None:
         self.peak = max(self.peak, memory)
@@ -86,6 +86,14 @@ def _children_of(process: int) -> list[int]:
         for task in Path(f"/proc/{process}/task").iterdir():
             children += map(int, (task / "children").read_text().split())
     return children
+
+
+def _allocated(process: int) -> int:
+    """The resident bytes of a process that are no file's, those that it shares with its parent included."""
+    with suppress(OSError):
+        _, resident, of_files, *_ = map(int, Path(f"/proc/{process}/statm").read_text().split())
+        return (resident - of_files) * os.sysconf("SC_PAGE_SIZE")
+    return 0
 
 
 def _available() -> float:

@@ -86,6 +86,7 @@ class _Search:
         self._trials: dict[Settings, TrialResult] = {}
         self._runs: dict[Settings | None, Run] = {}  # the latest of each
         self._deliveries: dict[int, Delivery] = {}  # by the number of workers
+        self._vetted: set[Settings] = set()
         self._took = 0.0  # the seconds of a run of the loader as it is
         self._seed = self._shown = 0
 
@@ -187,6 +188,7 @@ class _Search:
             trial.gains.append(rate / math.sqrt(before * self._run_as_it_is()))
             if trial.gain >= _WORTH:
                 self._vet(settings)
+                self._vetted.add(settings)
         except TrialFailed as failure:
             trial.ruled_out = f"It {failure}".removesuffix(".") + "."
         return 0.0 if trial.ruled_out else trial.gain
@@ -265,11 +267,10 @@ class _Search:
     def _choice(self) -> Settings | None:
         """The first leader that has been vetted, and has beaten the loader as it is in each of enough runs."""
         for settings in self._leaders():
-            gains, workers = self._trials[settings].gains, settings.num_workers
-            is_vetted = workers in self._deliveries or workers == self._as_it_is.settings["num_workers"]
+            gains = self._trials[settings].gains
             # Two runs can both be lucky, unless they win by more than they differ.
             margin = max(gains) / min(gains) if len(gains) < _RUNS else 1
-            if is_vetted and len(gains) >= _FEWEST_RUNS and min(gains) > margin:
+            if settings in self._vetted and len(gains) >= _FEWEST_RUNS and min(gains) > margin:
                 return settings
         return None
 
