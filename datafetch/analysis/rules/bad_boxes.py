@@ -24,7 +24,7 @@ import numpy as np
 from datafetch.analysis.checks.evidence import Evidence
 from datafetch.analysis.checks.rule import Topic, ValuesRule
 from datafetch.analysis.lineage.traces import BatchTrace, LoaderKey, SampleTrace
-from datafetch.analysis.lineage.versions import FieldVersion, Maker
+from datafetch.analysis.lineage.versions import FieldVersion, KeptValue, Maker
 from datafetch.analysis.signals.images import boxes as formats
 from datafetch.analysis.signals.images.boxes import (
     CORNER_AND_SIZE,
@@ -121,8 +121,13 @@ class BadBoxes(ValuesRule):
             if flaw:
                 known.flaws[form, flaw[0]].add([sample])
         canvas = getattr(boxes.version.leaf, "canvas_size", None)
-        if canvas is not None and tuple(canvas) != size[::-1]:
-            evidence = Evidence(loader, boxes.version.step, (tuple(canvas), size[::-1]))
+        if (
+            canvas is not None
+            and tuple(canvas) != size[::-1]
+            and (canvas := _final_canvas(sample, boxes))
+            and canvas != size[::-1]
+        ):
+            evidence = Evidence(loader, boxes.version.step, (canvas, size[::-1]))
             self._canvases.setdefault(loader, evidence).add([sample])
         self._see_history(known, sample, boxes, image, size)
 
@@ -289,3 +294,11 @@ def _assembling_step(sample: SampleTrace, final: FieldVersion) -> Maker:
 
 def _row_text(row: np.ndarray) -> str:
     return f"({', '.join(f'{number:.4g}' for number in row.tolist())})"
+
+
+def _final_canvas(sample: SampleTrace, boxes: Boxes) -> tuple[int, ...]:
+    """A crop from the top left corner changes the canvas and no number, so the boxes' version may have the old one."""
+    log, output = sample.logged[-1]
+    value = KeptValue(log.values[output.slot]) if output.slot in log.values else None
+    leaves = (value.leaf(path) for path, version in sample.final.items() if value and version is boxes.version)
+    return tuple(getattr(next(leaves, None), "canvas_size", ()))

@@ -11,6 +11,7 @@ from PIL import Image
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset, default_collate
 from torchvision import transforms as T
+from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from tests.analysis.cases.registry import fault, healthy, opencv
@@ -563,6 +564,16 @@ def pictures_beside_tokens_end_at_one_level(faulty):
         for text, image in zip(sentences(), photos(), strict=True)
     ]
     return data(Rows(rows))
+
+
+@healthy
+def a_crop_from_the_corner_leaves_the_numbers_of_the_boxes_alone():
+    def load(row):
+        image = tv_tensors.Image(torch.from_numpy(row["image"]).permute(2, 0, 1))
+        boxes = tv_tensors.BoundingBoxes(row["boxes"] / 2, format="XYXY", canvas_size=(64, 64))
+        return v2.functional.crop(image, 0, 0, 48, 56), {"boxes": v2.functional.crop(boxes, 0, 0, 48, 56)}
+
+    return data(Rows(coins(), load), collate_fn=list)
 
 
 # Splits
