@@ -199,7 +199,9 @@ def _slowest_lines(profile: Profile) -> Iterator[Grid | Sentence]:
 def _tuned(tuning: Tuning) -> Iterator[Grid | Sentence]:
     arguments = ", ".join(f"{name}={value}" for name, value in tuning.settings.items())
     advice = (
-        f"{arguments} made the loader {tuning.gain:.1f}× as fast." if arguments else "No other settings were faster."
+        f"{arguments} made the loader {tuning.gain:.1f}× as fast."
+        if arguments
+        else "No other settings were faster beyond the noise."
     )
     yield Sentence(advice if len(tuning.trials) > 1 else "No other settings were tried.", "bold")
     top = max(rate for trial in tuning.trials for rate in trial.rates)
