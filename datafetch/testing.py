@@ -5,13 +5,9 @@ from __future__ import annotations
 import functools
 import inspect
 import os
-import random
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
-
-import numpy as np
-import torch
 
 from datafetch.analysis.diff.channels import CHANNELS_FACT, channel_means
 from datafetch.api.peek import peek
@@ -19,6 +15,7 @@ from datafetch.api.rewind import Rewind
 from datafetch.api.scan import scan
 from datafetch.capture import Capture, load
 from datafetch.records.store import Store
+from datafetch.values.generators import seed_all
 from datafetch.values.statistics import text_fingerprint
 
 __all__ = ["assert_healthy", "assert_matches"]
@@ -91,11 +88,13 @@ def assert_matches(
             raise AssertionError(f"There was no baseline, so {path} was written. Look at it, commit it, and run again.")
         return
     baseline = load(path)
-    if baseline.diff(capture) and not inspect.isgenerator(source) and capture.diff(look()):
+    diff = baseline.diff(capture)
+    if diff and not inspect.isgenerator(source) and capture.diff(look()):
         # It does not repeat itself from the same seeds, so its samples cannot be compared one by one.
         for log in capture._selection.store.logs:
             log.generators = {}
-    if diff := baseline.diff(capture):
+        diff = baseline.diff(capture)
+    if diff:
         raise AssertionError(
             f"The pipeline differs from {path}. If that is meant, run with DATAFETCH_UPDATE=1.\n{diff}"
         )
@@ -103,9 +102,7 @@ def assert_matches(
 
 def _seeded_peek(source: Any, split: str | None, batches: int, model: Any) -> Capture:
     with Rewind():
-        torch.default_generator.manual_seed(0)
-        np.random.seed(0)
-        random.seed(0)
+        seed_all(0)
         return _without_values(peek(source, split, batches, model=model, lines=False))
 
 

@@ -29,6 +29,13 @@ def global_generators() -> dict[str, Any]:
     return {"torch": torch.default_generator, "numpy": np.random, "python": random}
 
 
+def seed_all(seed: int) -> None:
+    """Seed the global generators of torch, NumPy and Python. Those of devices stay as they are."""
+    global_generators()["torch"].manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
+
+
 def device_generators(device: Any = None) -> dict[str, Any]:
     """The default generators of the accelerators in use, by the names under which a capture keeps their states.
 

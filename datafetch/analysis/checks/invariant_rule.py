@@ -52,8 +52,7 @@ class InvariantRule(StatisticsRule):
             self._settle(loader)
         groups: dict[Invariant, list[Evidence]] = defaultdict(list)
         for evidence in sorted(self.evidence, key=lambda one: (one.step is NO_STEP, -one.hits)):
-            if isinstance(evidence.detail[0], Invariant):
-                groups[evidence.detail[0]].append(evidence)
+            groups[evidence.detail[0]].append(evidence)
         for invariant, parts in groups.items():
             whole = Evidence.joined(parts)
             # A tail thins out towards the limit, and has no gap before it.

@@ -126,7 +126,8 @@ def diff_of(first: Selection, second: Selection) -> Diff:
             counts = _counts(old, new, ours, is_seeded_alike) if ours == theirs else []
             steps = _steps(old, new, ours, theirs)
             # Where the counts differ, an index need not stand for the same sample.
-            if ours == theirs and is_seeded_alike and not counts:
+            # An op that was added, removed or set otherwise is the cause already.
+            if ours == theirs and is_seeded_alike and not counts and not any(one.op for one in steps):
                 steps = _with_parting(steps, parting_of(old.samples, new.samples, ours), ours[0])
             found += counts + steps
             notes += _timing(theirs[0], old.totals[ours], new.totals[theirs])
@@ -163,8 +164,8 @@ def _counts(old: _Side, new: _Side, loader: LoaderKey, is_seeded_alike: bool) ->
 
 
 def _with_parting(steps: list[Difference], parting: Parting | None, split: str) -> list[Difference]:
-    """An op that was added, removed or set otherwise is the cause. Failing one, the same samples show it best."""
-    if parting is None or any(one.op for one in steps):
+    """The differences, of which the first also says where the same samples part."""
+    if parting is None:
         return steps
     step, message = parting
     line = step.line.place if step.line else None

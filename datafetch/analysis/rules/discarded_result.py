@@ -79,7 +79,7 @@ class DiscardedResult(Rule):
                 or later.line == entry.line
             ):
                 continue
-            served = {content_of(one.field) for final in trace.final.values() for one in final.lineage()}
+            served = _served(trace)
             sources = [one for one in _data(later.given) if one.size > 1]
             # A plain copy, as in `target = image.clone()`, is how an autoencoder's target is made.
             is_computed = any(not call.endswith(("copy", "clone")) for call in syntax_of(later.line).calls)
@@ -121,12 +121,17 @@ def _has_side_effects(trace: SampleTrace, entry: Entry) -> bool:
     return bool(is_in_place or stores or wrote or any(has_word(name, _SIDE_EFFECTS) for name in names))
 
 
+def _served(trace: SampleTrace) -> set[object]:
+    """The content of every value that went on to the output."""
+    return {content_of(one.field) for final in trace.final.values() for one in final.lineage()}
+
+
 def _is_lost(trace: SampleTrace, entry: Entry) -> bool:
     """Whether a statement made something new of a value, and that value went on to the output in its place."""
     given, made = _data(entry.given), _data(entry.summary)
     known = set(map(content_of, given))
     new = [field for field in made if content_of(field) not in known]
-    served = {content_of(one.field) for final in trace.final.values() for one in final.lineage()}
+    served = _served(trace)
     if not new or not served.isdisjoint(map(content_of, new)):
         return False
     if all(field.type == "str" for field in new):

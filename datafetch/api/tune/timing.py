@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import random
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from datafetch.integrations.torch.loader import detached_attributes
 from datafetch.ops.subclass import base_of
 from datafetch.values.arrays import is_tensor
+from datafetch.values.generators import seed_all
 from datafetch.values.walk import leaves
 
 # Workers deliver in waves. The first is the epoch's start, and so many more give a rate.
@@ -79,12 +78,6 @@ def set_index_sampler(loader: Any, sampler: Any) -> None:
 def follows_its_sampler(loader: Any) -> bool:
     """Whether an epoch ends with the sampler. A stream has none, and a subclass may run on by its own count."""
     return not isinstance(loader.dataset, IterableDataset) and type(loader).__iter__ is DataLoader.__iter__
-
-
-def seed_all(seed: int) -> None:
-    torch.default_generator.manual_seed(seed)
-    np.random.seed(seed)
-    random.seed(seed)
 
 
 class _Until:

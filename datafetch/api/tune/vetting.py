@@ -10,7 +10,8 @@ from datafetch.analysis.checks.context import CheckContext
 from datafetch.analysis.checks.findings import Finding
 from datafetch.api.peek import timed
 from datafetch.api.scan import scan
-from datafetch.api.tune.timing import Settings, follows_its_sampler, seed_all, set_index_sampler, with_settings
+from datafetch.api.tune.timing import Settings, follows_its_sampler, set_index_sampler, with_settings
+from datafetch.values.generators import seed_all
 
 # The faults that workers can bring about.
 _CODES = (

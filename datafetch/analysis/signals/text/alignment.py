@@ -54,9 +54,10 @@ def misalignments(sequences: Sequences, model: ModelFacts | None) -> Iterator[Mi
 
 def _cut_images(sequences: Sequences, model: ModelFacts | None) -> Iterator[Misalignment]:
     placeholders = placeholders_in(sequences, model) if sequences.task is not Task.DECODER else []
-    for row in sequences.rows if placeholders else ():
-        # A row may end with its image, but then it has as many placeholders as the others.
-        others = [np.isin(one.ids, placeholders).sum() for one in sequences.rows if one.ids[-1] not in placeholders]
+    rows = sequences.rows if placeholders else []
+    # A row may end with its image, but then it has as many placeholders as the others.
+    others = [np.isin(one.ids, placeholders).sum() for one in rows if one.ids[-1] not in placeholders]
+    for row in rows:
         is_short = bool(others) and np.isin(row.ids, placeholders).sum() % max(1, min(others)) > 0
         if row.ids[-1] in placeholders and len(row.ids) == sequences.ids.shape[1] and is_short:
             text = (
